@@ -1,0 +1,37 @@
+"""The library's own errors. A kernel's exception is never wrapped in one of these."""
+
+
+class Error(Exception):
+    """The base of every error that asyncgert raises on its own account."""
+
+
+class GraphError(Error):
+    """A graph was built wrongly, or does not fit the session that loads it."""
+
+
+class ModelError(GraphError):
+    """A model cannot be read or lowered."""
+
+
+class FeedError(Error):
+    """The feeds, `out` arrays or const data do not fit the graph."""
+
+
+class KernelError(Error, RuntimeError):
+    """A kernel ended in a way that cannot be passed on as it is, such as a stray `CancelledError`."""
+
+
+class DeadlockError(Error):
+    """A wait can never end. `cycle` describes each party, which waits for the next."""
+
+    def __init__(self, message: str, cycle: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.cycle = cycle
+
+
+class StateError(Error, RuntimeError):
+    """An object was used before it was opened, after it was closed, or from the wrong event loop."""
+
+
+class EndOfSequence(Error):
+    """Raised by a kernel whose input has run out. It ends the run and reaches the caller untouched."""

@@ -1,0 +1,1 @@
+"""Who waits for whom, across keys and the device."""

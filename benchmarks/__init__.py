@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to peers interleaved in one run. See docs/benchmarks.md."""

@@ -1,0 +1,62 @@
+"""Paired measurement and reporting, shared by every suite."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+Samples = dict[str, list[float]]
+
+
+def timed(work: Callable[[], object]) -> Callable[[], float]:
+    """Turn `work` into an engine: a function that does it once and returns the seconds taken."""
+
+    def engine() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return engine
+
+
+def interleave(engines: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
+    """Sample each engine once a round, so that the machine's drift hits all of them alike."""
+    samples: Samples = {name: [] for name in engines}
+    for engine in engines.values():
+        engine()
+    names = list(engines)
+    for _ in range(rounds):
+        gc.collect()
+        for name in names:
+            samples[name].append(engines[name]())
+        names.reverse()
+    return samples
+
+
+def ratio(samples: Samples, numerator: str, denominator: str) -> float:
+    """The median of the ratios within each round."""
+    return statistics.median(a / b for a, b in zip(samples[numerator], samples[denominator], strict=True))
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One line of the report. A suite is a module whose `figures()` yields these."""
+
+    what: str
+    value: float
+    unit: str = "x"
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.at_least is None or self.value >= self.at_least) and (
+            self.at_most is None or self.value <= self.at_most
+        )
+
+    def __str__(self) -> str:
+        bounds = [(">=", self.at_least), ("<=", self.at_most)]
+        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
+        verdict = f"{target:8} {'met' if self.met else 'MISSED'}" if target else ""
+        return f"{self.what:72} {self.value:10.2f} {self.unit:6} {verdict}".rstrip()
