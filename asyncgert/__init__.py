@@ -1,0 +1,42 @@
+"""Dataflow graphs of coroutines for asyncio, on the host or on simulated NPU streams."""
+
+from asyncgert.errors import (
+    DeadlockError,
+    EndOfSequence,
+    Error,
+    FeedError,
+    GraphError,
+    KernelError,
+    ModelError,
+    StateError,
+)
+from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, ValueHolder
+from asyncgert.graph.kernel import kernel
+from asyncgert.hooks import RunInfo, Subscriber
+from asyncgert.runtime.executor import Executor
+from asyncgert.runtime.scope import current_session, to_thread
+from asyncgert.runtime.session import Session
+
+__all__ = [
+    "LAUNCH",
+    "USE_MEMORY",
+    "DeadlockError",
+    "EndOfSequence",
+    "Error",
+    "ExecuteGraph",
+    "Executor",
+    "FeedError",
+    "GraphBuilder",
+    "GraphError",
+    "Kernel",
+    "KernelError",
+    "ModelError",
+    "RunInfo",
+    "Session",
+    "StateError",
+    "Subscriber",
+    "ValueHolder",
+    "current_session",
+    "kernel",
+    "to_thread",
+]

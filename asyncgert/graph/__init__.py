@@ -1,0 +1,21 @@
+"""Graphs as data: the builder, the frozen ExecuteGraph, and the ComputeGraph of a model."""
+
+from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.draft import ValueHolder, caller
+from asyncgert.graph.execute_graph import MISSING, ExecuteGraph, Frame, Node, Phase
+from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, Kernel, checked_keys
+
+__all__ = [
+    "LAUNCH",
+    "MISSING",
+    "USE_MEMORY",
+    "ExecuteGraph",
+    "Frame",
+    "GraphBuilder",
+    "Kernel",
+    "Node",
+    "Phase",
+    "ValueHolder",
+    "caller",
+    "checked_keys",
+]

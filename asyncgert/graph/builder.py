@@ -1,0 +1,363 @@
+"""GraphBuilder: the one way to make an ExecuteGraph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, get_args, overload
+
+from asyncgert.errors import GraphError
+from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, caller, mistake
+from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
+from asyncgert.graph.freeze import freeze
+from asyncgert.graph.kernel import Kernel, RunsOn, checked_keys, registered
+from asyncgert.graph.template import contains, cut_out
+
+MAX_NESTING = 100
+
+T = TypeVar("T")
+Results = TypeVar("Results")
+AnyKernel = Callable[..., Any] | str
+
+
+class CallOptions(TypedDict, total=False):
+    kwargs: Mapping[str, Any] | None
+    name: str | None
+    keys: Iterable[str]
+    after: Holder | Iterable[Holder]
+    runs_on: RunsOn | None
+    placement: Placement
+
+
+class GraphBuilder:
+    """Adds nodes to the current frame: the main graph, unless a `with` block or a branch says otherwise."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self.name = name
+        self._init = DraftFrame("Init", None)
+        self._main = DraftFrame("Main", self._init)
+        self._deinit = DraftFrame("DeInit", self._init)
+        self._frame = self._main
+        self._is_last = False
+        self._compute_node: str | None = None
+        self._feeds: dict[str, Feed] = {}
+        self._sources: dict[Source, Holder] = {}
+        self._variables: dict[str, tuple[Holder, ...]] = {}
+        self._kernels: dict[int, Kernel[..., Any]] = {}  # by id, as a callable need not be hashable
+        self._chosen_names: dict[str, DraftNode] = {}
+        self._made_up_names: dict[str, DraftNode] = {}
+        self._numbers = itertools.count()
+
+    def feed(
+        self, name: str, default: Any = MISSING, *, convert: Callable[[Any], Any] | None = None
+    ) -> Holder:
+        """A value given per run. `convert` sees it before any kernel does, and may raise FeedError."""
+        if name in self._feeds:
+            raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
+        holder = self._source(Source("feed", name), self._main)
+        self._feeds[name] = Feed(default, convert)
+        return holder
+
+    def const(self, value: T) -> ValueHolder[T]:
+        if contains(value, ValueHolder):
+            raise mistake("a constant cannot be or contain a holder; make the value with g.call")
+        return ValueHolder(self._frame, label="a constant", constant=value)
+
+    def const_data(self, name: str) -> Holder:
+        """A value given at load."""
+        return self._source(Source("const_data", name), self._init)
+
+    def output_data(self, name: str) -> Holder:
+        """The caller's `out[name]`."""
+        return self._source(Source("output_data", name), self._main)
+
+    def device(self) -> Holder:
+        return self._source(Source("session", "device"), self._init)
+
+    def variable(self, name: str, placement: Placement = "host") -> Holder:
+        """The session's variable itself, not a copy, as it is bound at load."""
+        return self._split_variable(name, placement)[1]
+
+    def variable_shape(self, name: str) -> Holder:
+        """The variable's origin and storage shapes."""
+        return self._split_variable(name, "host")[0]
+
+    @overload
+    def call(
+        self,
+        kernel: Callable[..., Awaitable[T]],
+        *args: Any,
+        outputs: Literal[1] = 1,
+        **options: Unpack[CallOptions],
+    ) -> ValueHolder[T]: ...
+    @overload
+    def call(
+        self, kernel: Callable[..., T], *args: Any, outputs: Literal[1] = 1, **options: Unpack[CallOptions]
+    ) -> ValueHolder[T]: ...
+    @overload
+    def call(
+        self, kernel: AnyKernel, *args: Any, outputs: Literal[0, 1] = 1, **options: Unpack[CallOptions]
+    ) -> Holder: ...
+    @overload
+    def call(self, kernel: AnyKernel, *args: Any, outputs: int, **options: Unpack[CallOptions]) -> Any: ...
+    def call(self, kernel: AnyKernel, *args: Any, outputs: int = 1, **options: Unpack[CallOptions]) -> Any:
+        """Add a node that calls `kernel` with the values of `args`.
+
+        Returns a holder; a tuple of them for `outputs > 1`; a control-only holder for `outputs=0`.
+        """
+        return self._add_kernel(self._frame, kernel, args, outputs=outputs, **options)
+
+    def guard(
+        self, resource: Holder, release: AnyKernel, *args: Any, **options: Unpack[CallOptions]
+    ) -> Holder:
+        """Call `release(resource, *args)` after every consumer of `resource`, however the run ends.
+
+        The resource is not produced before `args` are. Returns the guarder's control-only holder.
+        """
+        self._frame.check_readable(resource)
+        guarder = self._add_kernel(resource.frame, release, (resource, *args), outputs=0, **options)
+        guarder.node.is_guarder = resource.is_guarded = True
+        return guarder  # type: ignore[no-any-return]
+
+    def add_dependency(self, before: Holder, after: Holder) -> None:
+        self._frame.check_holder(after)
+        if after.node is None:
+            raise mistake(f"{after} is not a node, so it cannot wait; put the dependency on its consumer")
+        after.node.run_after(before)
+
+    def init(self) -> AbstractContextManager[None]:
+        """Nodes added in this block run once, at load. Their guarders run at unload."""
+        return self._entering(self._init)
+
+    def deinit(self) -> AbstractContextManager[None]:
+        """Nodes added in this block run once, at unload, before Init's guarders."""
+        return self._entering(self._deinit)
+
+    def last(self) -> AbstractContextManager[None]:
+        """Nodes added in this block run after all the others of the main graph."""
+        if self._frame is not self._main:
+            raise mistake(f"g.last() is for the main graph, not for {self._frame.name!r}; use after= there")
+        return self._entering(self._main, is_last=True)
+
+    @contextmanager
+    def compute_node(self, name: str) -> Iterator[None]:
+        """Name the operator that the nodes added in this block belong to."""
+        outer, self._compute_node = self._compute_node, name
+        try:
+            yield
+        finally:
+            self._compute_node = outer
+
+    def cond(
+        self,
+        pred: Any,
+        then: Callable[[], Results],
+        otherwise: Callable[[], Results],
+        *,
+        name: str | None = None,
+    ) -> Results:
+        """Run the subgraph that `then` builds if `pred` is true, and else the one that `otherwise` builds."""
+        return self._branch("If", pred, {"then": then, "otherwise": otherwise}, name)
+
+    def case(
+        self, index: Any, branches: Iterable[Callable[[], Results]], *, name: str | None = None
+    ) -> Results:
+        """Run the subgraph of `branches[index]`, or of the last branch if the index is out of range."""
+        return self._branch("Case", index, {f"branch{i}": build for i, build in enumerate(branches)}, name)
+
+    def while_loop(
+        self,
+        cond: Callable[..., Holder],
+        body: Callable[..., Sequence[Any]],
+        state: Sequence[Any],
+        *,
+        name: str | None = None,
+    ) -> tuple[Holder, ...]:
+        """Replace `state` by `body(*state)` for as long as `cond(*state)` is true."""
+        if not isinstance(state, tuple | list):
+            raise mistake(f"a loop's state must be a tuple, not {state!r}; write (value,)")
+        node = self._new_node(self._frame, "While", name)
+        node.inputs = tuple(map(self._as_holder, state))
+        if not isinstance(self._subgraph(node, "cond", cond, node.inputs), ValueHolder):
+            raise mistake(f"{node}: cond must return one holder; compare values in a kernel, with g.call")
+        self._subgraph(node, "body", body, node.inputs)
+        if (count := len(node.subgraphs[1].results)) != len(state):
+            raise mistake(f"{node}: the body must return the {len(state)} values of the state, not {count}")
+        self._attach(node, [holder.placement for holder in node.inputs])
+        return node.outputs
+
+    def build(self, outputs: Mapping[str, Any] | None = None) -> ExecuteGraph:
+        """Validate the graph and freeze it. The builder stays usable."""
+        outputs = {} if outputs is None else outputs
+        if self._frame is not self._main:
+            raise mistake(f"build() was called inside {self._frame.name!r}; leave that block first")
+        if not isinstance(outputs, Mapping):
+            raise mistake("build() takes a dict from output names to holders; write {'name': holder}")
+        self._main.results = tuple(map(self._as_holder, outputs.values()))
+        init, main, deinit = freeze(self._init, self._main, self._deinit, tuple(outputs))
+        return ExecuteGraph(
+            name=self.name,
+            feeds=MappingProxyType(dict(self._feeds)),
+            outputs=tuple(outputs),
+            init=init,
+            main=main,
+            deinit=deinit,
+            load_sources=tuple(source for source, holder in self._sources.items() if holder.frame.is_init),
+            run_sources=tuple(source for source, holder in self._sources.items() if not holder.frame.is_init),
+        )
+
+    def _source(self, source: Source, frame: DraftFrame) -> Holder:
+        if not isinstance(source.name, str):
+            raise mistake(f"g.{source.kind} takes a name, not {source.name!r}")
+        if source not in self._sources:
+            self._sources[source] = frame.add_parameter(f"{source.kind} {source.name!r}")
+        return self._sources[source]
+
+    def _split_variable(self, name: str, placement: Placement) -> tuple[Holder, ...]:
+        if name not in self._variables:
+            variables = self._source(Source("session", "variables"), self._init)
+            with self.init(), self.compute_node(name):
+                self._variables[name] = self.call("SplitVariable", variables, name, outputs=2)
+        if placement != "host":
+            self._variables[name][1].placement = placement
+        return self._variables[name]
+
+    def _as_holder(self, value: Any) -> Holder:
+        if not isinstance(value, ValueHolder):
+            return self.const(value)
+        self._frame.check_readable(value)
+        return value
+
+    @contextmanager
+    def _entering(self, frame: DraftFrame, is_last: bool = False) -> Iterator[None]:
+        outer = self._frame, self._is_last
+        self._frame, self._is_last = frame, is_last
+        try:
+            yield
+        finally:
+            self._frame, self._is_last = outer
+
+    def _add_kernel(
+        self,
+        frame: DraftFrame,
+        kernel: AnyKernel,
+        args: Sequence[Any],
+        outputs: int,
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        keys: Iterable[str] = (),
+        after: Holder | Iterable[Holder] = (),
+        runs_on: RunsOn | None = None,
+        placement: Placement = "host",
+        **unknown: Any,
+    ) -> Any:
+        node = None
+        try:
+            action = self._as_kernel(kernel)
+            node = self._new_node(frame, action, name)
+            if unknown:
+                raise GraphError(f"unknown options {list(unknown)}; a kernel's own go in kwargs={{...}}")
+            if not isinstance(outputs, int) or outputs < 0:
+                raise GraphError(f"outputs must be a count, not {outputs!r}")
+            if placement not in get_args(Placement):
+                raise GraphError(f"placement must be one of {get_args(Placement)}, not {placement!r}")
+            node.keys = checked_keys(action.keys + checked_keys(keys)) if keys != () else action.keys
+            node.runs_on = action.runs_on if runs_on is None else action.checked_runs_on(runs_on)
+            action.check_call(len(args), kwargs or ())
+            _bind_arguments(node, args, kwargs)
+            for before in (
+                after if isinstance(after, Iterable) and not isinstance(after, ValueHolder) else [after]
+            ):
+                node.run_after(before)
+        except GraphError as error:
+            problem = str(error).removesuffix(f" (at {caller()})")
+            label = f"node {name!r}" if name else "the node"
+            raise GraphError(f"{node or f'{label} added at {caller()}'}: {problem}") from None
+        return self._attach(node, [placement] * outputs)
+
+    def _as_kernel(self, kernel: AnyKernel) -> Kernel[..., Any]:
+        if isinstance(kernel, Kernel):
+            return kernel
+        if isinstance(kernel, str):
+            return registered(kernel)
+        if id(kernel) not in self._kernels:
+            self._kernels[id(kernel)] = Kernel(kernel)
+        return self._kernels[id(kernel)]
+
+    def _new_node(self, frame: DraftFrame, action: Kernel[..., Any] | Control, name: str | None) -> DraftNode:
+        node_type = action if isinstance(action, str) else action.type
+        if name is not None and not (isinstance(name, str) and name):
+            raise mistake(f"a node's name must be a non-empty string, not {name!r}")
+        node = DraftNode(frame, name or "", node_type, caller(), self._compute_node, action)
+        node.is_last = self._is_last and frame is self._main
+        if name is None:
+            self._make_up_name(node)
+        return node
+
+    def _make_up_name(self, node: DraftNode) -> None:
+        stem = node.type if node.compute_node is None else f"{node.type}_{node.compute_node}"
+        names = (f"{stem}_{number}" for number in self._numbers)
+        node.name = next(name for name in names if name not in self._chosen_names)
+        self._made_up_names[node.name] = node
+
+    def _attach(self, node: DraftNode, placements: Sequence[Placement]) -> Any:
+        """Add the node only now that it is whole, so that a refused call leaves the graph as it was."""
+        if self._made_up_names.get(node.name) is not node:
+            if (first := self._chosen_names.setdefault(node.name, node)) is not node:
+                raise GraphError(f"{node}: the name is already used at {first.location}; choose another")
+            if node.name in self._made_up_names:
+                self._make_up_name(self._made_up_names.pop(node.name))
+        node.frame.nodes.append(node)
+        node.outputs = tuple([ValueHolder(node.frame, node, placement=where) for where in placements])
+        if not node.outputs:
+            return ValueHolder(node.frame, node, has_value=False)
+        return node.outputs[0] if len(node.outputs) == 1 else node.outputs
+
+    def _subgraph(
+        self, container: DraftNode, role: str, build: Callable[..., Any], state: Sequence[Holder] = ()
+    ) -> Any:
+        if not callable(build):
+            raise mistake(f"{container}: {role} must be a function that builds a subgraph, such as a lambda")
+        frame = DraftFrame(f"{container.name}/{role}", self._frame, container)
+        if sum(outer.container is not None for outer in frame.enclosing) > MAX_NESTING:
+            raise mistake(f"{container}: subgraphs nest more than {MAX_NESTING} deep; use g.case or a loop")
+        parameters = [frame.add_parameter(f"state {i}", holder.placement) for i, holder in enumerate(state)]
+        try:
+            Kernel(build).check_call(len(parameters), ())
+        except GraphError as error:
+            raise GraphError(f"{container}: {error}") from None
+        with self._entering(frame):
+            returned = build(*parameters)
+            if returned is None or (isinstance(returned, ValueHolder) and not returned.has_value):
+                returned = ()
+            values = returned if isinstance(returned, tuple | list) else [returned]
+            frame.results = tuple(map(self._as_holder, values))
+        container.subgraphs += (frame,)
+        return returned
+
+    def _branch(
+        self, control: Control, selector: Any, branches: Mapping[str, Callable[[], Results]], name: str | None
+    ) -> Results:
+        node = self._new_node(self._frame, control, name)
+        node.inputs = (self._as_holder(selector),)
+        returned = [self._subgraph(node, role, build) for role, build in branches.items()]
+        counts = [len(frame.results) for frame in node.subgraphs]
+        if len(set(counts)) != 1:
+            raise mistake(f"{node}: it needs branches that all return as many values, but has {counts}")
+        holders = self._attach(node, [result.placement for result in node.subgraphs[0].results])
+        return node.outputs if node.outputs and isinstance(returned[0], tuple | list) else holders  # type: ignore[return-value]
+
+
+def _bind_arguments(node: DraftNode, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+    inputs: list[Holder] = []
+    if kwargs or any(contains(arg, ValueHolder) for arg in args if not isinstance(arg, ValueHolder)):
+        node.template = cut_out([list(args), dict(kwargs or {})], ValueHolder, inputs)
+    else:
+        inputs = [
+            arg if isinstance(arg, ValueHolder) else ValueHolder(node.frame, constant=arg) for arg in args
+        ]
+    for holder in inputs:
+        node.frame.check_readable(holder)
+    node.inputs = tuple(inputs)

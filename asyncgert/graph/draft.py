@@ -1,0 +1,173 @@
+"""The mutable graph that a builder edits: holders, draft nodes and draft frames."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NoReturn, TypeVar
+
+from asyncgert.errors import GraphError
+from asyncgert.graph.execute_graph import MISSING, Control, Location, describe
+from asyncgert.graph.kernel import Kernel, RunsOn
+from asyncgert.graph.template import Template
+
+Placement = Literal["host", "device"]
+T_co = TypeVar("T_co", covariant=True)
+
+
+def caller(skip: int = 0) -> Location:
+    """The nearest line outside this package, after skipping so many frames."""
+    frame = sys._getframe(1 + skip)
+    while frame.f_back and (
+        frame.f_globals.get("__package__") == __package__ or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def mistake(problem: str) -> GraphError:
+    return GraphError(f"{problem} (at {caller()})")
+
+
+class ValueHolder(Generic[T_co]):
+    """Stands for a value that a run will have, or just for the end of a node."""
+
+    __slots__ = ("constant", "frame", "has_value", "is_guarded", "label", "node", "placement")
+
+    def __init__(
+        self,
+        frame: DraftFrame,
+        node: DraftNode | None = None,
+        *,
+        label: str = "",
+        constant: Any = MISSING,
+        has_value: bool = True,
+        placement: Placement = "host",
+    ) -> None:
+        self.frame = frame
+        self.node = node
+        self.label = label
+        self.constant = constant
+        self.has_value = has_value
+        self.is_guarded = False
+        self.placement: Placement = placement
+
+    def release_after(self, other: ValueHolder[Any]) -> None:
+        """Make this value's guarder wait for `other` too."""
+        self.frame.check_holder(other)
+        if other.node is None:
+            return
+        if (visible := other.node.lifted_to(self.frame)) is not None:
+            self.frame.release_waits.append((self, visible))
+        elif self.frame.container is not None:
+            self.frame.container.run_after(other)
+        elif not (self.frame.is_init or other.frame.is_init):
+            raise mistake(f"{self} cannot be released after {other}, which runs at another time")
+
+    def ref_from(self, other: ValueHolder[Any]) -> None:
+        """Declare that this value aliases `other`, which then lives as long as either is needed."""
+        self.frame.check_readable(self)
+        self.frame.check_readable(other)
+        self.frame.aliases.append((self, other))
+        if other.node is not None:
+            other.frame.aliased[other] = None
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(f"{self} has no truth value until the graph runs; use g.cond or g.while_loop")
+
+    def __iter__(self) -> NoReturn:
+        raise mistake(f"{self} is one value and cannot be unpacked; pass outputs=n to g.call")
+
+    def __str__(self) -> str:
+        return self.label if self.node is None else str(self.node)
+
+    def __repr__(self) -> str:
+        return f"<ValueHolder of {self}>"
+
+
+Holder = ValueHolder[Any]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class DraftNode:
+    frame: DraftFrame
+    name: str
+    type: str
+    location: Location
+    compute_node: str | None
+    action: Kernel[..., Any] | Control
+    is_last: bool = False
+    is_guarder: bool = False
+    keys: tuple[str, ...] = ()
+    runs_on: RunsOn = "loop"
+    template: Template | None = None
+    subgraphs: tuple[DraftFrame, ...] = ()
+    inputs: tuple[Holder, ...] = ()
+    outputs: tuple[Holder, ...] = ()
+    after: list[DraftNode] = field(default_factory=list)
+
+    def lifted_to(self, frame: DraftFrame) -> DraftNode | None:
+        """This node or the container around it that is in `frame`."""
+        node: DraftNode | None = self
+        while node is not None and node.frame is not frame:
+            node = node.frame.container
+        return node
+
+    def run_after(self, before: Holder) -> None:
+        self.frame.check_visible(before)
+        if before.node is None:
+            return
+        if (waiter := self.lifted_to(before.frame)) is not None:
+            waiter.after.append(before.node)
+        elif before.node.is_guarder:
+            raise mistake(f"nothing can wait for {before}: Init's guarders run last, at unload")
+
+    def __str__(self) -> str:
+        return describe(self.name, self.compute_node, self.location)
+
+
+class DraftFrame:
+    """Init, or a frame that can read the values of its `parent`. Main and DeInit are Init's children."""
+
+    def __init__(self, name: str, parent: DraftFrame | None, container: DraftNode | None = None) -> None:
+        self.name = name
+        self.parent = parent
+        self.container = container
+        self.enclosing: tuple[DraftFrame, ...] = (self,) if parent is None else (*parent.enclosing, self)
+        self.nodes: list[DraftNode] = []
+        self.parameters: list[Holder] = []
+        self.results: tuple[Holder, ...] = ()
+        self.aliases: list[tuple[Holder, Holder]] = []  # (alias, what it refers to)
+        self.aliased: dict[Holder, None] = {}
+        self.release_waits: list[tuple[Holder, DraftNode]] = []
+
+    @property
+    def is_init(self) -> bool:
+        return self.parent is None
+
+    def add_parameter(self, label: str, placement: Placement = "host") -> Holder:
+        self.parameters.append(ValueHolder(self, label=label, placement=placement))
+        return self.parameters[-1]
+
+    def check_holder(self, holder: object) -> None:
+        if not isinstance(holder, ValueHolder):
+            raise mistake(f"expected a ValueHolder, as g.call and g.feed return, not {holder!r}")
+        if holder.frame.enclosing[0] is not self.enclosing[0]:
+            raise mistake(f"{holder} belongs to another builder; pass its value as a feed")
+
+    def check_visible(self, holder: Holder) -> None:
+        self.check_holder(holder)
+        if holder.frame not in self.enclosing and holder.constant is MISSING:
+            remedy = (
+                "return it from its subgraph"
+                if holder.frame.container
+                else "only Init's values, const data and constants last beyond one run"
+            )
+            raise mistake(
+                f"{holder} of frame {holder.frame.name!r} is not visible in {self.name!r}; {remedy}"
+            )
+
+    def check_readable(self, holder: Holder) -> None:
+        self.check_visible(holder)
+        if not holder.has_value:
+            raise mistake(f"{holder} has no output; to run after it, pass after=[holder]")

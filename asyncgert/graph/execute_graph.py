@@ -1,0 +1,126 @@
+"""The frozen graph: plain data, which any loop or thread may use.
+
+Values are numbered slots of a frame. A subgraph is a frame of its own, which copies the outer values that it
+reads into its slots when it starts.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, Literal, NamedTuple
+
+from asyncgert.graph import export
+from asyncgert.graph.kernel import Kernel, RunsOn
+from asyncgert.graph.template import Template
+
+MISSING: Final = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
+
+# "Release" runs the guarders whose resources left a subgraph.
+Control = Literal["If", "Case", "While", "Release"]
+
+
+class Phase(enum.IntEnum):
+    """The parts of a frame. Each starts only when the one before has finished."""
+
+    BODY = 0
+    LAST = 1
+    EPILOGUE = 2  # guarders of values that outlive the frame; whoever started the frame says when
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def describe(name: str, compute_node: str | None, location: Location) -> str:
+    operator = "" if compute_node is None else f" of {compute_node!r}"
+    return f"node {name!r}{operator} (added at {location})"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """One kernel call, or one control-flow container."""
+
+    name: str
+    type: str
+    location: Location
+    compute_node: str | None
+    keys: tuple[str, ...]
+    runs_on: RunsOn
+    is_guarder: bool  # its first input is the resource
+    action: Kernel[..., Any] | Control
+    template: Template | None  # arranges the inputs as (args, kwargs), unless they are the arguments already
+    subgraphs: tuple[Frame, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    after: tuple[int, ...]  # control edges, as positions in the frame's nodes
+    phase: Phase
+
+    def __str__(self) -> str:
+        return describe(self.name, self.compute_node, self.location)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name!r} of type {self.type!r}>"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Frame:
+    name: str
+    nodes: tuple[Node, ...]  # in topological order
+    initial: tuple[Any, ...]  # per slot: a constant, or MISSING
+    parameters: tuple[int, ...]  # slots that the caller fills: feeds, bindings or loop state
+    labels: tuple[str, ...]  # of the parameters
+    captures: tuple[tuple[int, int], ...]  # (slot of the enclosing frame, own slot)
+    results: tuple[int, ...]
+    passes_on: bool  # a loop body that may hand a guarded state on to later iterations
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    default: Any = MISSING
+    convert: Callable[[Any], Any] | None = None
+
+
+class Source(NamedTuple):
+    """A value that comes from outside the graph."""
+
+    kind: Literal["feed", "output_data", "const_data", "session"]
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExecuteGraph:
+    """What `GraphBuilder.build` returns and `Session.load` takes."""
+
+    name: str
+    feeds: Mapping[str, Feed]
+    outputs: tuple[str, ...]
+    init: Frame
+    main: Frame
+    deinit: Frame
+    load_sources: tuple[Source, ...]  # the parameters of Init
+    run_sources: tuple[Source, ...]  # the parameters of the main graph
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.main.nodes
+
+    def to_dot(self) -> str:
+        return export.to_dot(self)
+
+    def to_mermaid(self) -> str:
+        return export.to_mermaid(self)
+
+    def __str__(self) -> str:
+        return export.to_text(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<ExecuteGraph {self.name!r}: {len(self.nodes)} nodes, "
+            f"feeds {list(self.feeds)}, outputs {list(self.outputs)}>"
+        )

@@ -1,0 +1,228 @@
+"""From draft frames to frozen ones: captures, guarders' edges, order, phases and slots.
+
+The drafts are only read, so a builder can go on after `build`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from asyncgert.errors import GraphError
+from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, ValueHolder
+from asyncgert.graph.execute_graph import MISSING, Control, Frame, Node, Phase
+from asyncgert.graph.kernel import Kernel
+from asyncgert.graph.lifetimes import Lifetimes
+from asyncgert.graph.toposort import toposort
+
+
+def freeze(
+    init: DraftFrame, main: DraftFrame, deinit: DraftFrame, output_names: Sequence[str]
+) -> tuple[Frame, Frame, Frame]:
+    outer = _Freezer(init, None)
+    inner = [_Freezer(frame, outer).analyse(frame.results) for frame in (main, deinit)]
+    for name, result in zip(output_names, main.results, strict=True):
+        for value in inner[0].lifetimes.kept_alive_by([result]):
+            if guarder := inner[0].guarded_by.get(value):
+                raise GraphError(
+                    f"the output {name!r} is released by {guarder} before the run returns; "
+                    "output a copy of it, or drop the guarder"
+                )
+    outer.analyse([value for frame in inner for value in frame.captured])
+    return outer.frame(), inner[0].frame(), inner[1].frame()
+
+
+async def _keep_alive(value: object) -> None:
+    """Guards an aliased value that has no guarder, so that it is not dropped before its aliases."""
+
+
+_KEEP_ALIVE = Kernel(_keep_alive, type="KeepAlive")
+
+
+class _Freezer:
+    def __init__(self, draft: DraftFrame, parent: _Freezer | None) -> None:
+        self.draft = draft
+        self.parent = parent
+        self.lifetimes = Lifetimes()
+        self.guarded_by: dict[Holder, DraftNode] = {}  # users' guarders, also those inside subgraphs
+        self.captured: dict[Holder, tuple[int, int]] = {}
+        self.passes_on = False
+        self._slots: dict[Holder, int] = {}
+        self._initial: list[Any] = []
+        self._inputs: dict[DraftNode, tuple[Holder, ...]] = {}
+        self._subgraphs: dict[DraftNode, list[_Freezer]] = {}
+        self._escapes: dict[DraftNode, Holder] = {}  # a container's extra output: its subgraphs' epilogues
+        self._after: dict[DraftNode, list[DraftNode]] = {}
+        self._phases: dict[DraftNode, Phase] = {}  # in topological order
+
+    def analyse(self, results: Sequence[Holder]) -> _Freezer:
+        self.results = tuple(results)
+        for node in self.draft.nodes:
+            self._add(node)
+            if node.is_guarder:
+                self.guarded_by[node.inputs[0]] = node
+            if node.subgraphs:
+                self._add_subgraphs(node)
+        for value in self.draft.aliased:
+            if value.node is not None and not value.is_guarded:
+                self._add_guarder(value, value.node, _KEEP_ALIVE)
+        for alias, target in self.draft.aliases:
+            self.lifetimes.add_alias(alias, [target])
+            self.slot(target)
+        for value, node in self.draft.release_waits:
+            self.lifetimes.add_user(value, node)
+        for value in self.results:
+            self.slot(value)
+        self._order()
+        return self
+
+    def slot(self, value: Holder) -> int:
+        if value not in self._slots:
+            self._slots[value] = len(self._initial)
+            self._initial.append(value.constant)
+            # A constant is simply repeated here, unless its guarder has to know of this use.
+            is_outer = value.frame is not self.draft and value.frame in self.draft.enclosing
+            if self.parent and is_outer and (value.constant is MISSING or value.is_guarded):
+                self.captured[value] = self.parent.slot(value), self._slots[value]
+        return self._slots[value]
+
+    def frame(self) -> Frame:
+        position = {node: index for index, node in enumerate(self._phases)}
+        nodes = tuple(self._frozen(node, position) for node in position)
+        parameters = tuple(map(self.slot, self.draft.parameters))
+        return Frame(
+            name=self.draft.name,
+            nodes=nodes,
+            initial=tuple(self._initial),
+            parameters=parameters,
+            labels=tuple(parameter.label for parameter in self.draft.parameters),
+            captures=tuple(self.captured.values()),
+            results=tuple(map(self.slot, self.results)),
+            passes_on=self.passes_on,
+        )
+
+    def _frozen(self, node: DraftNode, position: dict[DraftNode, int]) -> Node:
+        outputs = (*node.outputs, self._escapes[node]) if node in self._escapes else node.outputs
+        return Node(
+            name=node.name,
+            type=node.type,
+            location=node.location,
+            compute_node=node.compute_node,
+            keys=node.keys,
+            runs_on=node.runs_on,
+            is_guarder=node.is_guarder,
+            action=node.action,
+            template=node.template,
+            subgraphs=tuple([child.frame() for child in self._subgraphs.get(node, ())]),
+            inputs=tuple(map(self.slot, self._inputs[node])),
+            outputs=tuple(map(self.slot, outputs)),
+            after=tuple({position[before]: None for before in self._after[node]}),
+            phase=self._phases[node],
+        )
+
+    def _add(self, node: DraftNode) -> None:
+        self._inputs[node] = ()
+        self._after[node] = list(node.after)
+        self._add_inputs(node, node.inputs)
+        if node.is_guarder:
+            self.lifetimes.guarders[node.inputs[0]].append(node)
+
+    def _add_inputs(self, node: DraftNode, values: tuple[Holder, ...]) -> None:
+        self._inputs[node] += values
+        for value in values:
+            self.slot(value)
+            self.lifetimes.add_user(value, node)
+
+    def _add_guarder(self, value: Holder, producer: DraftNode, action: Kernel[..., Any] | Control) -> None:
+        kind = action if isinstance(action, str) else action.type
+        name = f"{kind}_{producer.name}:{self.slot(value)}"
+        guarder = DraftNode(self.draft, name, kind, producer.location, producer.compute_node, action)
+        self._add(dataclasses.replace(guarder, is_guarder=True, inputs=(value,)))
+
+    def _add_subgraphs(self, node: DraftNode) -> None:
+        """A container reads what its subgraphs capture, and its outputs alias what their results do."""
+        children = [_Freezer(frame, self).analyse(frame.results) for frame in node.subgraphs]
+        self._subgraphs[node] = children
+        captured = {value: None for child in children for value in child.captured}
+        self._add_inputs(node, tuple(value for value in captured if value not in node.inputs))
+
+        escapes: Holder = ValueHolder(self.draft, node)
+        is_loop = node.action == "While"
+        for child in children[1:] if is_loop else children:
+            # A loop's state is its initial value, or what the body returned the time before.
+            for parameter, initial, result in zip(child.draft.parameters, node.inputs, child.results):  # noqa: B905
+                child.lifetimes.add_alias(parameter, [initial, result])
+            epilogue = [inner for inner, phase in child._phases.items() if phase is Phase.EPILOGUE]
+            epilogue_reads = [value for inner in epilogue for value in child._inputs[inner]]
+            if epilogue and node not in self._escapes:
+                self._escapes[node] = escapes
+                self._add_guarder(escapes, node, "Release")
+            child.passes_on = child._keeps_guarded_state([*child.results, *epilogue_reads])
+            self._adopt(escapes, child, epilogue_reads, escapes)
+            for output, result in zip(node.outputs, child.draft.parameters or child.results, strict=True):
+                self._adopt(output, child, [result], escapes)
+
+    def _adopt(self, output: Holder, child: _Freezer, inner: Iterable[Holder], escapes: Holder) -> None:
+        for value in child.lifetimes.kept_alive_by(inner):
+            if value.frame is not child.draft:
+                self.lifetimes.add_alias(output, [value])
+            elif output is not escapes and child.lifetimes.guarders.get(value):
+                self.lifetimes.add_alias(output, [escapes])
+            if output is not escapes and value in child.guarded_by:
+                self.guarded_by[output] = child.guarded_by[value]
+
+    def _keeps_guarded_state(self, values: list[Holder]) -> bool:
+        state = set(self.draft.parameters).intersection(self.lifetimes.kept_alive_by(values))
+        return any(self.lifetimes.guarders.get(value) for value in self.lifetimes.kept_alive_by(state))
+
+    def _order(self) -> None:
+        for guarder, users in self.lifetimes.releases():
+            self._after[guarder] += users
+            self._produce_arguments_first(guarder)
+        predecessors = {
+            node: [value.node for value in inputs if value.node and value.frame is self.draft]
+            + self._after[node]
+            for node, inputs in self._inputs.items()
+        }
+        outliving = set(self.lifetimes.kept_alive_by(self.results))
+        for node in toposort(sorted(predecessors, key=lambda node: node.is_guarder), predecessors, _cycle):
+            phase = Phase.LAST if node.is_last else Phase.BODY
+            if node.is_guarder and (self.draft.is_init or node.inputs[0] in outliving):
+                phase = Phase.EPILOGUE
+            for before in predecessors[node]:
+                if self._phases[before] > phase:
+                    if not node.is_guarder:
+                        raise _too_early(node, before, self._phases[before])
+                    phase = self._phases[before]
+            self._phases[node] = phase
+
+    def _produce_arguments_first(self, guarder: DraftNode) -> None:
+        """However a run ends, a guarder must have its arguments if its resource exists."""
+        resource, *arguments = guarder.inputs
+        for argument in arguments:
+            if argument.frame is self.draft and argument.node not in (None, resource.node):
+                if resource.node is None:
+                    raise GraphError(
+                        f"{guarder}: {resource} exists before its argument, {argument}, does; "
+                        "pass only values that exist whenever the resource does"
+                    )
+                self._after[resource.node].append(argument.node)
+
+
+def _cycle(cycle: list[DraftNode]) -> GraphError:
+    shown = [str(node) for node in cycle]
+    if len(shown) > 20:
+        shown[10:-10] = [f"... {len(shown) - 20} more ..."]
+    return GraphError(
+        "the graph has a cycle; each node waits for the one above it:\n  "
+        + "\n  ".join([*shown, shown[0]])
+        + "\nRemove a dependency. Note that a guarder follows every consumer of its resource, "
+        "and that its other arguments must exist before the resource does."
+    )
+
+
+def _too_early(node: DraftNode, before: DraftNode, phase: Phase) -> GraphError:
+    if phase is Phase.LAST:
+        return GraphError(f"{node} needs {before}, which runs last; add it inside `with g.last():` too")
+    return GraphError(f"{node} waits for {before}, whose resource outlives this frame; remove the dependency")

@@ -1,0 +1,143 @@
+"""Kernels: callables with default options, and the registry of the named ones."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, overload
+
+from asyncgert.errors import GraphError
+
+USE_MEMORY = "memory"
+LAUNCH = "launch"
+
+RunsOn = Literal["loop", "thread", "compute", "pool"]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_registry: dict[str, Kernel[..., Any]] = {}
+
+
+class Kernel(Generic[P, T]):
+    """A function, with the node type and the options that its nodes get by default."""
+
+    def __init__(
+        self,
+        fn: Callable[P, T],
+        *,
+        type: str | None = None,
+        keys: Iterable[str] = (),
+        runs_on: RunsOn | None = None,
+    ) -> None:
+        if isinstance(fn, Kernel):
+            type, keys, runs_on = type or fn.type, fn.keys + checked_keys(keys), runs_on or fn.runs_on
+            fn = fn.fn
+        if not callable(fn):
+            raise GraphError(
+                f"a kernel must be a callable or a registered name, not {fn!r}; "
+                "pass the function itself and its arguments after it"
+            )
+        functools.update_wrapper(self, fn, updated=())
+        self.fn: Callable[P, T] = fn
+        self.type: str = type or _function_name(fn)
+        self.keys: tuple[str, ...] = checked_keys(keys)
+        self.is_async: bool = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(fn.__call__)  # type: ignore[operator]
+        self.runs_on: RunsOn = self.checked_runs_on(runs_on or ("loop" if self.is_async else "thread"))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Kernel[..., T]:
+        if instance is None:
+            return self
+        return Kernel(MethodType(self.fn, instance), type=self.type, keys=self.keys, runs_on=self.runs_on)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator we took the function's name, so pickle can no longer find the function by it.
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return functools.partial(Kernel, type=self.type, keys=self.keys, runs_on=self.runs_on), (self.fn,)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.type!r}>"
+
+    def checked_runs_on(self, runs_on: RunsOn) -> RunsOn:
+        if runs_on not in get_args(RunsOn):
+            raise GraphError(f"runs_on must be one of {get_args(RunsOn)}, not {runs_on!r}")
+        if self.is_async and runs_on != "loop":
+            raise GraphError(
+                f"an async kernel runs on the loop, not on {runs_on!r}; drop runs_on or use a plain def"
+            )
+        return runs_on
+
+    def check_call(self, positional: int, keywords: Iterable[str]) -> None:
+        if self._signature is not None:
+            try:
+                self._signature.bind(*range(positional), **dict.fromkeys(keywords))
+            except TypeError as error:
+                raise GraphError(f"wrong arguments for {self.type}{self._signature}: {error}") from None
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature | None:
+        try:
+            # A decorator may add or supply arguments, so only the outermost signature binds.
+            return inspect.signature(self.fn, follow_wrapped=False)
+        except (TypeError, ValueError):  # many built-ins have none
+            return None
+
+
+@overload
+def kernel(fn: Callable[P, T], /) -> Kernel[P, T]: ...
+@overload
+def kernel(
+    name: str | None = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None
+) -> Callable[[Callable[P, T]], Kernel[P, T]]: ...
+def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None) -> Any:
+    """Give a function default options. With a name, `g.call(name, ...)` finds it too."""
+    if callable(name):
+        return Kernel(name, keys=keys, runs_on=runs_on)
+
+    def decorate(fn: Callable[P, T]) -> Kernel[P, T]:
+        new = Kernel(fn, type=name, keys=keys, runs_on=runs_on)
+        if name is not None:
+            # The same definition may run again, as in a notebook cell.
+            origin = _origin(_registry.get(name, new))
+            if origin != _origin(new):
+                raise GraphError(f"the kernel name {name!r} is taken by {origin}; choose another")
+            _registry[name] = new
+        return new
+
+    return decorate
+
+
+def registered(name: str) -> Kernel[..., Any]:
+    if name not in _registry:
+        close = difflib.get_close_matches(name, _registry, n=1)
+        remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
+        raise GraphError(f"no kernel is registered as {name!r}; {remedy}")
+    return _registry[name]
+
+
+def checked_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+        raise GraphError(f"keys must be a list of strings; write keys=[{keys!r}]")
+    keys = tuple(keys)
+    for key in keys:
+        if not isinstance(key, str):
+            raise GraphError(f"a key must be a string, not {key!r}")
+    return tuple(dict.fromkeys(keys))
+
+
+def _function_name(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
+
+
+def _origin(kernel: Kernel[..., Any]) -> str:
+    return f"{kernel.__module__}.{getattr(kernel, '__qualname__', kernel.type)}"

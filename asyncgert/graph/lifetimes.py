@@ -1,0 +1,61 @@
+"""When each guarder of one frame may run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+
+from asyncgert.graph.draft import DraftNode, Holder
+
+
+class Lifetimes:
+    """Who needs each value of a frame, directly or through an alias."""
+
+    def __init__(self) -> None:
+        self.guarders: defaultdict[Holder, list[DraftNode]] = defaultdict(list)
+        self._users: defaultdict[Holder, list[DraftNode]] = defaultdict(list)
+        self._refers_to: defaultdict[Holder, list[Holder]] = defaultdict(list)
+        self._aliases: defaultdict[Holder, list[Holder]] = defaultdict(list)
+
+    def add_alias(self, alias: Holder, targets: Iterable[Holder]) -> None:
+        for target in targets:
+            self._refers_to[alias].append(target)
+            self._aliases[target].append(alias)
+
+    def add_user(self, value: Holder, node: DraftNode) -> None:
+        self._users[value].append(node)
+
+    def kept_alive_by(self, values: Iterable[Holder]) -> list[Holder]:
+        """These values and all that they alias."""
+        kept = dict.fromkeys(values)
+        unseen = list(kept)
+        while unseen:
+            targets = [target for target in self._refers_to.get(unseen.pop(), ()) if target not in kept]
+            kept.update(dict.fromkeys(targets))
+            unseen += targets
+        return list(kept)
+
+    def releases(self) -> Iterable[tuple[DraftNode, list[DraftNode]]]:
+        """Each guarder, with the nodes that it must wait for."""
+        for resource, guarders in self.guarders.items():
+            if guarders:
+                # Several guarders of one resource unwind like a stack.
+                yield guarders[-1], [user for user in self._needing(resource) if user not in guarders]
+                for earlier, later in pairwise(guarders):
+                    yield earlier, [later]
+
+    def _needing(self, resource: Holder) -> list[DraftNode]:
+        users: list[DraftNode] = []
+        unseen, seen = [resource], {resource}
+        while unseen:
+            value = unseen.pop()
+            if value is not resource and self.guarders.get(value):
+                # Its guarder stands for all its users, which keeps a chain of guarded aliases linear.
+                users.append(self.guarders[value][0])
+                continue
+            users += self._users.get(value, ())
+            aliases = [alias for alias in self._aliases.get(value, ()) if alias not in seen]
+            seen.update(aliases)
+            unseen += aliases
+        return users

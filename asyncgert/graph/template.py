@@ -1,0 +1,65 @@
+"""Arguments with holders inside lists, tuples and dicts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncgert.errors import GraphError
+
+_CONTAINERS = (list, tuple, dict, set, frozenset)
+_MAX_DEPTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """A container with holes. Each hole takes the input at a position, or another filled template."""
+
+    blank: list[Any] | dict[Any, Any]
+    holes: tuple[tuple[Any, int | Template], ...]
+    finish: Callable[[Any], Any] | None  # turns the filled list back into its kind of tuple
+
+    def fill(self, inputs: Sequence[Any]) -> Any:
+        filled = copy.copy(self.blank)
+        for key, hole in self.holes:
+            filled[key] = inputs[hole] if isinstance(hole, int) else hole.fill(inputs)
+        return filled if self.finish is None else self.finish(filled)
+
+
+def contains(value: object, kind: type) -> bool:
+    unseen, seen = [value], set()
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, kind):
+            return True
+        if isinstance(item, _CONTAINERS) and id(item) not in seen:
+            seen.add(id(item))
+            unseen.extend(item)
+            if isinstance(item, dict):
+                unseen.extend(item.values())
+    return False
+
+
+def cut_out(container: Any, kind: type, found: list[Any], depth: int = 0) -> Template:
+    """Move each instance of `kind` to `found`. Parts without one stay the very same objects."""
+    is_dict = isinstance(container, dict)
+    if isinstance(container, set | frozenset) or (is_dict and contains(list(container), kind)):
+        raise GraphError("a holder cannot be in a set or be a dict's key; use a list or a dict's value")
+    if depth > _MAX_DEPTH:
+        raise GraphError(f"a holder is more than {_MAX_DEPTH} containers deep; flatten the argument")
+
+    is_tuple = isinstance(container, tuple)
+    blank = list(container) if is_tuple else copy.copy(container)
+    holes: list[tuple[Any, int | Template]] = []
+    for key, item in container.items() if is_dict else enumerate(container):
+        if isinstance(item, kind):
+            holes.append((key, len(found)))
+            found.append(item)
+        elif contains(item, kind):
+            holes.append((key, cut_out(item, kind, found, depth + 1)))
+        else:
+            continue
+        blank[key] = None
+    return Template(blank, tuple(holes), getattr(container, "_make", type(container)) if is_tuple else None)

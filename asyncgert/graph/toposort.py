@@ -1,0 +1,31 @@
+"""Topological order without recursion."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def toposort(
+    nodes: Iterable[T], predecessors: Mapping[T, Iterable[T]], on_cycle: Callable[[list[T]], Exception]
+) -> list[T]:
+    """Order `nodes`, moving one only to bring it before a node that needs it.
+
+    graphlib would scramble an order that is already right, and users' order decides who asks for a key first.
+    """
+    order: dict[T, None] = {}
+    for root in nodes:
+        path = {} if root in order else {root: iter(predecessors[root])}
+        stack = list(path)
+        while stack:
+            for before in path[stack[-1]]:
+                if before in path:
+                    raise on_cycle(stack[stack.index(before) :][::-1])
+                if before not in order:
+                    path[before] = iter(predecessors[before])
+                    stack.append(before)
+                    break
+            else:
+                del path[stack[-1]]
+                order[stack.pop()] = None
+    return list(order)

@@ -1,0 +1,1 @@
+"""Built-in kernels, which `g.call` finds by name."""

@@ -1,0 +1,1 @@
+"""Sessions and executors: the lifecycle around the scheduler."""

@@ -1,0 +1,88 @@
+"""Matching what the caller gives to what a graph asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncgert.errors import FeedError, GraphError
+from asyncgert.graph import MISSING, ExecuteGraph
+
+
+def load_arguments(
+    graph: ExecuteGraph, const_data: Mapping[str, Any], session: Mapping[str, Any]
+) -> list[Any]:
+    names = [name for kind, name in graph.load_sources if kind == "const_data"]
+    _check_names(graph, "const data", const_data, names, names)
+    if ("session", "device") in graph.load_sources and session["device"] is None:
+        raise GraphError(
+            f"graph {graph.name!r} needs a device; open the session as Session(device=ag.Device())"
+        )
+    return [const_data[name] if kind == "const_data" else session[name] for kind, name in graph.load_sources]
+
+
+def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:
+    required = [name for name, feed in graph.feeds.items() if feed.default is MISSING]
+    _check_names(graph, "feeds", feeds, required, graph.feeds)
+    needed = [name for kind, name in graph.run_sources if kind == "output_data"]
+    if out or needed:
+        _check_names(graph, "out arrays", out, needed, dict.fromkeys([*graph.outputs, *needed]))
+    for name, array in out.items():
+        if isinstance(array, np.ndarray):
+            if not array.flags.writeable:
+                raise FeedError(f"out[{name!r}] is read-only; pass a writable array")
+        elif name not in needed:
+            raise FeedError(f"out[{name!r}] must be a NumPy array, not {type(array).__name__}")
+
+    arguments = []
+    for kind, name in graph.run_sources:
+        if kind == "output_data":
+            arguments.append(out[name])
+        elif name not in feeds:
+            arguments.append(graph.feeds[name].default)
+        else:
+            convert = graph.feeds[name].convert
+            arguments.append(feeds[name] if convert is None else convert(feeds[name]))
+    return arguments
+
+
+def deliver(graph: ExecuteGraph, results: dict[str, Any], out: Mapping[str, Any]) -> None:
+    """Copy results into the caller's arrays, all or none. The graph fills those that it asked for."""
+    copies = {
+        name: np.asarray(results[name])
+        for name in out
+        if name in results and ("output_data", name) not in graph.run_sources
+    }
+    for name, result in copies.items():
+        if (result.shape, result.dtype) != (out[name].shape, out[name].dtype):
+            raise FeedError(
+                f"out[{name!r}] is {out[name].dtype}{list(out[name].shape)}, but the output is "
+                f"{result.dtype}{list(result.shape)}; pass an array like that"
+            )
+        if any(np.may_share_memory(result, array) for array in out.values()):
+            copies[name] = result.copy()  # or writing one output could change another
+    for name, result in copies.items():
+        np.copyto(out[name], result)
+        results[name] = out[name]
+
+
+def _check_names(
+    graph: ExecuteGraph,
+    what: str,
+    given: Mapping[str, Any],
+    required: Collection[str],
+    known: Collection[str],
+) -> None:
+    if not isinstance(given, Mapping):
+        raise FeedError(f"{what} must be a dict with the names {list(known)}, not {type(given).__name__}")
+    missing = [name for name in required if name not in given]
+    unknown = [name for name in given if name not in known]
+    if missing or unknown:
+        problems = [
+            f"{label} {names}" for label, names in [("missing", missing), ("unknown", unknown)] if names
+        ]
+        raise FeedError(
+            f"wrong {what} for graph {graph.name!r}: {', '.join(problems)}; it takes {list(known)}"
+        )

@@ -1,0 +1,212 @@
+"""The session: the owner of keys, variables, threads and the device."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import itertools
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Literal, Self
+
+from asyncgert.errors import GraphError, StateError
+from asyncgert.graph import ExecuteGraph, caller, checked_keys
+from asyncgert.hooks import Subscriber
+from asyncgert.kernels.variable import Variables
+from asyncgert.ordering import holding
+from asyncgert.runtime.executor import Executor
+from asyncgert.runtime.scope import Scope, live_scope
+from asyncgert.scheduler.failure import add_note, logger, summary
+from asyncgert.scheduler.keys import Claim, KeyTable
+from asyncgert.scheduler.run import Resources
+from asyncgert.scheduler.subscribers import Audience
+from asyncgert.scheduler.threads import Threads
+from asyncgert.scheduler.waiting import wait_out
+
+DEFAULT_THREADS = 32
+
+
+class Session:
+    """An async context manager, tied to the loop that enters it.
+
+    `limits` gives the keys that admit more than one holder. Leaving the session cancels its runs, whose
+    callers get a StateError, and unloads its executors, the newest first.
+    """
+
+    def __init__(
+        self,
+        device: Any = None,
+        limits: Mapping[str, int] | None = None,
+        threads: int | None = None,
+        pool: concurrent.futures.Executor | None = None,
+        *,
+        subscribers: Iterable[Subscriber] = (),
+    ) -> None:
+        limits = dict(limits or {})
+        for key in checked_keys(limits):
+            _check_count(f"limits[{key!r}]", limits[key])
+        threads = DEFAULT_THREADS if threads is None else _check_count("threads", threads)
+        self.device = device
+        self.variables = Variables()
+        self._resources = Resources(KeyTable(limits), Threads(threads), pool, Audience(subscribers))
+        self._state: Literal["new", "open", "closing", "closed"] = "new"
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._run_numbers = itertools.count(1)
+        self._scopes: dict[Scope, None] = {}
+        self._executors: dict[Executor, None] = {}
+        self._loads: set[asyncio.Future[None]] = set()
+        self._implicit: dict[ExecuteGraph, Executor] = {}
+        self._implicit_loads: dict[ExecuteGraph, asyncio.Future[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        if self._state != "new":
+            raise StateError(
+                f"this session is {self._state}, and can be entered only once; make a new Session"
+            )
+        self._loop = _running_loop()
+        self._state = "open"
+        return self
+
+    async def __aexit__(self, exc_type: object, error: BaseException | None, traceback: object) -> None:
+        self._open_resources()
+        if live_scope() in self._scopes:
+            raise StateError("a kernel cannot close its own session, which would wait for that kernel")
+        self._state = "closing"
+        closing = asyncio.create_task(self._close())
+        try:
+            await wait_out(closing)
+        except asyncio.CancelledError as cancelled:
+            _report(closing.result(), cancelled)
+            raise
+        errors = closing.result()
+        if error is not None:
+            _report(errors, error)
+        elif errors:
+            _report(errors[1:], errors[0])
+            raise errors[0]
+
+    async def load(
+        self,
+        graph: ExecuteGraph,
+        const_data: Mapping[str, Any] | None = None,
+        max_concurrency: int | None = None,
+    ) -> Executor:
+        """Plan `graph` and run its Init. `max_concurrency` limits the kernels under way in one run."""
+        self._admit()
+        if not isinstance(graph, ExecuteGraph):
+            raise GraphError(
+                f"load takes an ExecuteGraph, not {type(graph).__name__}; use g.build or ag.lower"
+            )
+        if max_concurrency is not None:
+            _check_count("max_concurrency", max_concurrency)
+        executor = Executor(self, graph, max_concurrency)
+        loaded = asyncio.get_running_loop().create_future()
+        self._loads.add(loaded)
+        try:
+            await executor._load({} if const_data is None else const_data)
+        finally:
+            self._loads.remove(loaded)
+            loaded.set_result(None)
+        return executor
+
+    async def run(
+        self, graph: ExecuteGraph, feeds: Mapping[str, Any] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """`Executor.run`, on an executor that is loaded on first use and stays loaded."""
+        self._admit()
+        while graph in self._implicit_loads:
+            await asyncio.wait([self._implicit_loads[graph]])
+        if graph not in self._implicit:
+            self._implicit_loads[graph] = asyncio.get_running_loop().create_future()
+            try:
+                self._implicit[graph] = await self.load(graph)
+            finally:
+                self._implicit_loads.pop(graph).set_result(None)
+        return await self._implicit[graph].run(feeds, **options)
+
+    def critical_section(self, *keys: str, detached: bool = False) -> AbstractAsyncContextManager[None]:
+        """Hold the same keys that kernels do, all at once.
+
+        `detached` is for a task that a kernel started and does not wait for.
+        """
+        return self._holding(checked_keys(keys), f"the critical section at {caller(1)}", detached)
+
+    @asynccontextmanager
+    async def _holding(self, keys: tuple[str, ...], owner: str, detached: bool) -> AsyncIterator[None]:
+        table = self._admit().keys
+        if detached:
+            holding.detach()
+        claim = Claim(keys, owner)
+        table.request(claim)
+        try:
+            if claim.waiting:
+                decided = asyncio.Event()
+                claim.on_decided = lambda: decided.set() or True  # type: ignore[func-returns-value]
+                await decided.wait()
+            if claim.error is not None:
+                raise claim.error
+            # Only a kernel is taken to wait for the tasks that it starts.
+            holding.hold(claim, this_task_only=live_scope() is None)
+            yield
+        finally:
+            claim.error = None
+            table.release(claim)
+
+    def _open_resources(self) -> Resources:
+        if self._state in ("new", "closed"):
+            state = "is closed" if self._state == "closed" else "was never entered"
+            raise StateError(f"the session {state}; use it inside `async with ag.Session() as session:`")
+        if _running_loop() is not self._loop:
+            raise StateError(
+                "the session belongs to another event loop; open a Session on each loop (they can share "
+                "graphs), or hand the call to its loop with asyncio.run_coroutine_threadsafe"
+            )
+        return self._resources
+
+    def _admit(self) -> Resources:
+        """While closing, only the clean-up of a run may start more work."""
+        resources = self._open_resources()
+        if self._state == "closing" and live_scope() not in self._scopes:
+            raise StateError("the session is closing; finish its runs before leaving `async with`")
+        return resources
+
+    async def _close(self) -> list[BaseException]:
+        errors: list[BaseException] = []
+        while self._scopes or self._loads or self._executors:
+            # A nested run is stopped by the kernel that waits for it, or is part of a clean-up.
+            for scope in self._scopes:
+                if scope.run and scope.run.info.part != "deinit" and scope.parent not in self._scopes:
+                    scope.run.end_with(StateError("the session was closed while this run was under way"))
+            if self._scopes or self._loads:
+                ends = [*self._loads, *(scope.ended for scope in self._scopes)]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                continue
+            try:
+                await next(reversed(self._executors)).unload()
+            except Exception as error:
+                errors.append(error)
+        await self._resources.threads.close()
+        self._implicit.clear()
+        self._state = "closed"
+        return errors
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise StateError(
+            "asyncgert needs a running asyncio event loop (stock or uvloop), and does not run under trio"
+        ) from None
+
+
+def _check_count(what: str, value: int) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{what} must be a positive integer, not {value!r}")
+    return value
+
+
+def _report(errors: Iterable[BaseException], main: BaseException) -> None:
+    for error in errors:
+        add_note(main, f"closing the session also failed: {summary(error)}")
+        logger.error("Unloading a graph failed", exc_info=error)

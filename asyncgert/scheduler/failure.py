@@ -1,0 +1,65 @@
+"""What a failed run raises."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import traceback
+from contextlib import suppress
+
+from asyncgert.errors import EndOfSequence, KernelError
+from asyncgert.graph import Node
+
+logger = logging.getLogger("asyncgert")
+_MOST_NOTES = 10
+
+
+class Failures:
+    """The errors of one run, in order. Reporting empties it, as a traceback leads back to the run."""
+
+    def __init__(self, graph: str) -> None:
+        self._graph = graph
+        self._errors: list[tuple[Node | None, BaseException]] = []
+
+    def add(self, node: Node | None, error: BaseException) -> None:
+        self._errors.append((node, error))
+
+    def take_first(self) -> BaseException | None:
+        """The first error, with notes that name its node and the other errors."""
+        if not self._errors:
+            return None
+        node, first = self._errors.pop(0)
+        if isinstance(first, asyncio.CancelledError):
+            cause = first
+            first = KernelError(
+                f"{node or 'a worker'} was cancelled although its run was not; "
+                "it may have awaited a task or future that someone else cancelled"
+            )
+            first.__cause__ = cause
+        if node is not None and not isinstance(first, EndOfSequence):
+            add_note(first, f"raised by {node} in graph {self._graph!r}")
+        self.report_beside(first, log=False)
+        return first
+
+    def report_beside(self, main: BaseException, *, log: bool) -> None:
+        """Note the errors on `main`. Log them too if nobody is likely to look at it."""
+        errors, self._errors = self._errors, []
+        errors = [(node, error) for node, error in errors if error is not main]
+        for node, error in errors[:_MOST_NOTES]:
+            add_note(main, f"{node} also failed: {summary(error)}")
+        if len(errors) > _MOST_NOTES:
+            add_note(main, f"{len(errors) - _MOST_NOTES} more nodes failed; they are in the 'asyncgert' log")
+        for node, error in errors if log else errors[_MOST_NOTES:]:
+            if not isinstance(error, asyncio.CancelledError | EndOfSequence):
+                logger.error("%s failed as a run of %r was ending", node, self._graph, exc_info=error)
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # One exception object may fail many runs, and a frozen one refuses notes.
+    if note not in getattr(error, "__notes__", ()):
+        with suppress(AttributeError, TypeError):
+            error.add_note(note)

@@ -1,0 +1,203 @@
+"""Critical-section keys: counted locks that are taken several at once.
+
+A waiting claim stands in line at each of its keys, and all lines share one order. At the front it reserves a
+free slot, so later claims cannot starve it, and it is granted once it has a slot of every key.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from operator import attrgetter
+
+from asyncgert.errors import DeadlockError
+from asyncgert.ordering.holding import Holder, blocked_holders, holds_anything
+from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle, find_stuck
+
+Order = tuple[int, int]  # (0 under held keys and else 1, arrival)
+_by_order = attrgetter("order")
+
+
+class Key:
+    __slots__ = ("holders", "limit", "line", "name", "reservers", "waiters")
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.name = name
+        self.limit = limit
+        self.holders: dict[Claim, None] = {}
+        self.waiters: dict[Claim, None] = {}
+        self.reservers: dict[Claim, None] = {}  # the waiters that have a slot set aside
+        self.line: list[tuple[Order, Claim]] = []  # a heap of the other waiters, and of some that have left
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.holders) + len(self.reservers) < self.limit
+
+    def reserve(self, claim: Claim) -> None:
+        if not self.has_room:
+            last = max(self.reservers, key=_by_order)
+            del self.reservers[last]
+            heapq.heappush(self.line, (last.order, last))
+        self.reservers[claim] = None
+
+    def reserve_for_next(self) -> Claim | None:
+        while self.line and self.has_room:
+            _, claim = heapq.heappop(self.line)
+            if claim in self.waiters and claim not in self.reservers:
+                self.reserve(claim)
+                return claim
+        return None
+
+    def forget(self, claim: Claim) -> None:
+        del self.waiters[claim]
+        self.reservers.pop(claim, None)
+        if len(self.line) > 2 * len(self.waiters):
+            self.line = [entry for entry in self.line if entry[1] in self.waiters]
+            heapq.heapify(self.line)
+
+
+class Claim(Holder):
+    """A request for keys. It is `waiting`, then `active` while it holds them, unless it gets an `error`."""
+
+    __slots__ = ("blocks", "error", "is_cleanup", "keys", "names", "on_decided", "order", "owner", "waiting")
+
+    def __init__(self, names: tuple[str, ...], owner: object, *, is_cleanup: bool = False) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self.names = names
+        self.owner = owner
+        self.is_cleanup = is_cleanup
+        self.keys: list[Key] = []
+        self.order: Order = (1, 0)
+        self.waiting = False
+        self.blocks: tuple[Holder, ...] = ()
+        self.error: DeadlockError | None = None
+        # Called when a wait ends in a grant or an error. Returning False hands granted keys straight back.
+        self.on_decided: Callable[[], bool] | None = None
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        if self.waiting:
+            return [key.holders for key in self.keys if len(key.holders) >= key.limit]
+        return super().blockers()
+
+    def __str__(self) -> str:
+        return f"{self.owner} {'wants' if self.waiting else 'holds'} {', '.join(map(repr, self.names))}"
+
+
+class KeyTable:
+    def __init__(self, limits: Mapping[str, int]) -> None:
+        self._limits = limits
+        self._arrivals = itertools.count(1)
+        self.keys: dict[str, Key] = {}  # only those in use
+
+    def request(self, claim: Claim) -> None:
+        """Grant `claim`, refuse it or leave it waiting. A claim that asks again keeps its place."""
+        claim.on_decided = None
+        claim.keys = [self.keys.get(name) or self._add_key(name) for name in claim.names]
+        if all(key.has_room for key in claim.keys):
+            self._hold(claim)
+            return
+
+        claim.waiting = True
+        claim.order = (0 if holds_anything() else 1, claim.order[1] or next(self._arrivals))
+        claim.blocks = blocked_holders()
+        for holder in claim.blocks:
+            holder.waits[claim] = None
+        for key in claim.keys:
+            key.waiters[claim] = None
+            if key.has_room or any(claim.order < other.order for other in key.reservers):
+                key.reserve(claim)
+            else:
+                heapq.heappush(key.line, (claim.order, claim))
+        self._settle(self._advance(claim))
+        self._refuse_deadlock(claim)
+
+    def release(self, claim: Claim) -> None:
+        """Give up the keys, or the place in line."""
+        claim.on_decided = None
+        self._settle(self._drop(claim))
+
+    def _add_key(self, name: str) -> Key:
+        self.keys[name] = Key(name, self._limits.get(name, 1))
+        return self.keys[name]
+
+    def _hold(self, claim: Claim) -> None:
+        claim.active = True
+        for key in claim.keys:
+            key.holders[claim] = None
+
+    def _stop_waiting(self, claim: Claim) -> None:
+        claim.waiting = False
+        for key in claim.keys:
+            key.forget(claim)
+        for holder in claim.blocks:
+            del holder.waits[claim]
+        claim.blocks = ()
+
+    def _drop(self, claim: Claim) -> list[Key]:
+        if claim.waiting:
+            self._stop_waiting(claim)
+        elif claim.active:
+            claim.active = False
+            for key in claim.keys:
+                del key.holders[claim]
+        changed, claim.keys = claim.keys, []
+        return changed
+
+    def _settle(self, changed: list[Key]) -> None:
+        while changed:
+            key = changed[-1]
+            if (claim := key.reserve_for_next()) is not None:
+                changed += self._advance(claim)
+            elif not changed.pop().holders and not key.waiters:
+                self.keys.pop(key.name, None)
+
+    def _advance(self, claim: Claim) -> list[Key]:
+        """Follow up a waiter's new reservations. Returns the keys that came free again."""
+        if all(claim in key.reservers for key in claim.keys):
+            return self._grant(claim)
+        freed: list[Key] = []
+        # Reservations alone can close a cycle, when a holder waits behind someone who waits for it.
+        # That is no deadlock, since the slots are free: let one claim of the cycle jump the line.
+        while claim.blocks and (stuck := find_stuck(claim, _blockers_with_reservations)):
+            able = [party for party in stuck if isinstance(party, Claim) and party.waiting]
+            jumper = min((party for party in able if not party.blockers()), key=_by_order, default=None)
+            if jumper is None:
+                break
+            for key in jumper.keys:
+                if jumper not in key.reservers:
+                    key.reserve(jumper)
+            freed += self._grant(jumper)
+        return freed
+
+    def _grant(self, claim: Claim) -> list[Key]:
+        self._stop_waiting(claim)
+        self._hold(claim)
+        return [] if _notify(claim) else self._drop(claim)
+
+    def _refuse_deadlock(self, claim: Claim) -> None:
+        # Only a holder's new wait can close a cycle.
+        while claim.blocks and (cycle := find_cycle(claim)):
+            waiting = [party for party in (claim, *cycle) if isinstance(party, Claim) and party.waiting]
+            victim = min(waiting, key=attrgetter("is_cleanup"))
+            victim.error = deadlock_error(
+                cycle,
+                "Take the keys together, release one first, or pass detached=True "
+                "to a run or critical section that its starter does not wait for.",
+            )
+            changed = self._drop(victim)
+            _notify(victim)
+            self._settle(changed)
+
+
+def _notify(claim: Claim) -> bool:
+    on_decided, claim.on_decided = claim.on_decided, None
+    return on_decided is None or on_decided()
+
+
+def _blockers_with_reservations(party: Party) -> Iterable[Collection[Party]]:
+    if isinstance(party, Claim) and party.waiting:
+        unreserved = [key for key in party.keys if party not in key.reservers and not key.has_room]
+        return [[*key.holders, *key.reservers] for key in unreserved]
+    return party.blockers()

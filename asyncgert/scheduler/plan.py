@@ -1,0 +1,180 @@
+"""A frame, flattened once at load into what a worker needs per node."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from asyncgert.errors import KernelError
+from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
+from asyncgert.scheduler.fusion import group
+
+
+class Call:
+    """How to call one node's kernel on a frame's values."""
+
+    __slots__ = ("drops", "fn", "gather", "node", "slot")
+
+    def __init__(self, node: Node, spare_slot: int) -> None:
+        self.node = node
+        self.gather = _gatherer(node.inputs)
+        self.slot = node.outputs[0] if node.outputs else spare_slot
+        self.drops: tuple[int, ...] = ()  # values that die with this call, inside a shared hop
+        if isinstance(node.action, Kernel):
+            self.fn = _callable(node, node.action.fn)
+
+    def store(self, values: list[Any], result: Any) -> None:
+        outputs = self.node.outputs
+        if len(outputs) == 1:
+            values[self.slot] = result
+        elif outputs:
+            if not isinstance(result, tuple | list) or len(result) != len(outputs):
+                got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+                raise KernelError(f"the kernel must return a tuple of {len(outputs)} values, not {got}")
+            for slot, value in zip(outputs, result, strict=True):
+                values[slot] = value
+
+
+class Step(Call):
+    """What a worker takes from the ready list: a kernel, several that share a thread hop, or a container."""
+
+    __slots__ = ("frees", "index", "is_plain", "is_root", "joins", "plans", "rest", "shares", "unlocks")
+
+    def __init__(self, index: int, nodes: Sequence[Node], spare_slot: int) -> None:
+        node = nodes[0]
+        super().__init__(node, spare_slot)
+        self.index = index
+        self.rest = tuple([Call(other, spare_slot) for other in nodes[1:]])
+        self.plans = tuple(map(Plan, node.subgraphs))
+        self.is_plain = (
+            node.runs_on == "loop"
+            and isinstance(node.action, Kernel)
+            and not (node.keys or node.is_guarder or len(node.outputs) > 1)
+        )
+        self.is_root = True
+        # A value with one reader, or a step with one predecessor, needs no counting at run time.
+        self.frees: tuple[int, ...] = ()
+        self.shares: tuple[int, ...] = ()
+        self.unlocks: tuple[Step, ...] = ()
+        self.joins: tuple[Step, ...] = ()
+
+
+class Plan:
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.initial = [*frame.initial, MISSING]  # the spare slot takes results that nobody wants
+        nodes = frame.nodes
+        producers = {slot: index for index, node in enumerate(nodes) for slot in node.outputs}
+        before = [
+            tuple({*node.after, *[producers[slot] for slot in node.inputs if slot in producers]})
+            for node in nodes
+        ]
+        groups = group(nodes, before)
+        spare_slot = len(frame.initial)
+        self.steps = [
+            Step(index, [nodes[member] for member in members], spare_slot)
+            for index, members in enumerate(groups)
+        ]
+        self.pending = self._link(groups, before)
+        self.readers = self._plan_drops()
+        phases = [[step for step in self.steps if step.node.phase == phase] for phase in Phase]
+        self.sizes = tuple(map(len, phases))
+        # Ready steps are taken from the end of a list, so whatever should go first is put last.
+        self.roots = tuple([step for step in reversed(steps) if step.is_root] for steps in phases)
+
+    def _link(self, groups: list[list[int]], before: Sequence[Sequence[int]]) -> list[int]:
+        step_of = {member: index for index, members in enumerate(groups) for member in members}
+        steps = self.steps
+        pending = [0] * len(steps)
+        successors: list[list[Step]] = [[] for _ in steps]
+        for step, members in zip(reversed(steps), reversed(groups), strict=True):
+            for index in {step_of[other] for member in members for other in before[member]}:
+                if index != step.index and steps[index].node.phase == step.node.phase:
+                    successors[index].append(step)
+                    pending[step.index] += 1
+                    step.is_root = False
+        for step, following in zip(steps, successors, strict=True):
+            step.unlocks = tuple([other for other in following if pending[other.index] == 1])
+            step.joins = tuple([other for other in following if pending[other.index] > 1])
+        return pending
+
+    def _plan_drops(self) -> list[int]:
+        """Work out when each value dies. Returns how many steps read each slot."""
+        readers = [0] * len(self.initial)
+        for step in self.steps:
+            for slot in _reads([step, *step.rest]):
+                readers[slot] += 1
+        lasting = {slot for slot, value in enumerate(self.initial) if value is not MISSING}
+        lasting.update(self.frame.results)
+
+        for step in self.steps:
+            calls = [step, *step.rest]
+            reads = _reads(calls) - lasting
+            step.shares = tuple([slot for slot in reads if readers[slot] > 1])
+            dying = {slot for slot in reads if readers[slot] == 1}
+            for call in calls:
+                written = call.node.outputs or (call.slot,)
+                dying.update([slot for slot in written if not readers[slot] and slot not in lasting])
+            step.frees = tuple(dying)
+            for call in reversed(calls) if step.rest else ():
+                call.drops = tuple(dying.intersection(call.node.inputs + call.node.outputs))
+                dying.difference_update(call.drops)
+        return readers
+
+
+class Activation:
+    """One execution of a plan."""
+
+    __slots__ = ("pending", "plan", "readers", "remaining", "resume", "values")
+
+    def __init__(self, plan: Plan, parameters: Iterable[Any] = (), outer: Activation | None = None) -> None:
+        self.plan = plan
+        self.values = values = plan.initial.copy()
+        self.pending = plan.pending.copy()
+        self.readers = plan.readers.copy()
+        self.remaining = 0  # steps of the current phase
+        self.resume: Any = None  # the container to put back on the ready list when the phase ends
+        for slot, value in zip(plan.frame.parameters, parameters, strict=True):
+            values[slot] = value
+        if outer is not None:
+            for source, slot in plan.frame.captures:
+                values[slot] = outer.values[source]
+
+    def results(self) -> list[Any]:
+        return [self.values[slot] for slot in self.plan.frame.results]
+
+
+def _reads(calls: Iterable[Call]) -> set[int]:
+    return {slot for call in calls for slot in call.node.inputs}
+
+
+def _gatherer(slots: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    # With one index, itemgetter would return the value itself and not a sequence.
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _callable(node: Node, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the node's inputs. For the loop it returns a native coroutine."""
+    code = getattr(fn, "__code__", None) if inspect.isfunction(getattr(fn, "__func__", fn)) else None
+    if node.runs_on == "loop" and not (code and code.co_flags & inspect.CO_COROUTINE):
+        fn = _as_coroutine_function(fn)
+    if (template := node.template) is None:
+        return fn
+
+    def with_template(*inputs: Any) -> Any:
+        args, kwargs = template.fill(inputs)
+        return fn(*args, **kwargs)
+
+    return with_template
+
+
+def _as_coroutine_function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    async def on_loop(*args: Any, **kwargs: Any) -> Any:
+        result = fn(*args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
+
+    return on_loop

@@ -1,0 +1,91 @@
+"""Work that leaves the loop, and is never abandoned while it runs."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from asyncgert.scheduler.waiting import wait_out
+
+
+class Job:
+    """Calls `fn` unless it is called off first, and keeps the outcome.
+
+    The outcome does not travel in the future, which refuses StopIteration and would form a reference cycle
+    with an exception's traceback.
+    """
+
+    def __init__(self, fn: Callable[[], Any]) -> None:
+        self._fn = fn
+        self._untaken = threading.Lock()
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def __call__(self) -> None:
+        if self.take():
+            try:
+                self.result = self._fn()
+            except BaseException as error:
+                self.error = error
+
+    def take(self) -> bool:
+        """True for whoever comes first: the thread that runs the job, or the loop that calls it off."""
+        return self._untaken.acquire(blocking=False)
+
+    def outcome(self) -> Any:
+        try:
+            if self.error is not None:
+                raise without_stop_iteration(self.error)
+            return self.result
+        finally:
+            self.result = self.error = None
+
+
+def without_stop_iteration(error: BaseException) -> BaseException:
+    """StopIteration cannot pass through a future or a coroutine. Python replaces it likewise."""
+    if isinstance(error, StopIteration):
+        replacement = RuntimeError("the function raised StopIteration; raise ag.EndOfSequence to end a run")
+        replacement.__cause__ = error
+        return replacement
+    return error
+
+
+class Threads:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._pool = concurrent.futures.ThreadPoolExecutor(size, thread_name_prefix="asyncgert")
+        self._unfinished: set[asyncio.Future[None]] = set()
+
+    async def run(self, job: Job) -> None:
+        """Cancelling drops a job that is still queued, and waits for one that has started."""
+        future = asyncio.get_running_loop().run_in_executor(self._pool, job)
+        self._unfinished.add(future)
+        try:
+            await wait_out(future, lambda: job.take() and future.cancel())
+        finally:
+            self._unfinished.discard(future)
+
+    async def close(self) -> None:
+        while running := [future for future in self._unfinished if not future.done()]:
+            await asyncio.wait(running)
+        self._pool.shutdown()
+
+
+def submit(
+    pool: concurrent.futures.Executor, fn: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[asyncio.Future[Any], Callable[[], object]]:
+    """Start `fn` on the user's pool. Returns its future, and a way to drop it if it has not started."""
+    submitted = pool.submit(_call, fn, args, kwargs)
+    # Other pools' cancel() may succeed while the function runs on, which would free its keys too early.
+    is_standard = type(pool).__module__.startswith("concurrent.futures")
+    return asyncio.wrap_future(submitted), submitted.cancel if is_standard else lambda: None
+
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return fn(*args, **kwargs)
+    except StopIteration as error:
+        raise without_stop_iteration(error) from error

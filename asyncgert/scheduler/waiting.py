@@ -1,0 +1,38 @@
+"""Waiting that cancellation cannot cut short."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import anyio
+
+
+async def wait_out(future: asyncio.Future[Any], on_cancel: Callable[[], object] | None = None) -> None:
+    """Return once `future` is done, and never before. Its outcome is left for the caller to take.
+
+    The first cancellation calls `on_cancel`, and is raised at the end. The shield is for anyio's scopes,
+    which would cancel again on every turn of the loop; native cancellation passes through it.
+    """
+    cancelled: asyncio.CancelledError | None = None
+    while not future.done():
+        try:
+            with nullcontext() if cancelled is None else anyio.CancelScope(shield=True):
+                await _done(future)
+        except asyncio.CancelledError as error:
+            if cancelled is None and on_cancel is not None:
+                on_cancel()
+            cancelled = error  # the latest, or an anyio scope would swallow a native one that followed
+    if cancelled is not None:
+        try:
+            raise cancelled
+        finally:
+            del cancelled  # its traceback holds this frame
+
+
+def _done(future: asyncio.Future[Any]) -> asyncio.Future[None]:
+    signal = future.get_loop().create_future()
+    future.add_done_callback(lambda _: None if signal.done() else signal.set_result(None))
+    return signal
