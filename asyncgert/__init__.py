@@ -10,9 +10,12 @@ from asyncgert.errors import (
     ModelError,
     StateError,
 )
+from asyncgert.frontends import load_onnx
 from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, ValueHolder
+from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
 from asyncgert.hooks import RunInfo, Subscriber
+from asyncgert.lowering import lower
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
 from asyncgert.runtime.session import Session
@@ -20,6 +23,7 @@ from asyncgert.runtime.session import Session
 __all__ = [
     "LAUNCH",
     "USE_MEMORY",
+    "ComputeGraph",
     "DeadlockError",
     "EndOfSequence",
     "Error",
@@ -38,5 +42,7 @@ __all__ = [
     "ValueHolder",
     "current_session",
     "kernel",
+    "load_onnx",
+    "lower",
     "to_thread",
 ]

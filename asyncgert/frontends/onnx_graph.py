@@ -1,0 +1,193 @@
+"""Translating a ModelProto into a ComputeGraph."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from asyncgert.errors import ModelError
+from asyncgert.frontends import onnx_order
+from asyncgert.frontends.onnx_tensors import read_sparse_tensor, read_tensor, read_type
+from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
+from asyncgert.lowering.control import CONTROL_FLOW
+from asyncgert.ops.spec import OLDEST_OPSET
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What names mean inside one graph, or inside one call of a function."""
+
+    values: ChainMap[str, Value | None]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)  # the call's
+    prefix: str = ""
+
+    def value(self, name: str) -> Value | None:
+        return self.values[name] if name else None
+
+    def result(self, name: str, owner: str) -> Value:
+        if (value := self.values.get(name)) is None:
+            raise ModelError(f"Nothing defines the output {name!r} of {owner!r}. Export the model again.")
+        return value
+
+    def bound(self, node: onnx.NodeProto) -> dict[str, tuple[AttributeProto, _Scope]]:
+        """Follow a node's references to the call's attributes. One that the caller left out is dropped."""
+        return {
+            attribute.name: self.attributes[reference] if reference else (attribute, self)
+            for attribute in node.attribute
+            if not (reference := attribute.ref_attr_name) or reference in self.attributes
+        }
+
+
+def import_model(proto: onnx.ModelProto, path: Path | None) -> ComputeGraph:
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    onnx_order.check_size(proto.graph, functions)
+    scope = _Scope(ChainMap(), _opsets(proto.opset_import))
+    model = ComputeGraph(proto.graph.name or "model", opset=scope.opsets.get("", DEFAULT_OPSET))
+    # Before IR 4 every initializer had to be an input too. Since then, that makes it a default.
+    _Importer(functions, path).graph(proto.graph, model, scope, 0, overridable=proto.ir_version >= 4)
+    return model
+
+
+class _Importer:
+    def __init__(
+        self, functions: Mapping[onnx_order.FunctionKey, onnx.FunctionProto], path: Path | None
+    ) -> None:
+        self._functions = functions
+        self._path = path
+        self._count = 0
+
+    def graph(
+        self,
+        proto: onnx.GraphProto,
+        graph: ComputeGraph,
+        scope: _Scope,
+        depth: int,
+        overridable: bool = False,
+    ) -> None:
+        _check_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
+        weights = {tensor.name: read_tensor(tensor, self._path) for tensor in proto.initializer}
+        weights |= {s.values.name: read_sparse_tensor(s, self._path) for s in proto.sparse_initializer}
+        for info in proto.input:
+            if overridable or info.name not in weights:
+                default = weights.pop(info.name, None)
+                scope.values[info.name] = graph.input(info.name, read_type(info.type), default=default)
+        scope.values.update((name, graph.constant(array, name)) for name, array in weights.items())
+        self._nodes(proto.node, graph, scope, depth)
+        for index, info in enumerate(proto.output):
+            # A subgraph's outputs go by position, so one value may be several of them.
+            name = f"{index}:{info.name}" if depth else info.name
+            if name not in graph.outputs:
+                graph.output(name, scope.result(info.name, graph.name), read_type(info.type))
+
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], graph: ComputeGraph, scope: _Scope, depth: int) -> None:
+        # `check_size` cannot see graphs that reach a function as its attributes.
+        self._count += len(nodes)
+        if self._count > onnx_order.MAX_NODES:
+            raise onnx_order.too_many_nodes()
+        if depth > MAX_NESTING:
+            raise onnx_order.too_deep()
+        for node in onnx_order.in_dependency_order(nodes, scope.values):
+            _check_text(node.name, node.op_type, node.domain, *(a.name for a in node.attribute))
+            name = graph.unused_name(scope.prefix + (node.name or node.op_type))
+            add = self._call if onnx_order.callee(node) in self._functions else self._operator
+            for output, value in zip(node.output, add(node, name, graph, scope, depth), strict=False):
+                if output in scope.values.maps[0]:
+                    raise ModelError(
+                        f"Node {name!r} defines {output!r} a second time. Export the model again."
+                    )
+                if output:
+                    scope.values[output] = value
+
+    def _operator(
+        self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
+    ) -> Sequence[Value | None]:
+        domain = _domain(node.domain)
+        attrs = {}
+        for key, (attribute, origin) in scope.bound(node).items():
+            if attribute.HasField("g") and not domain and node.op_type in CONTROL_FLOW:
+                attrs[key] = graph.subgraph(attribute.g.name or key)
+                inner = replace(origin, values=origin.values.new_child(), prefix=scope.prefix)
+                self.graph(attribute.g, attrs[key], inner, depth + 1)
+            else:
+                attrs[key] = self._attribute(attribute, name)
+        outputs = max((index + 1 for index, output in enumerate(node.output) if output), default=1)
+        results = graph.op(
+            node.op_type,
+            *map(scope.value, node.input),
+            name=graph.unused_name(name),  # a node of its subgraphs may have taken it
+            attrs=attrs,
+            outputs=len(node.output) if node.op_type in {"Split", *CONTROL_FLOW} else outputs,
+            domain=domain,
+            opset=_effective_opset(node.op_type, domain, scope.opsets.get(domain)),
+        )
+        return results if isinstance(results, tuple) else (results,)
+
+    def _call(
+        self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
+    ) -> Sequence[Value | None]:
+        function = self._functions[onnx_order.callee(node)]
+        if len(node.input) > len(function.input) or len(node.output) > len(function.output):
+            raise ModelError(f"Node {name!r} has more inputs or outputs than the function {function.name!r}.")
+        values: dict[str, Value | None] = dict.fromkeys(function.input)
+        values.update(zip(function.input, map(scope.value, node.input), strict=False))
+        defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
+        opsets = {**scope.opsets, **_opsets(function.opset_import)}
+        inner = _Scope(ChainMap(values), opsets, defaults | scope.bound(node), f"{name}/")
+        self._nodes(function.node, graph, inner, depth + 1)
+        return [inner.result(output, function.name) for output in function.output[: len(node.output)]]
+
+    def _attribute(self, proto: AttributeProto, node: str) -> Any:
+        try:
+            match proto.type:
+                case AttributeProto.TENSOR:
+                    return read_tensor(proto.t, self._path)
+                case AttributeProto.SPARSE_TENSOR:
+                    return read_sparse_tensor(proto.sparse_tensor, self._path)
+                case AttributeProto.STRING:
+                    return proto.s.decode()
+                case AttributeProto.STRINGS:
+                    return [text.decode() for text in proto.strings]
+            return onnx.helper.get_attribute_value(proto)
+        except ValueError as error:
+            raise ModelError(
+                f"The attribute {proto.name!r} of node {node!r} is corrupt ({error})."
+            ) from error
+
+
+def _check_text(*names: str | bytes) -> None:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(
+                f"The model is corrupt: the name {name!r} is not text. Download or export it again."
+            )
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
+        raise ModelError(
+            f"The model uses opset {opsets['']}, and the installed onnx knows up to {newest}. "
+            "Upgrade onnx, or export the model with an older opset."
+        )
+    return opsets
+
+
+@functools.lru_cache(maxsize=1024)
+def _effective_opset(type: str, domain: str, opset: int | None) -> int | None:
+    """Raise an opset older than we support to the oldest that we do, if the operator is the same in both."""
+    if domain or opset is None or opset >= OLDEST_OPSET or not onnx.defs.has(type, OLDEST_OPSET):
+        return opset
+    return OLDEST_OPSET if onnx.defs.get_schema(type, OLDEST_OPSET).since_version <= opset else opset

@@ -1,0 +1,235 @@
+"""A model as operators over values, before it is lowered to kernels. Names and meanings are ONNX's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from asyncgert.errors import ModelError
+from asyncgert.graph.compute_types import Dim, OptionalType, SequenceType, TensorType, ValueType
+
+DEFAULT_OPSET = 29
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """An input, a constant, or an operator's result."""
+
+    name: str
+    graph: ComputeGraph = field(repr=False)
+    type: ValueType = None
+    data: NDArray[Any] | None = field(default=None, repr=False)  # a constant's value, or an input's default
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Operator:
+    """One node. `attrs` may be edited before lowering; names with a leading `_` are for scheduling."""
+
+    name: str
+    type: str
+    inputs: tuple[Value | None, ...]  # None: an optional input that is left out
+    outputs: tuple[Value, ...]
+    attrs: dict[str, Any]
+    domain: str
+    opset: int
+
+    @property
+    def subgraphs(self) -> list[ComputeGraph]:
+        return [value for value in self.attrs.values() if isinstance(value, ComputeGraph)]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    name: str
+    value: Value
+    type: ValueType
+
+
+class ComputeGraph:
+    """A model under construction. Operators read only what exists, so `nodes` is in topological order."""
+
+    def __init__(self, name: str = "model", *, opset: int = DEFAULT_OPSET) -> None:
+        self.name = name
+        self.opset = opset
+        self.inputs: dict[str, Value] = {}
+        self.constants: list[Value] = []
+        self.nodes: list[Operator] = []
+        self.outputs: dict[str, Output] = {}
+        self._scopes: tuple[ComputeGraph, ...] = (self,)
+        self._by_name: dict[str, Operator] = {}  # shared with every subgraph
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {value.type or 'any'}" for name, value in self.inputs.items())
+        return (
+            f"<ComputeGraph {self.name}({inputs}) -> {', '.join(self.outputs)}; {len(self.nodes)} operators>"
+        )
+
+    def input(
+        self,
+        name: str,
+        dtype: DTypeLike | ValueType = None,
+        shape: Iterable[Dim] | None = None,
+        *,
+        default: ArrayLike | None = None,
+    ) -> Value:
+        """Declare a value given per run. A dimension is a size, or a name or None for any size."""
+        if name in self.inputs:
+            raise ModelError(f"{self.name!r} already has an input named {name!r}. Choose another name.")
+        data = None if default is None else _frozen(default)
+        self.inputs[name] = Value(name, self, _declared(name, dtype, shape), data)
+        return self.inputs[name]
+
+    def constant(self, data: ArrayLike, name: str | None = None) -> Value:
+        """Fix a value now. As in ONNX, Python floats become float32, and integers int64."""
+        array = _frozen(data)
+        name = name or f"constant_{len(self.constants)}"
+        self.constants.append(Value(name, self, TensorType(array.dtype, array.shape), array))
+        return self.constants[-1]
+
+    @overload
+    def op(
+        self,
+        type: str,
+        *inputs: Value | ArrayLike | None,
+        name: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        outputs: Literal[1] = 1,
+        domain: str = "",
+        opset: int | None = None,
+    ) -> Value: ...
+
+    @overload
+    def op(
+        self,
+        type: str,
+        *inputs: Value | ArrayLike | None,
+        name: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        outputs: int,
+        domain: str = "",
+        opset: int | None = None,
+    ) -> Any: ...
+
+    def op(
+        self,
+        type: str,
+        *inputs: Value | ArrayLike | None,
+        name: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        outputs: int = 1,
+        domain: str = "",
+        opset: int | None = None,
+    ) -> Value | tuple[Value, ...]:
+        """Add an operator and return its result, or a tuple of them. Arrays as inputs are constants."""
+        name = name or self.unused_name(type)
+        if name in self._by_name:
+            raise ModelError(f"The model already has a node named {name!r}. Choose another name.")
+        if outputs < 1:
+            raise ModelError(f"Node {name!r} has no outputs. An operator needs at least one.")
+        node = Operator(
+            name,
+            type,
+            tuple(None if value is None else self._visible(value, f"Node {name!r}") for value in inputs),
+            tuple(Value(f"{name}:{index}", self) for index in range(outputs)),
+            dict(attrs or {}),
+            domain,
+            opset or (1 if domain else self.opset),
+        )
+        self.nodes.append(node)
+        self._by_name[name] = node
+        return node.outputs[0] if outputs == 1 else node.outputs
+
+    def output(
+        self,
+        name: str,
+        value: Value | ArrayLike,
+        dtype: DTypeLike | ValueType = None,
+        shape: Iterable[Dim] | None = None,
+    ) -> None:
+        """Name a result. A declared type shapes the scan output of a loop that makes no trip."""
+        if name in self.outputs:
+            raise ModelError(f"{self.name!r} already has an output named {name!r}. Choose another name.")
+        value = self._visible(value, f"Output {name!r}")
+        self.outputs[name] = Output(name, value, _declared(name, dtype, shape) or value.type)
+
+    def subgraph(self, name: str) -> ComputeGraph:
+        """Start a branch or a loop body, to be given as an attribute. It may read this graph's values."""
+        if len(self._scopes) > MAX_NESTING:
+            raise ModelError(f"Subgraph {name!r} is nested more than {MAX_NESTING} deep. Flatten the model.")
+        child = ComputeGraph(name, opset=self.opset)
+        child._scopes = (*self._scopes, child)
+        child._by_name = self._by_name
+        return child
+
+    def node(self, name: str) -> Operator:
+        """Find an operator anywhere in the model."""
+        if name not in self._by_name:
+            raise ModelError(f"The model has no node named {name!r}. `walk()` lists them all.")
+        return self._by_name[name]
+
+    def walk(self) -> Iterator[Operator]:
+        """Yield each operator, followed by those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                if subgraph._scopes[-2:-1] != (self,):
+                    raise ModelError(
+                        f"Node {node.name!r} holds {subgraph.name!r}, which is not a subgraph of "
+                        f"{self.name!r}. Make it with that graph's `subgraph()`."
+                    )
+                yield from subgraph.walk()
+
+    def unused_name(self, stem: str) -> str:
+        """Return `stem`, with a number added if a node has that name."""
+        name, number = stem, len(self._by_name)
+        while name in self._by_name:
+            name, number = f"{stem}_{number}", number + 1
+        return name
+
+    def _visible(self, value: Value | ArrayLike, reader: str) -> Value:
+        if not isinstance(value, Value):
+            return self.constant(value)
+        if value.graph not in self._scopes:
+            raise ModelError(
+                f"{reader} reads {value.name!r} of {value.graph.name!r}. "
+                f"Only values of {self.name!r} and of the graphs around it can be read."
+            )
+        return value
+
+
+def _frozen(data: ArrayLike) -> NDArray[Any]:
+    """Return an array that nobody can change. Weights backed by a file's bytes need no copy."""
+    owner: object = data
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    array = np.asarray(data) if isinstance(owner, bytes) else np.array(data, order="C")
+    if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise ModelError("A constant must hold numbers or strings. Give each value as an input of its own.")
+    if array.dtype.kind == "U":
+        array = array.astype(object)
+    elif array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic):
+        array = array.astype(np.float32)
+    array.flags.writeable = False
+    return array
+
+
+def _declared(name: str, dtype: DTypeLike | ValueType, shape: Iterable[Dim] | None) -> ValueType:
+    if dtype is None or isinstance(dtype, TensorType | SequenceType | OptionalType):
+        return dtype
+    try:
+        element = np.dtype(object if dtype == "string" else dtype)
+        dims = None if shape is None else tuple(shape)
+    except TypeError as error:
+        raise ModelError(
+            f"{name!r} needs a dtype and a shape, such as 'float32', ('batch', 8): {error}"
+        ) from None
+    if not all(
+        d is None or isinstance(d, str) or (isinstance(d, int | np.integer) and d >= 0) for d in dims or ()
+    ):
+        raise ModelError(f"{name!r} has the shape {dims}. Each dimension must be a size, a name or None.")
+    return TensorType(np.dtype(object) if element.kind == "U" else element, dims)

@@ -1,0 +1,158 @@
+"""If, Loop, Scan and SequenceMap, as `cond` and `while_loop`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from asyncgert.errors import ModelError
+from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.compute import ComputeGraph, Operator
+from asyncgert.graph.draft import Holder
+from asyncgert.lowering import loop_kernels as kernels
+
+Holders = Sequence[Holder]
+
+
+class Lowering(Protocol):
+    """What control flow needs from a placement."""
+
+    g: GraphBuilder
+
+    def subgraph(self, graph: ComputeGraph, inputs: Holders) -> tuple[Holder, ...]: ...
+
+
+def _lower_if(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
+    _require(node, len(inputs) == 1 and None not in node.inputs, "needs one input, the condition")
+    then, otherwise = (_body(node, name, 0, len(node.outputs)) for name in ("then_branch", "else_branch"))
+    return lowering.g.cond(
+        inputs[0],
+        lambda: lowering.subgraph(then, ()),
+        lambda: lowering.subgraph(otherwise, ()),
+        name=node.name,
+    )
+
+
+def _lower_loop(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
+    g = lowering.g
+    _require(node, len(inputs) >= 2, "needs a trip count and a condition, each of which may be None")
+    limit, condition, *initial = inputs
+    _require(node, len(node.outputs) >= len(initial), "needs an output for each carried value")
+    body = _body(node, "body", 2 + len(initial), 1 + len(node.outputs))
+    final, collected = _repeat(
+        g,
+        node,
+        lambda trip, state: g.call(kernels.loop_continues, trip, limit, state[0]),
+        lambda trip, state: lowering.subgraph(body, (trip, *state)),
+        [g.call(kernels.first_condition, condition), *initial],
+        len(node.outputs) - len(initial),
+    )
+    types = [output.type for output in body.outputs.values()][len(final) :]
+    return [*final[1:], *(g.call(kernels.stack, *scan) for scan in zip(collected, types, strict=True))]
+
+
+def _lower_scan(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
+    g = lowering.g
+    count = node.attrs.get("num_scan_inputs", 0)
+    carried = len(inputs) - count
+    _require(node, count > 0 and 0 <= carried <= len(node.outputs), "has a missing or wrong num_scan_inputs")
+    body = _body(node, "body", len(inputs), len(node.outputs))
+    types = [output.type for output in body.outputs.values()][carried:]
+
+    def layouts(side: str, length: int) -> list[tuple[int, int]]:
+        axes, directions = (
+            node.attrs.get(f"scan_{side}_{name}", [0] * length) for name in ("axes", "directions")
+        )
+        _require(
+            node, len(axes) == len(directions) == length, f"needs {length} scan {side} axes and directions"
+        )
+        return list(zip(axes, directions, strict=True))
+
+    series = [
+        g.call(kernels.scan_order, scanned, *layout)
+        for scanned, layout in zip(inputs[carried:], layouts("input", count), strict=True)
+    ]
+    length = g.call(kernels.common_length, *series)
+    final, collected = _repeat(
+        g,
+        node,
+        lambda trip, _: g.call(kernels.loop_continues, trip, length, True),
+        lambda trip, state: lowering.subgraph(
+            body, [*state, *(g.call(kernels.item, s, trip) for s in series)]
+        ),
+        inputs[:carried],
+        len(types),
+    )
+    scans = zip(collected, types, layouts("output", len(types)), strict=True)
+    return [*final, *(g.call(kernels.stack, items, type, *layout) for items, type, layout in scans)]
+
+
+def _lower_sequence_map(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
+    g = lowering.g
+    _require(node, len(inputs) > 0, "needs a sequence to map")
+    body = _body(node, "body", len(inputs), len(node.outputs))
+    series = [g.call(kernels.as_sequence, value, inputs[0]) for value in inputs]
+    length = g.call(kernels.common_length, *series)
+    _, collected = _repeat(
+        g,
+        node,
+        lambda trip, _: g.call(kernels.loop_continues, trip, length, True),
+        lambda trip, _: lowering.subgraph(body, [g.call(kernels.item, s, trip) for s in series]),
+        [],
+        len(node.outputs),
+    )
+    return [g.call(kernels.to_list, items) for items in collected]
+
+
+def _repeat(
+    g: GraphBuilder,
+    node: Operator,
+    continues: Callable[[Holder, Holders], Holder],
+    step: Callable[[Holder, Holders], Holders],
+    initial: Holders,
+    collect: int,
+) -> tuple[Holders, Holders]:
+    """Count trips and carry a state. `step` returns the next state, then `collect` values to keep."""
+    carried = len(initial)
+
+    def body(trip: Holder, *state: Holder) -> Holders:
+        results = step(trip, state[:carried])
+        kept = [
+            g.call(kernels.append, *pair) for pair in zip(state[carried:], results[carried:], strict=True)
+        ]
+        return (g.call(kernels.next_trip, trip), *results[:carried], *kept)
+
+    start: list[Any] = [kernels.FIRST_TRIP, *initial, *[None] * collect]
+    _, *final = g.while_loop(
+        lambda trip, *state: continues(trip, state[:carried]), body, start, name=node.name
+    )
+    return final[:carried], final[carried:]
+
+
+def _body(node: Operator, attribute: str, inputs: int, outputs: int) -> ComputeGraph:
+    graph = node.attrs.get(attribute)
+    if not isinstance(graph, ComputeGraph):
+        raise ModelError(f"Node {node.name!r}: {node.type} needs a subgraph as its attribute {attribute!r}.")
+    _require(
+        node,
+        (len(graph.inputs), len(graph.outputs)) == (inputs, outputs),
+        f"needs {inputs} inputs and {outputs} outputs in its {attribute}, "
+        f"which has {len(graph.inputs)} and {len(graph.outputs)}",
+    )
+    return graph
+
+
+def _require(node: Operator, holds: bool, problem: str) -> None:
+    if not holds:
+        raise ModelError(f"Node {node.name!r}: this {node.type} {problem}.")
+
+
+class _Rule(NamedTuple):
+    lower: Callable[[Lowering, Operator, Holders], Holders]
+    since: int
+
+
+CONTROL_FLOW = {
+    "If": _Rule(_lower_if, 1),
+    "Loop": _Rule(_lower_loop, 1),
+    "Scan": _Rule(_lower_scan, 9),  # Scan-8, with its batch axis and sequence lengths, is another operator
+    "SequenceMap": _Rule(_lower_sequence_map, 17),
+}

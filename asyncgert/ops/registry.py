@@ -1,0 +1,126 @@
+"""The operator registry, and the choice between a NumPy body and the reference."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from asyncgert.ops import reference
+from asyncgert.ops.spec import OLDEST_OPSET, Body, OpSpec
+
+F = TypeVar("F", bound=Body)
+Adapter = Callable[[OpSpec], Body]
+
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+@dataclass(frozen=True)
+class _Definition:
+    adapt: Adapter
+    since: int
+    until: float
+
+
+_definitions: dict[tuple[str, str], list[_Definition]] = {}
+
+
+def adapter(type: str, adapt: Adapter, *, since: int, until: int | None = None, domain: str = "") -> None:
+    """Have `adapt` make the bodies for the opsets from `since` up to, but not including, `until`."""
+    _definitions.setdefault((domain, type), []).insert(0, _Definition(adapt, since, until or math.inf))
+
+
+def operator(
+    type: str,
+    *,
+    since: int = OLDEST_OPSET,
+    until: int | None = None,
+    domain: str = "",
+    arithmetic: bool = True,
+) -> Callable[[F], F]:
+    """Register a NumPy body.
+
+    The body gets inputs by position and attributes by keyword, and changes neither. If it has a keyword
+    `outputs`, that is their number, and it may return a tuple. It returns NotImplemented to leave a case to
+    the reference, which also gets any node that does not fit its signature. A body that only moves data
+    sets `arithmetic=False`, which saves silencing NumPy's floating-point warnings.
+    """
+
+    def register(body: F) -> F:
+        quiet = np.errstate(all="ignore")(body) if arithmetic else body
+        adapt = functools.partial(_bind_numpy, quiet, inspect.signature(body))
+        adapter(type, adapt, since=since, until=until, domain=domain)
+        return body
+
+    return register
+
+
+def is_supported(type: str, opset: int, domain: str = "") -> bool:
+    return _find(type, opset, domain) is not None or reference.implements(type, opset, domain)
+
+
+def is_random(spec: OpSpec) -> bool:
+    """Whether equal inputs may give different results. Dropout is random if it can be told to train."""
+    return spec.type in _RANDOM or (spec.type == "Dropout" and any(spec.inputs[2:]))
+
+
+def bind(spec: OpSpec) -> Body:
+    """Return a thread-safe function from the inputs to the output, or to a tuple of `spec.outputs` of them.
+
+    Raises:
+        ModelError: The inputs, outputs or attributes do not fit the operator.
+    """
+    definition = _find(spec.type, spec.opset, spec.domain)
+    return definition.adapt(spec) if definition else reference.Reference(spec)
+
+
+def _bind_numpy(function: Body, signature: inspect.Signature, spec: OpSpec) -> Body:
+    keywords = _keywords(signature, spec)
+    if keywords is None:
+        return reference.Reference(spec)
+    body = functools.partial(function, **keywords) if keywords else function
+    fallback = functools.cache(lambda: reference.Reference(spec))
+    outputs = spec.outputs
+
+    def run(*inputs: Any) -> Any:
+        result = body(*inputs)
+        if type(result) is np.ndarray:
+            return result
+        if result is NotImplemented:
+            return fallback()(*inputs)
+        if isinstance(result, tuple):
+            return _unscalar(result[0]) if outputs == 1 else tuple(map(_unscalar, result[:outputs]))
+        return _unscalar(result)
+
+    return run
+
+
+def _unscalar(value: Any) -> Any:
+    """NumPy turns results of rank 0 into scalars."""
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _find(type: str, opset: int, domain: str) -> _Definition | None:
+    return next((d for d in _definitions.get((domain, type), ()) if d.since <= opset < d.until), None)
+
+
+def _keywords(signature: inspect.Signature, spec: OpSpec) -> dict[str, Any] | None:
+    """Return the keyword arguments for a body, or None if it cannot take this node."""
+    keywords = dict(spec.attrs)
+    if "outputs" in signature.parameters:
+        keywords["outputs"] = spec.outputs
+    elif spec.outputs != 1:
+        return None
+    try:
+        arguments = signature.bind(*spec.inputs, **keywords).arguments
+    except TypeError:
+        return None
+    required = (
+        name for name, p in signature.parameters.items() if p.default is p.empty and name not in keywords
+    )
+    return None if any(arguments.get(name) is False for name in required) else keywords
