@@ -1,9 +1,13 @@
 """Dataflow graphs of coroutines for asyncio, on the host or on simulated NPU streams."""
 
+from asyncgert.device import Buffer, Device, DeviceProfile, Event, HostBuffer, Lease, Notify, Stream
 from asyncgert.errors import (
     DeadlockError,
+    DeviceArgumentError,
+    DeviceError,
     EndOfSequence,
     Error,
+    ExhaustedError,
     FeedError,
     GraphError,
     KernelError,
@@ -14,7 +18,7 @@ from asyncgert.frontends import load_onnx
 from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, ValueHolder
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
-from asyncgert.hooks import RunInfo, Subscriber
+from asyncgert.hooks import Observer, RunInfo, Subscriber
 from asyncgert.lowering import lower
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
@@ -23,21 +27,33 @@ from asyncgert.runtime.session import Session
 __all__ = [
     "LAUNCH",
     "USE_MEMORY",
+    "Buffer",
     "ComputeGraph",
     "DeadlockError",
+    "Device",
+    "DeviceArgumentError",
+    "DeviceError",
+    "DeviceProfile",
     "EndOfSequence",
     "Error",
+    "Event",
     "ExecuteGraph",
     "Executor",
+    "ExhaustedError",
     "FeedError",
     "GraphBuilder",
     "GraphError",
+    "HostBuffer",
     "Kernel",
     "KernelError",
+    "Lease",
     "ModelError",
+    "Notify",
+    "Observer",
     "RunInfo",
     "Session",
     "StateError",
+    "Stream",
     "Subscriber",
     "ValueHolder",
     "current_session",

@@ -35,3 +35,15 @@ class StateError(Error, RuntimeError):
 
 class EndOfSequence(Error):
     """Raised by a kernel whose input has run out. It ends the run and reaches the caller untouched."""
+
+
+class DeviceError(Error):
+    """Work failed on the device. The kernel's or callback's own exception is the `__cause__`."""
+
+
+class ExhaustedError(DeviceError):
+    """The device has no stream, event, notify or memory left. It stays usable."""
+
+
+class DeviceArgumentError(DeviceError, ValueError):
+    """A device call was refused because of its arguments, and changed nothing."""

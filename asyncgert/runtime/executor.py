@@ -13,13 +13,14 @@ from asyncgert.errors import DeadlockError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, Frame, Node, Phase
 from asyncgert.hooks import RunInfo
 from asyncgert.ordering import holding
+from asyncgert.ordering.waiting import wait_out
 from asyncgert.runtime import binding
+from asyncgert.runtime.device_work import DeviceWork
 from asyncgert.runtime.scope import Scope, current_scope, live_scope
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.plan import Activation, Plan
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job
-from asyncgert.scheduler.waiting import wait_out
 
 if TYPE_CHECKING:
     from asyncgert.runtime.session import Session
@@ -34,8 +35,10 @@ class Executor:
         self.graph = graph
         self._session = session
         self._max_workers = max_concurrency or math.inf
+        self._takes_device = ("session", "device") in graph.load_sources
         self._scopes: dict[Scope, None] = {}
         self._accepts_runs = False
+        self._init_work: DeviceWork | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._loaded: tuple[Activation, Plan, Plan] | None = None  # Init's values; the main and DeInit plans
 
@@ -110,6 +113,8 @@ class Executor:
                 await self._execute("deinit", [(init, Phase.EPILOGUE)])
             except Exception as further:
                 add_note(error, f"releasing what Init had made also failed: {summary(further)}")
+            finally:
+                self._end_init_work(failed=True)
             raise
         self._loaded = init, main_plan, deinit_plan
         self._accepts_runs = True
@@ -121,7 +126,12 @@ class Executor:
             await self._execute("deinit", [(Activation(plan, (), init), Phase.BODY), (init, Phase.EPILOGUE)])
         finally:
             self._unloading = None
+            self._end_init_work(failed=False)
             del self._session._executors[self]
+
+    def _end_init_work(self, failed: bool) -> None:
+        if self._init_work is not None:
+            self._init_work.give_back(failed)
 
     async def _execute(
         self,
@@ -139,11 +149,16 @@ class Executor:
         scope = Scope(session, self, None if detached else live_scope(), run, run.loop.create_future())
         context.run(current_scope.set, scope)
         context.run(holding.detach if detached else holding.delegate)
+        work = None
+        if session._shared_device is not None:
+            work = DeviceWork(session._shared_device, run, detached, self._takes_device)
+            if part == "init":
+                self._init_work = work
         self._scopes[scope] = session._scopes[scope] = None
         if run.audience is not None:
             context.run(run.tell, "model_start")
         try:
-            await run.execute(stages)
+            await (run.execute(stages) if work is None else work.around(run.execute(stages)))
         except BaseException as error:
             run.tell("model_end", error)
             raise

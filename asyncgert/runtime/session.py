@@ -9,11 +9,14 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Self
 
+from asyncgert.device import Device
 from asyncgert.errors import GraphError, StateError
 from asyncgert.graph import ExecuteGraph, caller, checked_keys
 from asyncgert.hooks import Subscriber
 from asyncgert.kernels.variable import Variables
 from asyncgert.ordering import holding
+from asyncgert.ordering.waiting import wait_out
+from asyncgert.runtime.device_work import SharedDevice
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import Scope, live_scope
 from asyncgert.scheduler.failure import add_note, logger, summary
@@ -21,7 +24,6 @@ from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.run import Resources
 from asyncgert.scheduler.subscribers import Audience
 from asyncgert.scheduler.threads import Threads
-from asyncgert.scheduler.waiting import wait_out
 
 DEFAULT_THREADS = 32
 
@@ -35,7 +37,7 @@ class Session:
 
     def __init__(
         self,
-        device: Any = None,
+        device: Device | None = None,
         limits: Mapping[str, int] | None = None,
         threads: int | None = None,
         pool: concurrent.futures.Executor | None = None,
@@ -47,6 +49,7 @@ class Session:
             _check_count(f"limits[{key!r}]", limits[key])
         threads = DEFAULT_THREADS if threads is None else _check_count("threads", threads)
         self.device = device
+        self._shared_device = None if device is None else SharedDevice(device)
         self.variables = Variables()
         self._resources = Resources(KeyTable(limits), Threads(threads), pool, Audience(subscribers))
         self._state: Literal["new", "open", "closing", "closed"] = "new"
@@ -64,6 +67,8 @@ class Session:
                 f"this session is {self._state}, and can be entered only once; make a new Session"
             )
         self._loop = _running_loop()
+        if self.device is not None:
+            await self.device.__aenter__()
         self._state = "open"
         return self
 
@@ -148,6 +153,10 @@ class Session:
             # Only a kernel is taken to wait for the tasks that it starts.
             holding.hold(claim, this_task_only=live_scope() is None)
             yield
+        except asyncio.CancelledError:
+            if (scope := live_scope()) and (run := scope.run) and run.is_stopping and run.settle is not None:
+                await run.settle()
+            raise
         finally:
             claim.error = None
             table.release(claim)
@@ -185,6 +194,11 @@ class Session:
                 await next(reversed(self._executors)).unload()
             except Exception as error:
                 errors.append(error)
+        try:
+            if self.device is not None:
+                await self.device.aclose()
+        except Exception as error:
+            errors.append(error)
         await self._resources.threads.close()
         self._implicit.clear()
         self._state = "closed"

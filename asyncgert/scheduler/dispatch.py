@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.ordering.holding import hold
+from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.plan import Call, Step
 from asyncgert.scheduler.threads import Job, submit
-from asyncgert.scheduler.waiting import wait_out
 
 if TYPE_CHECKING:
     from asyncgert.scheduler.run import Item, Run
@@ -25,6 +25,8 @@ async def dispatch(run: Run, item: Item) -> bool:
     node = step.node
     if not isinstance(node.action, Kernel):
         return run.advance_container(item)
+    if run.is_stopping and run.settle is not None and node.is_guarder and not run.should_skip(*item):
+        await run.settle()  # the nodes that would have waited for the resource's users were skipped
     claim = None
     if node.keys and (claim := run.take_keys(item)) is None:
         return False
@@ -38,13 +40,15 @@ async def dispatch(run: Run, item: Item) -> bool:
             hold(claim)
         if node.runs_on in ("loop", "pool"):
             await _call_from_loop(run, step, activation.values)
-            return True
-        if not run.start_hop(item):
+        elif not run.start_hop(item):
             return False
-        try:
-            await _Hop(run, step, activation.values).finish()
-        finally:
-            run.end_hop()
+        else:
+            try:
+                await _Hop(run, step, activation.values).finish()
+            finally:
+                run.end_hop()
+        if claim is not None and run.is_stopping and run.settle is not None:
+            await run.settle()  # keys cover the work of a kernel that was cut short, as they do its thread
         return True
     finally:
         if claim is not None:

@@ -10,7 +10,7 @@ import asyncio
 import concurrent.futures
 import heapq
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -18,13 +18,13 @@ from typing import Any
 
 from asyncgert.graph import MISSING, Node, Phase
 from asyncgert.hooks import RunInfo
+from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler import control
 from asyncgert.scheduler.failure import Failures
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.plan import Activation, Step
 from asyncgert.scheduler.subscribers import Audience
 from asyncgert.scheduler.threads import Threads
-from asyncgert.scheduler.waiting import wait_out
 from asyncgert.scheduler.worker import Worker
 
 Item = tuple[Step, Activation]
@@ -52,6 +52,7 @@ class Run:
         self.workers: dict[Worker, None] = {}
         self.idle_workers = 0  # those that will look at the ready list without waiting for a kernel
         self.finished: asyncio.Future[None] = self.loop.create_future()
+        self.settle: Callable[[], Awaitable[None]] | None = None  # waits out what kernels queued elsewhere
         self._max_workers = max_workers
         self._failures = Failures(info.graph)
         self._stages: control.Stages | None = None

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from asyncgert.scheduler.waiting import wait_out
+from asyncgert.ordering.waiting import wait_out
 
 
 class Job:

@@ -1,0 +1,104 @@
+"""Moves the clock from the event loop: on demand, no further than needed, and never by the wall clock."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from contextvars import Context
+from typing import TYPE_CHECKING
+
+from asyncgert.device.operation import Lane, LaneCount
+from asyncgert.device.waits import HostWait, reachable, review
+
+if TYPE_CHECKING:
+    from asyncgert.device.engine import Engine
+
+# Everything is counted, not timed, so that a busy machine gives the same run as an idle one.
+SLICE = 1024  # the budget of one loop turn, in operations without a body
+BODY_COST = SLICE // 8  # what running a user's function takes from it
+_GRACE_TURNS = 6  # for a woken task to get through `gather` or a queue and enqueue at the time it woke
+_REVIEW_TURNS = 64  # between searches for deadlocks while other work keeps the device busy
+_PATIENCE_TURNS = 2000  # how long a busy host may hold the clock without enqueueing
+_PATIENCE_OPERATIONS = 200_000  # and how much it may enqueue while it does
+
+
+class Driver:
+    def __init__(self, engine: Engine, wait_timeout: float | None) -> None:
+        self.engine = engine
+        self.wait_timeout = wait_timeout
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.wanted = LaneCount()  # lanes with an operation that a task waits for, or a queued callback
+        self.waits: dict[HostWait, None] = {}
+        self.reported: set[int] = set()  # stuck operations that a DeadlockError has named
+        # True while the host has only stepped aside out of fairness, at a moment that the wall clock chose.
+        self.host_is_busy: Callable[[], bool] = bool
+        self._context = Context()
+        self._scheduled = False
+        self._grace = 0
+        self._turns = 0
+        self._held_turns = self._count_when_held = self._count_last_turn = 0
+
+    def want(self, lane: Lane) -> None:
+        self.wanted.add(lane)
+        self.wake()
+
+    def satisfied(self, lane: Lane) -> None:
+        """One demand on `lane` is over, so the host goes next."""
+        self.wanted.remove(lane)
+        if self.engine.running:
+            self._grace = _GRACE_TURNS
+            self.engine.pause()
+
+    def wake(self) -> None:
+        loop = asyncio._get_running_loop()
+        if self.wanted and loop is not None and not (self._scheduled and loop is self.loop):
+            self.loop, self._scheduled, self._grace = loop, True, _GRACE_TURNS
+            loop.call_soon(self._turn, loop, context=self._context)
+
+    def horizon(self, lanes: Iterable[Lane]) -> float | None:
+        """A time that the clock must reach for unfinished work on `lanes`; None if time would not help."""
+        if not self.engine.parked:
+            return math.inf
+        needed = reachable(lanes)
+        return min((end for end, _, op in self.engine.ready if op.stream in needed), default=None)
+
+    def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        again = True
+        try:
+            if self.wanted and self._host_goes_first():
+                return
+            again = self._run_slice()
+            self._turns += 1
+            if self.engine.parked and (not again or self._turns % _REVIEW_TURNS == 0):
+                review(self)
+        finally:
+            self._scheduled = again and bool(self.wanted)
+            if self._scheduled:
+                loop.call_soon(self._turn, loop, context=self._context)
+
+    def _run_slice(self) -> bool:
+        """Return False if all that is wanted is out of the clock's hands."""
+        engine = self.engine
+        engine.budget = SLICE
+        while self.wanted and engine.budget > 0 and not self._grace:
+            horizon = self.horizon(self.wanted)
+            if horizon is None:
+                return False
+            engine.run(horizon)
+        return True
+
+    def _host_goes_first(self) -> bool:
+        count = self.engine.count
+        if not self.host_is_busy():
+            self._held_turns, self._count_when_held = 0, count
+        elif count - self._count_when_held < _PATIENCE_OPERATIONS:
+            # The two limits are for a host that spins until the device has done something.
+            self._held_turns = self._held_turns + 1 if count == self._count_last_turn else 0
+            self._count_last_turn = count
+            if self._held_turns < _PATIENCE_TURNS:
+                self._grace = _GRACE_TURNS
+        if self._grace:
+            self._grace -= 1
+            return True
+        return False

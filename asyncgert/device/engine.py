@@ -1,0 +1,262 @@
+"""The discrete-event core: it queues operations and, when told to, ends them in order of virtual time."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import sys
+from collections.abc import Callable
+from heapq import heappop, heappush
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from asyncgert.device.callback import Callback, running_callback
+from asyncgert.device.driver import Driver
+from asyncgert.device.faults import Faults
+from asyncgert.device.inject import FailurePlan
+from asyncgert.device.operation import Action, Lane, Operation
+from asyncgert.device.owner import Owner, current_owner
+from asyncgert.device.quota import EventSlots
+from asyncgert.device.signal import Signal
+from asyncgert.errors import StateError
+from asyncgert.ordering.waitfor import Party
+
+if TYPE_CHECKING:
+    from asyncgert.device.profile import DeviceProfile
+    from asyncgert.device.timing import Timing
+    from asyncgert.hooks import Observer
+
+_log = logging.getLogger("asyncgert")
+_new_operation = Operation.__new__
+
+
+class Engine:
+    """Every lane of one device, and its clock.
+
+    An operation takes effect at its end. Times follow from what an operation waited for, not from `now`, so
+    a lane that a slow host callback held up carries on from the virtual moment at which it stopped.
+    """
+
+    def __init__(self, profile: DeviceProfile, timing: Timing | None, wait_timeout: float | None) -> None:
+        self.profile = profile
+        self.timing = timing
+        self.now: float = 0
+        self.count = 0  # operations created so far
+        self.lanes: dict[Lane, None] = {}
+        self.host_lane = Lane(self, -1, "host")  # never queued on: it names the host to observers
+        self.ready: list[tuple[float, int, Operation]] = []  # the lanes' heads, as a heap by end time
+        self.parked: dict[Lane, None] = {}  # lanes waiting for something other than an earlier operation
+        self.horizon: float = 0
+        self.budget: float = 0
+        self.observers: tuple[Observer, ...] = ()
+        self.host = Owner(self, None)
+        self.faults = Faults(self)
+        self.driver = Driver(self, wait_timeout)
+        self.event_slots = EventSlots(profile.max_events)
+        self.launch_failures = FailurePlan()
+        self.alloc_failures = FailurePlan()
+        self.closed = False
+        self.running = False
+        self.thread: int | None = None
+        # The thread whose calls need no further checks, or None while every call does.
+        self.trusted: int | None = None
+
+    def admit(self) -> None:
+        """Raise unless the caller may use the device now."""
+        if get_ident() == self.trusted:
+            return
+        if self.closed:
+            raise StateError("the device is closed; use it inside its `async with` or its session's")
+        if self.thread is None:
+            self.thread = get_ident()
+        if self.thread != get_ident():
+            raise StateError(
+                "the device was called from another thread; call it on its event loop: "
+                'make the kernel `async def`, or give it `runs_on="loop"`'
+            )
+        if callback := running_callback(self):
+            raise StateError(
+                f"the device was called from {callback}, which its stream is waiting for; "
+                "let the callback wake a task, and make the call there"
+            )
+        if self.running:
+            raise StateError(
+                "the device was called from inside a launched function; it may only compute on its "
+                "arguments: list the buffers in `reads` and `writes`, and enqueue further work from the host"
+            )
+        # A callback that is still going on has parked its lane.
+        if not self.parked and self.faults.fatal is None:
+            self.trusted = self.thread
+
+    def create(
+        self,
+        lane: Lane,
+        kind: str,
+        subject: Any,
+        action: Action | None,
+        label: str | None = None,
+        depth: int = 2,
+    ) -> Operation:
+        """Record a call that the user made `depth` frames above. The caller has been admitted."""
+        op = _new_operation(Operation)
+        op.id = self.count = self.count + 1
+        op.kind = kind
+        op.stream = lane
+        op.subject = subject
+        op.action = action
+        op.label = label
+        op.duration = 0
+        op.reads = op.writes = op.after = ()
+        op.end = op.error = op.watchers = None
+        op.enqueued = op.start = self.now
+        caller = sys._getframe(depth)
+        op.code = caller.f_code
+        op.instruction = caller.f_lasti
+        owner = current_owner()
+        op.owner = self.host if owner is None else owner.claim(op)
+        return op
+
+    def submit(self, op: Operation) -> None:
+        lane = op.stream
+        if lane.ordered_with:
+            op.after += tuple(other.last for other in lane.ordered_with if other.last is not None)
+        lane.last = op
+        queue = lane.queue
+        queue.append(op)
+        if op.owner is not self.host:
+            op.owner.last[lane] = op
+        if self.faults.fatal is not None:
+            self._disarm(op)
+        if self.observers:
+            self.tell("submitted", op)
+        if len(queue) == 1:
+            self.begin(lane)
+        if self.parked:
+            self.driver.wake()
+        if self.timing is not None:
+            self.run_ahead()
+
+    def begin(self, lane: Lane) -> None:
+        """Make the lane's head ready, or let it wait for the first unfinished operation that it follows."""
+        op = lane.queue[0]
+        if lane.time > op.start:
+            op.start = lane.time
+        start = op.start
+        for earlier in op.after:
+            if earlier.end is None:
+                lane.blocker = earlier.stream
+                earlier.watch(lane.resume)
+                return
+            if earlier.end > start:
+                start = earlier.end
+        heappush(self.ready, (start + op.duration, op.id, op))
+
+    def run(self, horizon: float) -> None:
+        """End operations until the next would pass `horizon`, or `budget` is spent.
+
+        Under a Timing, ends are not in order of duration, so a finite horizon means one operation.
+        """
+        ready, timing, begin = self.ready, self.timing, self.begin
+        self.horizon = horizon
+        self.running, self.trusted = True, None
+        try:
+            while ready and self.budget > 0:
+                if timing is not None:
+                    index = timing.choose([entry[2] for entry in ready])
+                    end, _, op = ready.pop(index)
+                    end = max(end, self.now)
+                elif ready[0][0] <= self.horizon:
+                    end, _, op = heappop(ready)
+                else:
+                    break
+                if end > self.now:
+                    self.now = end
+                self.budget -= 1
+                if op.action is None or op.action(op):
+                    lane = op.stream
+                    op.end = lane.time = end
+                    queue = lane.queue
+                    queue.popleft()
+                    if queue:
+                        begin(lane)
+                    if self.observers:
+                        if op.kind != "wait":
+                            op.start = end - op.duration
+                        self.tell("finished", op)
+                    # An event or a lane may keep this operation; it must not keep data or history alive.
+                    op.reads = op.writes = op.after = ()
+                    op.subject = op.action = None
+                    if op.watchers is not None:
+                        watchers, op.watchers = op.watchers, None
+                        for finished in watchers:
+                            finished()
+                if timing is not None and self.horizon != math.inf:
+                    break
+        finally:
+            self.running = False
+
+    def pause(self) -> None:
+        """Let `run` finish the present instant and no more."""
+        self.horizon = self.now
+
+    def run_now(self, horizon: float) -> None:
+        """Run from inside a host call, and not from the driver."""
+        self.budget = math.inf
+        self.run(horizon)
+        self.driver.wake()
+
+    def run_ahead(self) -> None:
+        while self.ready and self.timing is not None and self.timing.runs_ahead():
+            self.run_now(self.now)
+
+    def park(self, lane: Lane, blocker: Party) -> None:
+        lane.blocker = blocker
+        self.parked[lane] = None
+        self.pause()
+
+    def unpark(self, lane: Lane) -> None:
+        """Let the operation that parked `lane` end."""
+        del self.parked[lane]
+        lane.queue[0].action = None
+        lane.resume()
+        self.driver.wake()
+
+    def drop(self, doomed: Callable[[Operation], bool]) -> list[asyncio.Task[object]]:
+        """Make queued work do nothing and wait for nothing. Returns the callbacks that this has cancelled."""
+        callbacks = []
+        for lane in list(self.lanes):
+            for op in filter(doomed, lane.queue):
+                self._disarm(op)
+            if lane in self.parked and doomed(lane.queue[0]):
+                if isinstance(lane.blocker, Callback):
+                    callbacks.append(lane.blocker.cancel())
+                elif isinstance(lane.blocker, Signal):
+                    lane.blocker.let_go(lane)
+        return callbacks
+
+    def _disarm(self, op: Operation) -> None:
+        if op.kind not in ("record", "reset"):  # other work may be waiting for these
+            self.faults.spoil_dropped(op)
+            op.action, op.duration = None, 0
+
+    def host_call(self, kind: str, subject: Any = None, depth: int = 2) -> Operation:
+        """Record something that the host does at once."""
+        op = self.create(self.host_lane, kind, subject, None, depth=depth + 1)
+        op.end = self.now
+        return op
+
+    def tell(self, method: str, op: Operation) -> None:
+        for observer in self.observers:
+            op.label = op.name  # it outlives the subject that it comes from
+            try:
+                getattr(observer, method)(op)
+            except Exception:
+                _log.exception("The device observer %r failed, and is now disabled.", observer)
+                self.observers = tuple(other for other in self.observers if other is not observer)
+
+    def bind(self) -> None:
+        """Belong to this thread, if it is running an event loop."""
+        if asyncio._get_running_loop() is not None:
+            self.admit()
+            self.driver.loop = asyncio.get_running_loop()

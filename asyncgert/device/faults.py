@@ -1,0 +1,103 @@
+"""What follows a failed operation: who is told, and what else is affected."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asyncgert.device.buffer import Buffer
+from asyncgert.errors import DeadlockError, DeviceError, Error
+
+if TYPE_CHECKING:
+    from asyncgert.device.engine import Engine
+    from asyncgert.device.operation import Operation
+    from asyncgert.device.owner import Owner
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    message: str
+    cause: BaseException | None
+    owner: Owner
+
+    def error(self) -> Error:
+        """A new exception each time, as every run that raises one adds its own notes."""
+        if isinstance(self.cause, DeadlockError):
+            return DeadlockError(str(self.cause), self.cause.cycle)
+        error = DeviceError(self.message)
+        error.__cause__ = self.cause
+        return error
+
+
+class Faults:
+    """A fault is charged to the owner of the work.
+
+    Bytes that failed work was to write are marked as spoiled, and another owner that reads them is charged
+    too, so that nobody gets a wrong value in silence.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.first: Fault | None = None
+        self.fatal: Fault | None = None
+        self.any_spoiled = False
+
+    def caught(self, op: Operation, cause: BaseException) -> bool:
+        """End an action whose user code raised. An interrupt passes on, and leaves the lane in order."""
+        self.report(op, cause)
+        if isinstance(cause, KeyboardInterrupt | SystemExit):
+            op.action = None
+            self._engine.begin(op.stream)
+            raise cause
+        return True
+
+    def report(self, op: Operation, cause: BaseException) -> None:
+        op.error = cause
+        fatal = self._engine.profile.on_fault != "continue"
+        message = f"{_describe(op)} failed: {type(cause).__name__}: {cause}\n{_origin(op)}"
+        if fatal:
+            message += "\nunder this profile a fault ends all work on the device; make a new Device"
+        fault = Fault(message, cause, op.owner)
+        self.first = self.first or fault
+        op.owner.charge(fault)
+        self._spoil(op, fault)
+        if fatal and self.fatal is None:
+            self.fatal = fault
+            self._engine.drop(lambda other: other is not op)
+
+    def spoil_dropped(self, op: Operation) -> None:
+        if op.writes and self.fatal is None:
+            self._spoil(op, Fault(f"{_describe(op)} was dropped with its run\n{_origin(op)}", None, op.owner))
+
+    def propagate(self, op: Operation) -> None:
+        """What `op` wrote is spoiled if, and only if, something that it read was."""
+        sources = (buffer._spoiled_by() for buffer in op.reads if isinstance(buffer, Buffer))
+        fault = next(filter(None, sources), None)
+        if fault is not None and fault.owner is not op.owner:
+            message = f"{_describe(op)} ({op.where}) read the output of failed work:\n{fault.message}"
+            fault = Fault(message, fault.cause, op.owner)
+            op.owner.charge(fault)
+        self._spoil(op, fault)
+
+    def _spoil(self, op: Operation, fault: Fault | None) -> None:
+        for buffer in op.writes:
+            if isinstance(buffer, Buffer):
+                buffer._spoil(fault)
+                self.any_spoiled = True
+
+    def raise_first(self, owner: Owner, latest_before_wait: Fault | None) -> None:
+        """Raise the owner's first unreported fault. Each wait that was going on when it happened raises it."""
+        fault, owner.unreported = owner.unreported, None
+        if fault is None and owner.latest_fault is not latest_before_wait:
+            fault = owner.latest_fault
+        if fault := self.fatal or fault:
+            raise fault.error()
+
+
+def _describe(op: Operation) -> str:
+    return f"the {op.kind} {op.name!r} on stream {op.stream.name!r}"
+
+
+def _origin(op: Operation) -> str:
+    return f"it was enqueued at {op.where}: {linecache.getline(*op.site).strip()}".rstrip(": ")

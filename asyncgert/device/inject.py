@@ -1,0 +1,88 @@
+"""Failures on request, for testing how a program copes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from asyncgert.device.operation import Operation
+from asyncgert.device.signal import Signal
+from asyncgert.device.work import run_launch
+
+if TYPE_CHECKING:
+    from asyncgert.device.device import Device
+    from asyncgert.device.stream import Stream
+
+
+@dataclass
+class _Planned:
+    name: str | None
+    skip: int
+    error: Exception
+
+
+class FailurePlan(list[_Planned]):
+    """Failures that are still to strike, once each."""
+
+    def strikes(self, name: str) -> Exception | None:
+        matching = [planned for planned in self if planned.name in (None, name)]
+        for planned in matching:
+            planned.skip -= 1
+        for planned in matching:
+            if planned.skip < 0:
+                self.remove(planned)
+                return planned.error
+        return None
+
+    def apply(self, launch: Operation) -> None:
+        error = self.strikes(launch.name)
+        if error is not None:
+
+            def fail(*arrays: object) -> None:
+                raise error
+
+            launch.label, launch.subject, launch.action = launch.name, fail, run_launch
+
+
+class Stall:
+    """A stream that stands still until `release`."""
+
+    def __init__(self, op: Operation) -> None:
+        self._op = op
+        self._signal = Signal("an injected stall", op.stream.engine.host, wait_clears=False)
+        op.action = self._signal.wait
+
+    def release(self) -> None:
+        op, lane = self._op, self._op.stream
+        if op.end is None and op.action is not None:
+            lane.engine.admit()
+            op.action, op.start = None, max(op.start, lane.engine.now)
+            if lane.blocker is self._signal:
+                self._signal.let_go(lane)
+
+
+class Injector:
+    """`device.inject`. A failure strikes once: the next call of that `name`, after `skip` such calls."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def launch_failure(
+        self, name: str | None = None, *, skip: int = 0, error: Exception | None = None
+    ) -> None:
+        """Make a launch raise `error` when its turn comes, in place of running."""
+        error = RuntimeError("an injected failure") if error is None else error
+        self._device._engine.launch_failures.append(_Planned(name, skip, error))
+
+    def alloc_failure(self, name: str | None = None, *, skip: int = 0) -> None:
+        """Make an allocation of device memory raise `ExhaustedError`."""
+        self._device._engine.alloc_failures.append(_Planned(name, skip, MemoryError()))
+
+    def stall(self, stream: Stream) -> Stall:
+        """Stop `stream` after the work that is queued now."""
+        engine = self._device._engine
+        engine.admit()
+        op = engine.create(self._device._lane_of(stream), "stall", None, None)
+        stall = Stall(op)
+        engine.submit(op)
+        return stall

@@ -1,0 +1,133 @@
+"""Which elements of an allocation a view names. Nothing here touches the memory itself."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ranges = list[tuple[int, int]]
+
+
+@dataclass(slots=True)
+class Strided:
+    """The result of integers and slices. The offset and strides count elements."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], offset: int = 0) -> Strided:
+        return cls(offset, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def index(self, key: Any) -> Layout:
+        parts = key if isinstance(key, tuple) else (key,)
+        # Indexing an array that takes no memory leaves the rules, and the error messages, to NumPy.
+        shape = np.broadcast_to(False, self.shape)[key].shape
+        if not all(map(_is_basic, parts)):
+            return self._gather(key, shape)
+        axes = list(zip(self.shape, self.strides, strict=True))[::-1]
+        skipped = len(axes) - sum(part is not None and part is not ... for part in parts)
+        offset, strides = self.offset, []
+        for part in parts:
+            if part is None:
+                strides.append(0)
+            elif part is ...:
+                strides.extend(axes.pop()[1] for _ in range(skipped))
+            elif isinstance(part, slice):
+                length, stride = axes.pop()
+                start, _, step = part.indices(length)
+                offset += start * stride
+                strides.append(step * stride)
+            else:
+                length, stride = axes.pop()
+                offset += operator.index(part) % length * stride
+        strides.extend(stride for _, stride in reversed(axes))
+        return Strided(offset, shape, tuple(strides)) if all(shape) else Strided.dense(shape)
+
+    def _gather(self, key: Any, shape: tuple[int, ...]) -> Gathered:
+        # Axis by axis, so that the cost follows the size of the result and not that of the buffer.
+        elements = np.full(shape, self.offset, np.intp)
+        for axis, stride in zip(np.indices(self.shape, sparse=True), self.strides, strict=True):
+            elements += np.broadcast_to(axis, self.shape)[key] * stride
+        return Gathered(elements)
+
+    def reshape(self, shape: tuple[int, ...]) -> Layout:
+        dense = Strided.dense(self.shape)
+        if all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense.strides, strict=True)):
+            return Strided.dense(np.broadcast_to(False, self.shape).reshape(shape).shape, self.offset)
+        return self._gather(..., self.shape).reshape(shape)
+
+    def load(self, flat: NDArray[Any]) -> NDArray[Any]:
+        size = flat.itemsize
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, flat.dtype, flat, self.offset * size, strides)
+
+    def store(self, flat: NDArray[Any], array: NDArray[Any]) -> None:
+        """Nothing to do: `load` gave a view."""
+
+    def ranges(self, itemsize: int) -> Ranges:
+        if not all(self.shape):
+            return []
+        axes = [
+            (stride, length) for stride, length in zip(self.strides, self.shape, strict=True) if length > 1
+        ]
+        first = self.offset + sum(stride * (length - 1) for stride, length in axes if stride < 0)
+        run, outer = 1, []
+        for stride, length in sorted((abs(stride), length) for stride, length in axes):
+            if stride == run:
+                run *= length
+            else:
+                outer.append(np.arange(length) * stride)
+        if not outer:
+            return [(first * itemsize, (first + run) * itemsize)]
+        return _merge(np.ravel(first + sum(np.ix_(*outer))), run, itemsize)
+
+
+@dataclass(slots=True)
+class Gathered:
+    """The result of index arrays or masks: the position of every element."""
+
+    elements: NDArray[np.intp]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.elements.shape
+
+    def index(self, key: Any) -> Layout:
+        return Gathered(np.asarray(self.elements[key]))
+
+    def reshape(self, shape: tuple[int, ...]) -> Layout:
+        return Gathered(self.elements.reshape(shape))
+
+    def load(self, flat: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(flat[self.elements])
+
+    def store(self, flat: NDArray[Any], array: NDArray[Any]) -> None:
+        flat[self.elements] = array
+
+    def ranges(self, itemsize: int) -> Ranges:
+        return _merge(self.elements.ravel(), 1, itemsize) if self.elements.size else []
+
+
+Layout = Strided | Gathered
+
+
+def _is_basic(part: object) -> bool:
+    if isinstance(part, bool):
+        return False
+    return part is None or part is ... or isinstance(part, slice | int | np.integer)
+
+
+def _merge(starts: NDArray[Any], run: int, itemsize: int) -> Ranges:
+    """The byte ranges that runs of `run` elements cover, sorted, with those that touch joined."""
+    starts = np.sort(starts)
+    gaps = np.flatnonzero(starts[1:] > starts[:-1] + run)
+    begins = starts[np.append(0, gaps + 1)] * itemsize
+    ends = (starts[np.append(gaps, -1)] + run) * itemsize
+    return list(zip(begins.tolist(), ends.tolist(), strict=True))

@@ -1,0 +1,232 @@
+"""Allocations: their lives in stream order, and what happens when memory runs out."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from asyncgert.device.allocator import Allocator, Block, Segment, round_up
+from asyncgert.device.buffer import Array, Buffer, HostBuffer
+from asyncgert.device.layout import Strided
+from asyncgert.device.operation import Lane, Operation, unfinished, when_finished
+from asyncgert.device.quota import list_holders, made_by
+from asyncgert.device.waits import HostWait
+from asyncgert.errors import DeviceArgumentError, ExhaustedError
+
+if TYPE_CHECKING:
+    from asyncgert.device.device import Device
+    from asyncgert.device.faults import Fault
+    from asyncgert.device.stream import Stream
+
+Shape = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Device memory in bytes, with every allocation rounded up to 512."""
+
+    allocated: int
+    peak_allocated: int
+    awaiting_streams: int  # freed, but held back by `record_stream`
+    reserved: int  # all of that, and the cached blocks
+    peak_reserved: int
+    live_buffers: int
+
+
+class Allocation:
+    """One `alloc` or `alloc_host`, which all of its views share. Observers see a `hooks.DeviceAllocation`."""
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: DTypeLike, name: str | None, pool: Lane) -> None:
+        self.shape, self.dtype = _parse(shape, dtype)
+        self.memory = memory
+        self.engine = pool.engine
+        self.pool = pool
+        self.pinned = pool is self.engine.host_lane
+        self.made = self.engine.host_call("alloc", self, depth=3)
+        self._owner = self.made.owner
+        self.id = next(memory.ids)
+        self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
+        self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
+        self.address = 0
+        self.freed: str | None = None
+        self.used_on: dict[Lane, None] = {}
+        self.spoiled: tuple[Array, Fault] | None = None  # a mask over the elements, and why
+        self.block: Block | None = None
+        self.segment: Segment | None = None
+        self._elements: Array | None = None
+
+    def elements(self) -> Array:
+        """Its memory. After a free this is still the same bytes, which the next allocation may share."""
+        if self._elements is None:
+            segment = self.segment or Segment(0, self.nbytes)
+            start = self.address - segment.address
+            self._elements = segment.bytes(start, start + self.nbytes).view(self.dtype)
+        return self._elements
+
+    def _release(self, why: str) -> None:
+        self.memory.release(self, why, self.engine.host_call("free", self))
+
+
+class Memory:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._engine = device._engine
+        self.allocator = Allocator(device.profile.memory)
+        self.ids = itertools.count(1)
+        self._live: dict[Allocation, None] = {}
+        self._held_back: dict[Allocation, list[Operation]] = {}
+        self._allocated = self._peak = 0
+
+    def place(self, allocation: Allocation) -> Buffer:
+        """Give `allocation` memory. If it is short, run the queued work that holds freed blocks back."""
+        engine = self._engine
+        self._check_injected(allocation)
+        while not self._try_place(allocation):
+            pending = self._pending(allocation)
+            while all(op.end is None for op in pending):
+                if engine.driver.horizon(op.stream for op in pending) is None:
+                    raise self._out_of_memory(allocation)
+                engine.run_now(engine.ready[0][0])
+        return self._announce(allocation)
+
+    async def place_waiting(self, allocation: Allocation) -> Buffer:
+        """As `place`, but awaiting that work, which may then be behind a callback or a stall."""
+        self._check_injected(allocation)
+        while not self._try_place(allocation):
+            what = f"memory for {allocation.name!r} ({allocation.made.where})"
+            await HostWait(self._engine, self._pending(allocation), what, any_one=True).wait()
+            self._engine.admit()
+        return self._announce(allocation)
+
+    def pin(self, allocation: Allocation) -> HostBuffer:
+        allocation.elements()  # now, because a thread may be the first to use it
+        self._tell(allocation.made)
+        return HostBuffer(allocation, Strided.dense(allocation.shape))
+
+    def free(self, buffer: Buffer, call: Operation) -> None:
+        if not isinstance(buffer, Buffer) or buffer.allocation.memory is not self:
+            raise DeviceArgumentError(f"{buffer!r} is not a buffer of this device; free it where it was made")
+        allocation = call.subject = buffer.allocation
+        if allocation.freed:
+            raise DeviceArgumentError(
+                f"{buffer!r} is freed twice: {allocation.freed}; remove one of the frees"
+            )
+        if buffer.nbytes != allocation.nbytes:
+            raise DeviceArgumentError(f"{buffer!r} is only a part of its allocation; free the whole buffer")
+        if call.owner.is_stopping:
+            for lane in call.owner.last:
+                self._mark(allocation, lane)
+        self.release(allocation, f"it was freed at {call.where}", call)
+
+    def release(self, allocation: Allocation, why: str, call: Operation) -> None:
+        allocation.freed = why
+        allocation._owner.disown(allocation)
+        self._tell(call)
+        self._live.pop(allocation, None)
+        block, allocation.block = allocation.block, None
+        if block is None:
+            return
+        self._allocated -= block.size
+        lane = allocation.pool
+        last = lane.last
+
+        def give_back() -> None:
+            del self._held_back[allocation]
+            self.allocator.give(block, lane if lane in self._engine.lanes else None, last)
+
+        self._held_back[allocation] = unfinished(other.last for other in allocation.used_on)
+        when_finished(self._held_back[allocation], give_back)
+
+    def record_stream(self, buffer: Buffer, stream: Stream) -> None:
+        engine, allocation = self._engine, buffer.allocation
+        engine.admit()
+        lane = self.device._lane_of(stream)
+        if allocation.freed:
+            raise DeviceArgumentError(
+                f"{buffer!r} is gone: {allocation.freed}; call `record_stream` before that"
+            )
+        self._mark(allocation, lane)
+
+    def _mark(self, allocation: Allocation, lane: Lane) -> None:
+        if lane is not allocation.pool:
+            allocation.used_on[lane] = None
+        self._tell(self._engine.create(lane, "record_stream", allocation, None, depth=4))
+
+    def close(self) -> None:
+        """Let go of the real memory. The statistics stay as they are."""
+        for allocation in self._live:
+            allocation.segment = allocation.block = allocation._elements = None
+        self.allocator.forget_cache()
+
+    def stats(self) -> MemoryStats:
+        held_back = sum(round_up(allocation.nbytes) for allocation in self._held_back)
+        reserved, peak_reserved = self.allocator.reserved, self.allocator.peak_reserved
+        return MemoryStats(self._allocated, self._peak, held_back, reserved, peak_reserved, len(self._live))
+
+    def _try_place(self, allocation: Allocation) -> bool:
+        if allocation.nbytes:
+            lane = allocation.pool
+            block = allocation.block = self.allocator.take(round_up(allocation.nbytes), lane)
+            if block is None:
+                return False
+            allocation.segment, allocation.address = block.segment, block.address
+            self._allocated += block.size
+            self._peak = max(self._peak, self._allocated)
+        return True
+
+    def _pending(self, allocation: Allocation) -> list[Operation]:
+        """Work whose end may make room. Frees that nobody has asked for yet are not waited for."""
+        pending = self.allocator.busy_work() + unfinished(
+            op for ops in self._held_back.values() for op in ops
+        )
+        if not pending or self._allocated + round_up(allocation.nbytes) > self.allocator.limit:
+            raise self._out_of_memory(allocation)
+        return pending
+
+    def _announce(self, allocation: Allocation) -> Buffer:
+        self._live[allocation] = None
+        allocation._owner.adopt(allocation)
+        self._tell(allocation.made)
+        return Buffer(allocation, Strided.dense(allocation.shape))
+
+    def _tell(self, call: Operation) -> None:
+        call.end = self._engine.now
+        self._engine.tell("submitted", call)
+        call.subject = None
+
+    def _check_injected(self, allocation: Allocation) -> None:
+        if self._engine.alloc_failures and self._engine.alloc_failures.strikes(allocation.name):
+            raise ExhaustedError(f"out of device memory for {allocation.name!r}: the failure was injected")
+
+    def _out_of_memory(self, allocation: Allocation) -> ExhaustedError:
+        stats = self.stats()
+        largest = sorted(self._live, key=lambda live: -live.nbytes)
+        holders = [f"{live.name!r}, {live.nbytes:,} bytes, {made_by(live.made)}" for live in largest]
+        return ExhaustedError(
+            f"out of device memory: {allocation.name!r} needs {allocation.nbytes:,} bytes, and the limit is "
+            f"{self.allocator.limit:,}; {stats.reserved - stats.allocated:,} are cached, but in pieces or "
+            f"in use by queued work, and {stats.allocated:,} are allocated{':' if holders else ''}"
+            f"{list_holders(holders)}\nfree buffers sooner, run less at once, or raise the profile's `memory`"
+        )
+
+
+def _parse(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    try:
+        dims = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+        parsed = np.dtype(dtype)
+    except TypeError as error:
+        raise DeviceArgumentError(f"cannot allocate the shape {shape!r} of {dtype!r}: {error}") from None
+    if min(dims, default=0) < 0:
+        raise DeviceArgumentError(f"cannot allocate the shape {shape!r}: no dimension may be negative")
+    if parsed.hasobject or not parsed.itemsize or parsed.shape:
+        raise DeviceArgumentError(
+            f"a buffer holds plain bytes, so its dtype cannot be {parsed}; use a number type"
+        )
+    return dims, parsed

@@ -1,0 +1,156 @@
+"""One step of a device program, and the queue that it waits in."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from asyncgert.ordering.waitfor import Party
+
+if TYPE_CHECKING:
+    from asyncgert.device.buffer import Operand
+    from asyncgert.device.engine import Engine
+    from asyncgert.device.owner import Owner
+    from asyncgert.hooks import RunInfo
+
+# What an operation does when its turn comes. It returns False if it has parked or restarted its lane instead.
+Action = Callable[["Operation"], bool]
+
+
+class Operation:
+    """The device's record of one call. `hooks.DeviceOperation` describes what observers may read."""
+
+    __slots__ = (
+        "action",
+        "after",
+        "code",
+        "duration",
+        "end",
+        "enqueued",
+        "error",
+        "id",
+        "instruction",
+        "kind",
+        "label",
+        "owner",
+        "reads",
+        "start",
+        "stream",
+        "subject",
+        "watchers",
+        "writes",
+    )
+
+    # `Engine.create` fills these in: an `__init__` would add a call to the hottest path.
+    id: int
+    kind: str
+    stream: Lane
+    label: str | None
+    subject: Any
+    action: Action | None
+    duration: float
+    reads: tuple[Operand, ...]
+    writes: tuple[Operand, ...]
+    after: tuple[Operation, ...]
+    owner: Owner
+    code: CodeType | tuple[str, int]
+    instruction: int
+    enqueued: float
+    start: float
+    end: float | None
+    error: BaseException | None
+    watchers: list[Callable[[], object]] | None
+
+    @property
+    def name(self) -> str:
+        if self.label is not None:
+            return self.label
+        if self.kind in ("launch", "callback"):
+            return str(getattr(self.subject, "__name__", self.kind))
+        return self.kind if self.subject is None else f"{self.kind} {self.subject.name}"
+
+    @property
+    def run(self) -> RunInfo | None:
+        return self.owner.run
+
+    @property
+    def site(self) -> tuple[str, int]:
+        if isinstance(self.code, tuple):
+            return self.code
+        # Finding the line costs more than the whole of enqueueing, so it waits until someone asks.
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
+        return self.code.co_filename, next(lines, None) or self.code.co_firstlineno
+
+    @property
+    def where(self) -> str:
+        return "{}:{}".format(*self.site)
+
+    def watch(self, finished: Callable[[], object]) -> None:
+        if self.watchers is None:
+            self.watchers = [finished]
+        else:
+            self.watchers.append(finished)
+
+    def __str__(self) -> str:
+        what = self.name if self.name.startswith(self.kind) else f"{self.kind} {self.name!r}"
+        return f"{what} ({self.where})"
+
+
+class Lane(Party):
+    """The queue behind a Stream.
+
+    While it has operations, it is either in the engine's ready heap or has a `blocker`.
+    """
+
+    __slots__ = ("blocker", "closed", "engine", "id", "last", "name", "ordered_with", "queue", "time")
+
+    def __init__(self, engine: Engine, id: int, name: str) -> None:
+        self.engine = engine
+        self.id = id
+        self.name = name
+        self.queue: deque[Operation] = deque()
+        self.last: Operation | None = None
+        self.time: float = 0  # when its previous operation ended
+        self.blocker: Party | None = None
+        self.ordered_with: dict[Lane, None] = {}  # by the default-stream rule
+        self.closed: str | None = None  # why it takes no more work
+
+    def resume(self) -> None:
+        self.blocker = None
+        self.engine.begin(self)
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        return () if self.blocker is None else [(self.blocker,)]
+
+    def __str__(self) -> str:
+        return f"stream {self.name!r}, at {self.queue[0]}" if self.queue else f"stream {self.name!r}"
+
+
+def unfinished(operations: Iterable[Operation | None]) -> list[Operation]:
+    return [op for op in operations if op is not None and op.end is None]
+
+
+def when_finished(operations: Iterable[Operation | None], then: Callable[[], object]) -> None:
+    """Call `then` once all of `operations` have ended, which may be now. This does not move the clock."""
+    pending = unfinished(operations)
+    if pending:
+        pending.pop().watch(lambda: when_finished(pending, then))
+    else:
+        then()
+
+
+class LaneCount(dict[Lane, int]):
+    """How many of something each lane has. Lanes with none are absent."""
+
+    __slots__ = ()
+
+    def add(self, lane: Lane) -> None:
+        self[lane] = self.get(lane, 0) + 1
+
+    def remove(self, lane: Lane) -> None:
+        if self[lane] == 1:
+            del self[lane]
+        else:
+            self[lane] -= 1

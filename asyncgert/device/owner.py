@@ -1,0 +1,103 @@
+"""Whose work it is. A run owns what is enqueued and made under its context; the host owns the rest."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+from asyncgert.device.operation import Lane, Operation, unfinished
+from asyncgert.device.signal import Signal
+from asyncgert.device.waits import HostWait
+from asyncgert.errors import DeadlockError
+
+if TYPE_CHECKING:
+    from asyncgert.device.engine import Engine
+    from asyncgert.device.faults import Fault
+    from asyncgert.hooks import RunInfo
+
+owner_context: ContextVar[Owner | None] = ContextVar("asyncgert.device_owner", default=None)
+current_owner = owner_context.get
+
+
+class Possession(Protocol):
+    """A stream, an event, a notify or an allocation."""
+
+    _owner: Owner
+
+    def _release(self, why: str) -> None: ...
+
+
+class Owner:
+    __slots__ = ("ended", "engine", "last", "latest_fault", "parent", "possessions", "run", "unreported")
+
+    def __init__(self, engine: Engine, run: RunInfo | None, parent: Owner | None = None) -> None:
+        self.engine = engine
+        self.run = run
+        self.parent = parent  # the owner that waits for this one
+        self.ended = False
+        self.last: dict[Lane, Operation] = {}
+        self.possessions: dict[Possession, None] = {}
+        self.unreported: Fault | None = None
+        self.latest_fault: Fault | None = None
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether it has failed or been cancelled, and so may have skipped the waits that make frees safe."""
+        return False
+
+    def lineage(self) -> Iterator[Owner]:
+        owner: Owner | None = self
+        while owner is not None:
+            yield owner
+            owner = owner.parent
+
+    def claim(self, op: Operation) -> Owner:
+        """The owner of a call that is made under this one's context."""
+        return self.heir(op.stream.engine)
+
+    def heir(self, engine: Engine) -> Owner:
+        if self.engine is engine and not self.ended:
+            return self
+        return next(
+            (owner for owner in self.lineage() if owner.engine is engine and not owner.ended), engine.host
+        )
+
+    def adopt(self, possession: Possession) -> None:
+        possession._owner = self
+        if self.run is not None:
+            self.possessions[possession] = None
+
+    def disown(self, possession: Possession) -> None:
+        self.possessions.pop(possession, None)
+
+    def charge(self, fault: Fault) -> None:
+        self.latest_fault = fault
+        self.unreported = self.unreported or fault
+
+    @property
+    def has_work(self) -> bool:
+        return bool(unfinished(self.last.values()))
+
+    async def drain(self) -> DeadlockError | None:
+        """Let its work end. What cannot end is dropped, and the reason is returned."""
+        try:
+            while self.has_work:
+                await HostWait(
+                    self.engine, self.last.values(), f"the work of {self}", hopeless=self._gives_up
+                ).wait()
+        except DeadlockError as error:
+            self.last.clear()
+            if callbacks := self.engine.drop(lambda op: op.owner is self):
+                await asyncio.wait(callbacks)
+            return error
+        return None
+
+    def _gives_up(self, lane: Lane) -> bool:
+        blocker = lane.blocker
+        is_own_signal = isinstance(blocker, Signal) and blocker.owner is self and not blocker.recording
+        return is_own_signal or lane.queue[0].id in self.engine.driver.reported
+
+    def __str__(self) -> str:
+        return "the host" if self.run is None else f"run {self.run.number} of {self.run.graph!r}"

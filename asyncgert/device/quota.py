@@ -1,0 +1,129 @@
+"""Counted resources: streams, notifies and event slots."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+from asyncgert.device.operation import LaneCount, Operation
+from asyncgert.errors import ExhaustedError
+from asyncgert.ordering.waitfor import Party
+
+_LISTED = 8
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+def list_holders(holders: Sequence[str]) -> str:
+    more = f"\n  and {len(holders) - _LISTED} more" if len(holders) > _LISTED else ""
+    return "".join(f"\n  {holder}" for holder in holders[:_LISTED]) + more
+
+
+def made_by(call: Operation) -> str:
+    return f"made at {call.where}" + ("" if call.run is None else f" by {call.owner}")
+
+
+class Quota:
+    """A limit, and the objects that count against it, each with the call that made it."""
+
+    def __init__(self, plural: str, limit: int | None) -> None:
+        self.plural = plural
+        self.limit = math.inf if limit is None else limit
+        self.holders: dict[Named, Operation] = {}
+        self.on_release: Callable[[], object] = bool
+
+    @property
+    def free(self) -> float:
+        return self.limit - len(self.holders)
+
+    def require(self, name: str) -> None:
+        if self.free < 1:
+            raise self.exhausted(f"there is no room for {name!r}")
+
+    def release(self, holder: Named) -> None:
+        self.holders.pop(holder, None)
+        self.on_release()
+
+    def exhausted(self, problem: str) -> ExhaustedError:
+        return ExhaustedError(
+            f"{problem}: the device's limit is {self.limit} {self.plural}, held by:"
+            f"{list_holders(self._held_by())}\nclose or reuse some, or raise `max_{self.plural}`"
+        )
+
+    def _held_by(self) -> list[str]:
+        return [f"{holder.name!r}, {made_by(call)}" for holder, call in self.holders.items()]
+
+
+class EventSlots(Quota, Party):
+    """Flags and leased events hold a slot for life. Any other event holds one for each unfinished record.
+
+    Records that find none get theirs in the order of enqueueing, which cannot by itself make a cycle.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        super().__init__("events", limit)
+        self._recording = LaneCount()
+        self._in_flight = 0
+        self._slotless: deque[Operation] = deque()
+
+    @property
+    def in_use(self) -> int:
+        return self._in_flight + len(self.holders)
+
+    def require(self, name: str) -> None:
+        if self.in_use >= self.limit:
+            raise self.exhausted(f"there is no room for {name!r}")
+
+    def release(self, holder: Named) -> None:
+        super().release(holder)
+        self._grant()
+
+    def take_for(self, record: Operation) -> None:
+        if self._in_flight + len(self.holders) < self.limit:
+            self._in_flight += 1
+            self._recording.add(record.stream)
+            record.action = self._give_back
+        elif self.free < 1:
+            raise self.exhausted(f"nothing can free a slot for the {record.name}")
+        else:
+            self._slotless.append(record)
+            record.action = self._park
+
+    def _give_back(self, record: Operation) -> bool:
+        self._in_flight -= 1
+        self._recording.remove(record.stream)
+        if self._slotless:
+            self._grant()
+        return True
+
+    def _park(self, record: Operation) -> bool:
+        record.stream.engine.park(record.stream, self)
+        return False
+
+    def _grant(self) -> None:
+        while self._slotless and self.in_use < self.limit:
+            record = self._slotless.popleft()
+            lane = record.stream
+            if lane.blocker is self and lane.queue[0] is record:
+                record.start = lane.engine.now
+                lane.engine.unpark(lane)
+            self.take_for(record)
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        return [list(self._recording)] if self._recording else ()
+
+    def _held_by(self) -> list[str]:
+        records = [
+            f"{count} unfinished records on stream {lane.name!r}" for lane, count in self._recording.items()
+        ]
+        return records + super()._held_by()
+
+    def __str__(self) -> str:
+        return f"a free event slot: the limit is {self.limit}, held by " + "; ".join(
+            self._held_by()[:_LISTED]
+        )

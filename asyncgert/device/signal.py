@@ -1,0 +1,75 @@
+"""The one bit behind a notify, a flag event or an injected stall."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+from asyncgert.device.operation import Lane, LaneCount, Operation
+from asyncgert.ordering.waitfor import Party
+
+if TYPE_CHECKING:
+    from asyncgert.device.owner import Owner
+
+
+class Signal(Party):
+    """Unlike an event, it pairs a wait with a record only when they execute. Its methods are actions."""
+
+    def __init__(self, what: str, owner: Owner, *, wait_clears: bool) -> None:
+        self.owner = owner
+        self.recording = LaneCount()
+        self._what = what
+        self._wait_clears = wait_clears
+        self._set_by: Operation | None = None
+        self._absorbed: Operation | None = None
+        self._waiting: dict[Lane, None] = {}
+
+    def record(self, op: Operation) -> bool:
+        self.recording.remove(op.stream)
+        if self._set_by is None:
+            self._set_by = op
+        else:
+            self._absorbed = op
+        while self._waiting and self._set_by is not None:
+            lane = next(iter(self._waiting))
+            self._pass(lane.queue[0], op)
+            self.let_go(lane)
+        return True
+
+    def wait(self, op: Operation) -> bool:
+        lane = op.stream
+        if self._set_by is None:
+            self._waiting[lane] = None
+            lane.engine.park(lane, self)
+        else:
+            self._pass(op, self._set_by)
+            op.action = None
+            lane.engine.begin(lane)
+        return False
+
+    def reset(self, op: Operation) -> bool:
+        self._set_by = None
+        return True
+
+    def let_go(self, lane: Lane) -> None:
+        del self._waiting[lane]
+        lane.engine.unpark(lane)
+
+    def _pass(self, wait: Operation, record: Operation) -> None:
+        wait.after = (record, *wait.after)
+        if self._wait_clears:
+            self._set_by = None
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        # With no record queued, a later host call may still supply one: that is no cycle.
+        return [list(self.recording)] if self.recording else ()
+
+    def __str__(self) -> str:
+        if self.recording:
+            return f"{self._what}, whose record is queued"
+        if self._absorbed is None:
+            return f"{self._what}, which nothing queued will release"
+        return (
+            f"{self._what}, which nothing queued will release; the record at {self._absorbed.where} "
+            f"on stream {self._absorbed.stream.name!r} was absorbed, because the bit was already set"
+        )

@@ -1,0 +1,221 @@
+"""The host's handle on one queue of work."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from math import inf
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from asyncgert.device.buffer import Operand, is_on_device
+from asyncgert.device.callback import Callback
+from asyncgert.device.events import Event, Marker, Notify
+from asyncgert.device.operation import Lane
+from asyncgert.device.waits import poll, synchronize
+from asyncgert.device.work import check_operands, run_copy, run_launch
+from asyncgert.errors import DeviceArgumentError, StateError
+
+if TYPE_CHECKING:
+    from asyncgert.device.device import Device
+    from asyncgert.device.owner import Owner
+
+_NOTHING = ()
+
+
+class Stream:
+    """A FIFO queue on a device. Except for `synchronize`, its methods enqueue and return."""
+
+    def __init__(self, device: Device, lane: Lane, owner: Owner) -> None:
+        self.device = device
+        self.name = lane.name
+        self._lane = lane
+        self._engine = lane.engine
+        self._owner = owner
+
+    def launch(
+        self,
+        fn: Callable[..., object] | None,
+        reads: Iterable[Operand] = _NOTHING,
+        writes: Iterable[Operand] = _NOTHING,
+        duration: float = 1,
+        name: str | None = None,
+    ) -> None:
+        """Enqueue `fn(*reads, *writes)`, which gets NumPy arrays, the reads read-only.
+
+        It runs whole, on the event loop, at the end of its `duration` in virtual microseconds.
+        """
+        engine = self._engine
+        if get_ident() != engine.trusted or self._lane.closed:
+            self._admit()
+        try:
+            valid = 0 <= duration < inf
+        except (TypeError, ValueError):
+            valid = False
+        if not valid:
+            raise DeviceArgumentError(
+                f"a launch on stream {self.name!r} has the duration {duration!r}; "
+                "give a finite number of microseconds, 0 or more"
+            )
+        if fn is not None and not callable(fn):
+            raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
+        if reads is _NOTHING and writes is _NOTHING:
+            op = engine.create(self._lane, "launch", fn, None if fn is None else run_launch, name)
+        else:
+            reads, writes = check_operands(engine, reads, writes)
+            op = engine.create(self._lane, "launch", fn, run_launch, name)
+            op.reads, op.writes = reads, writes
+        op.duration = duration
+        if engine.launch_failures:
+            engine.launch_failures.apply(op)
+        engine.submit(op)
+
+    def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
+        """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
+        engine = self._engine
+        self._admit()
+        reads, writes = check_operands(engine, (src,), (dst,))
+        if src.nbytes != dst.nbytes:
+            raise DeviceArgumentError(
+                f"cannot copy {_sized(src)} to {_sized(dst)}; slice one of them, so that the sizes are equal"
+            )
+        op = engine.create(self._lane, "copy", None, run_copy, name)
+        op.reads, op.writes = reads, writes
+        within = is_on_device(src) and is_on_device(dst)
+        op.duration = src.nbytes / (
+            engine.profile.memory_bandwidth if within else engine.profile.copy_bandwidth
+        )
+        engine.submit(op)
+
+    def record(self, event: Event | Notify) -> None:
+        """Enqueue a record, which is reached when all the work before it has ended."""
+        engine = self._engine
+        self._admit_marker(event)
+        op = engine.create(self._lane, "record", event, None)
+        if event._signal is not None:
+            event._signal.recording.add(self._lane)
+            op.action = event._signal.record
+        elif event._quota is None and engine.event_slots.limit != inf:
+            engine.event_slots.take_for(op)
+        event._latest = op
+        engine.submit(op)
+
+    def wait(self, event: Event | Notify) -> None:
+        """Hold back later work until the event's record, the latest at this moment, has been reached.
+
+        A notify or a flag event instead holds it back until its bit is set, by whichever record.
+        """
+        engine = self._engine
+        self._admit_marker(event)
+        if event._latest is None and event.kind == "strict":
+            raise DeviceArgumentError(
+                f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
+                "recorded; record it first"
+            )
+        op = engine.create(self._lane, "wait", event, None)
+        if event._signal is not None:
+            op.action = event._signal.wait
+        elif event._latest is not None:
+            op.after = (event._latest,)
+        engine.submit(op)
+
+    def reset(self, event: Event) -> None:
+        """Enqueue the clearing of a flag event."""
+        self._admit_marker(event)
+        if event.kind != "flag" or event._signal is None:
+            raise DeviceArgumentError(
+                f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
+            )
+        self._engine.submit(self._engine.create(self._lane, "reset", event, event._signal.reset))
+
+    def wait_stream(self, other: Stream) -> None:
+        """Hold back later work until all that is now queued on `other` has ended."""
+        engine = self._engine
+        self._admit()
+        lane = self.device._lane_of(other)
+        record = engine.create(lane, "record", other, None)
+        engine.submit(record)
+        wait = engine.create(self._lane, "wait", other, None)
+        wait.after = (record,)
+        engine.submit(wait)
+
+    def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
+        """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.
+
+        It runs on the event loop without anyone having to synchronise, and must not call the device.
+        """
+        engine, lane = self._engine, self._lane
+        self._admit()
+        if not callable(fn):
+            raise DeviceArgumentError(
+                f"a callback must be a function, not {fn!r}; pass it without calling it"
+            )
+        loop = asyncio._get_running_loop()
+        if loop is None:
+            raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
+        op = engine.create(lane, "callback", fn, None, name)
+        op.action = Callback(op, loop).start
+        op.watch(partial(engine.driver.satisfied, lane))
+        engine.driver.want(lane)
+        engine.submit(op)
+
+    def query(self) -> bool:
+        """Whether all the queued work has ended. A false answer moves the clock by one step."""
+        self._engine.admit()
+        return poll(self._engine, self, self._lane.last)
+
+    def synchronize(self) -> Coroutine[Any, Any, None]:
+        """Wait for the work that is queued now.
+
+        Cancelling stops the wait only: the work stays queued, and its buffers stay in use.
+
+        Raises:
+            DeviceError: The caller's work failed, on any stream.
+            DeadlockError: The wait can never end.
+        """
+        return synchronize(self._engine, self, f"stream {self.name!r}", lambda: [self._lane.last])
+
+    def close(self) -> None:
+        """Give the stream back at once. Its queued work still runs."""
+        if self is self.device.default_stream:
+            raise DeviceArgumentError("the default stream cannot be closed; close the device instead")
+        if not self._engine.closed:
+            self._engine.admit()
+            self._release("it was closed")
+
+    def _release(self, why: str) -> None:
+        if not self._lane.closed:
+            self._lane.closed = why
+            self._owner.disown(self)
+            self.device._retire(self)
+
+    def _admit(self) -> None:
+        engine = self._engine
+        engine.admit()
+        if engine.faults.fatal is not None and engine.profile.on_fault == "stop":
+            raise engine.faults.fatal.error()
+        if self._lane.closed:
+            raise StateError(f"stream {self.name!r} takes no more work: {self._lane.closed}")
+
+    def _admit_marker(self, event: object) -> None:
+        if get_ident() != self._engine.trusted or self._lane.closed:
+            self._admit()
+        if not isinstance(event, Marker):
+            hint = "; to wait for a stream, use `wait_stream`" if isinstance(event, Stream) else ""
+            raise DeviceArgumentError(f"expected an Event or a Notify, not {event!r}{hint}")
+        if event._engine is not self._engine:
+            raise DeviceArgumentError(
+                f"{event!r} belongs to another device than stream {self.name!r}; make one on this device"
+            )
+        if event._closed:
+            raise StateError(f"{event!r} can no longer be used: {event._closed}")
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.name!r}>"
+
+
+def _sized(operand: Operand) -> str:
+    name = getattr(operand, "name", None)
+    what = "an array" if name is None else repr(name)
+    return f"{what} ({operand.dtype}{list(operand.shape)}, {operand.nbytes} bytes)"

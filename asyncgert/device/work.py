@@ -1,0 +1,96 @@
+"""What launches and copies do when their turn comes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import CoroutineType
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from asyncgert.device.buffer import Array, Buffer, Operand
+from asyncgert.device.driver import BODY_COST
+from asyncgert.device.operation import Operation
+from asyncgert.errors import DeviceArgumentError
+
+if TYPE_CHECKING:
+    from asyncgert.device.engine import Engine
+
+_BYTES_PER_BUDGET = 256  # so that work on large arrays yields to the loop after every launch
+
+
+def check_operands(
+    engine: Engine, reads: Iterable[Operand], writes: Iterable[Operand]
+) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
+    reads, writes = _listed(engine, reads, "reads"), _listed(engine, writes, "writes")
+    for operand in writes:
+        if isinstance(operand, np.ndarray) and not operand.flags.writeable:
+            raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
+    return reads, writes
+
+
+def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Operand, ...]:
+    if type(operands) is not list and (
+        isinstance(operands, Buffer | np.ndarray) or not np.iterable(operands)
+    ):
+        raise DeviceArgumentError(f"`{role}` is a list of buffers; write `{role}=[buffer]`")
+    operands = tuple(operands)
+    for operand in operands:
+        if isinstance(operand, Buffer):
+            if operand.allocation.engine is not engine:
+                raise DeviceArgumentError(
+                    f"{operand!r} belongs to another device; copy it through an array on the host"
+                )
+        elif not isinstance(operand, np.ndarray):
+            raise DeviceArgumentError(
+                f"the device works on buffers and NumPy arrays, not on a {type(operand).__name__}; "
+                "use `device.alloc`, or let the function capture other values"
+            )
+    return operands
+
+
+def run_launch(op: Operation) -> bool:
+    return _execute(op, op.subject)
+
+
+def run_copy(op: Operation) -> bool:
+    return _execute(op, _copy_bytes)
+
+
+def _execute(op: Operation, fn: Callable[..., object] | None) -> bool:
+    engine = op.stream.engine
+    if fn is not None:
+        engine.budget -= BODY_COST
+        try:
+            result = _call_on_arrays(fn, op) if op.reads or op.writes else fn()
+            if type(result) is CoroutineType:
+                result.close()
+                raise TypeError("a launch runs a plain function; use `stream.callback` for a coroutine")
+        except BaseException as error:
+            return engine.faults.caught(op, error)
+    if engine.faults.any_spoiled:
+        engine.faults.propagate(op)
+    return True
+
+
+def _call_on_arrays(fn: Callable[..., object], op: Operation) -> object:
+    reads = [_read_only(operand._load() if isinstance(operand, Buffer) else operand) for operand in op.reads]
+    writes = [operand._load() if isinstance(operand, Buffer) else operand for operand in op.writes]
+    op.stream.engine.budget -= sum([array.nbytes for array in reads + writes]) // _BYTES_PER_BUDGET
+    result = fn(*reads, *writes)
+    for operand, array in zip(op.writes, writes, strict=True):
+        if isinstance(operand, Buffer):
+            operand._store(array)
+    return result
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def _copy_bytes(src: Array, dst: Array) -> None:
+    if src.dtype != dst.dtype:
+        src = src.ravel().view(dst.dtype)
+    dst[...] = src.reshape(dst.shape)

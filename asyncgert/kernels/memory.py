@@ -1,0 +1,26 @@
+"""Built-in kernels for device memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numpy.typing import DTypeLike
+
+from asyncgert.device import Buffer, Stream
+from asyncgert.graph.kernel import USE_MEMORY, kernel
+
+
+@kernel(name="AllocMemory", keys=[USE_MEMORY])
+async def alloc_memory(
+    stream: Stream, shape: int | Sequence[int], dtype: DTypeLike = "float32", name: str | None = None
+) -> Buffer:
+    """It may wait for queued work with the key held. It never waits for a free, which would need that key."""
+    return await stream.device.alloc_when_ready(shape, dtype, stream, name)
+
+
+@kernel(name="FreeMemory", keys=[USE_MEMORY])
+async def free_memory(buffer: Buffer, *used_on: Stream) -> None:
+    """`used_on` are the other streams whose queued work may still touch the buffer."""
+    for stream in used_on:
+        buffer.record_stream(stream)
+    buffer.allocation.memory.device.free(buffer)
