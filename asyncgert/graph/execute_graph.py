@@ -7,7 +7,7 @@ reads into its slots when it starts.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple
 
@@ -78,6 +78,13 @@ class Frame:
     captures: tuple[tuple[int, int], ...]  # (slot of the enclosing frame, own slot)
     results: tuple[int, ...]
     passes_on: bool  # a loop body that may hand a guarded state on to later iterations
+
+    def walk(self) -> Iterator[Node]:
+        """Each node, followed by those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.walk()
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from asyncgert.errors import DeadlockError, GraphError, StateError
-from asyncgert.graph import ExecuteGraph, Frame, Node, Phase
+from asyncgert.graph import ExecuteGraph, Node, Phase
 from asyncgert.hooks import RunInfo
 from asyncgert.ordering import holding
 from asyncgert.ordering.waiting import wait_out
@@ -177,22 +178,16 @@ class Executor:
         return f"<Executor of {self.graph.name!r}{'' if self._accepts_runs else ', unloaded'}>"
 
 
-def _all_nodes(frames: Iterable[Frame]) -> Iterator[Node]:
-    for frame in frames:
-        for node in frame.nodes:
-            yield node
-            if node.subgraphs:
-                yield from _all_nodes(node.subgraphs)
+def _all_nodes(graph: ExecuteGraph) -> Iterator[Node]:
+    return chain(graph.init.walk(), graph.main.walk(), graph.deinit.walk())
 
 
 def _is_small(graph: ExecuteGraph) -> bool:
-    nodes = _all_nodes([graph.init, graph.main, graph.deinit])
-    return all(count < _MOST_NODES_PLANNED_ON_LOOP for count, _ in enumerate(nodes))
+    return all(count < _MOST_NODES_PLANNED_ON_LOOP for count, _ in enumerate(_all_nodes(graph)))
 
 
 def _plan(graph: ExecuteGraph, has_pool: bool) -> list[Plan]:
-    frames = [graph.init, graph.main, graph.deinit]
-    for node in () if has_pool else _all_nodes(frames):
+    for node in () if has_pool else _all_nodes(graph):
         if node.runs_on == "pool":
             raise GraphError(f"{node} runs on a pool, but the session has none; pass Session(pool=...)")
-    return [Plan(frame) for frame in frames]
+    return [Plan(frame) for frame in (graph.init, graph.main, graph.deinit)]
