@@ -1,0 +1,90 @@
+"""Small kernels and ways to steer a test by events, not by time."""
+
+import asyncio
+import threading
+
+import pytest
+
+import asyncgert as ag
+
+
+async def settle(turns=30):
+    """Let everything that can happen on the loop happen."""
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
+async def identity(value=None, *_):
+    return value
+
+
+async def add(*values):
+    return sum(values)
+
+
+async def forever(*_):
+    await asyncio.Event().wait()
+
+
+async def note(log, entry, *_):
+    log.append(entry)
+    return entry
+
+
+async def release(resource, log):
+    log.append(f"release {resource}")
+
+
+async def fail(error, *_):
+    raise error
+
+
+def single(kernel, *args, **options):
+    g = ag.GraphBuilder()
+    return g.build({"out": g.call(kernel, *args, **options)})
+
+
+async def run_once(graph, feeds=None, max_concurrency=None, **session_options):
+    async with ag.Session(**session_options) as session:
+        executor = await session.load(graph, max_concurrency=max_concurrency)
+        return await executor.run(feeds)
+
+
+async def cancel(task):
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+def assert_nothing_left(session):
+    assert not session._resources.keys.keys
+    assert not [task for task in asyncio.all_tasks() if task.get_name() == "asyncgert worker"]
+
+
+class Gate:
+    """`wait` is a kernel that stays suspended until `open` is called."""
+
+    def __init__(self):
+        self.entered = asyncio.Event()
+        self._opened = asyncio.Event()
+        self.open = self._opened.set
+
+    async def wait(self, value=None, *_):
+        self.entered.set()
+        await self._opened.wait()
+        return value
+
+
+class ThreadGate:
+    """`wait` is a kernel that blocks its thread until `open` is called."""
+
+    def __init__(self):
+        self.entered = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._opened = threading.Event()
+        self.open = self._opened.set
+
+    def wait(self, value=None, *_):
+        self._loop.call_soon_threadsafe(self.entered.set)
+        assert self._opened.wait(30), "the test never opened the gate"
+        return value

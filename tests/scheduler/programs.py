@@ -1,0 +1,224 @@
+"""Random programs, a serial interpreter for them, and graphs for them whose kernels watch the promises.
+
+A block is a list of statements. Each statement appends its results to the variables in scope.
+"""
+
+import asyncio
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import asyncgert as ag
+
+LIMITS = {"a": 1, "b": 1, "c": 2}
+
+
+class Planted(Exception):
+    pass
+
+
+@dataclass
+class Call:
+    number: int
+    inputs: list
+    keys: list
+    runs_on: str
+    pauses: int
+    fails: bool
+    aliases_input: bool
+    guarder: dict | None
+
+
+@dataclass
+class Block:
+    statements: list
+    results: list
+
+
+@dataclass
+class Switch:
+    selector: int
+    branches: list
+
+
+@dataclass
+class Loop:
+    trips: int
+    state: list
+    body: Block
+
+
+def generate(rng, failure_rate=0.0, places=("loop", "loop", "thread", "compute")):
+    numbers = iter(range(10**6))
+
+    def some_keys():
+        return rng.sample(list(LIMITS), rng.choice([0, 0, 0, 1, 1, 2]))
+
+    def call(scope):
+        inputs = [rng.randrange(scope) for _ in range(rng.randrange(4))]
+        guarder = {"keys": some_keys(), "runs_on": rng.choice(places)} if rng.random() < 0.4 else None
+        fails, aliases = rng.random() < failure_rate, bool(inputs) and rng.random() < 0.2
+        return Call(
+            next(numbers), inputs, some_keys(), rng.choice(places), rng.randrange(3), fails, aliases, guarder
+        )
+
+    def block(scope, results, depth):
+        statements = []
+        for _ in range(rng.randrange(4, 12) if depth == 0 else rng.randrange(4)):
+            choice, width = rng.random() if depth < 3 else 1, rng.randint(1, 2)
+            if choice < 0.15:
+                branches = [block(scope, width, depth + 1) for _ in range(rng.randint(2, 3))]
+                statements.append(Switch(rng.randrange(scope), branches))
+            elif choice < 0.27:
+                state = [rng.randrange(scope) for _ in range(width)]
+                statements.append(Loop(rng.randrange(4), state, block(scope + width, width, depth + 1)))
+            else:
+                width = 1
+                statements.append(call(scope))
+            scope += width
+        # Leaning to late variables makes guarded values leave their subgraphs often.
+        return Block(statements, [max(rng.randrange(scope), rng.randrange(scope)) for _ in range(results)])
+
+    return block(1, 3, 0)
+
+
+def compute(call, numbers):
+    return (call.number + sum((index + 2) * number for index, number in enumerate(numbers))) % 1009
+
+
+def interpret(program, feed):
+    """The results, how often each call ran, and the planted failures that a run can reach."""
+    ran, failures = Counter(), set()
+
+    def block(code, scope):
+        scope = list(scope)
+        for statement in code.statements:
+            if isinstance(statement, Call):
+                inputs = [scope[index] for index in statement.inputs]
+                if None not in inputs:
+                    ran[statement.number] += 1
+                    if statement.fails:
+                        failures.add(statement.number)
+                scope.append(None if None in inputs or statement.fails else compute(statement, inputs))
+            elif isinstance(statement, Switch):
+                selector, branches = scope[statement.selector], statement.branches
+                if selector is None:
+                    scope += [None] * len(branches[0].results)
+                else:
+                    scope += block(branches[selector % len(branches)], scope)
+            else:
+                state = [scope[index] for index in statement.state]
+                for _ in range(statement.trips):
+                    state = block(statement.body, scope + state)
+                scope += state
+        return [scope[index] for index in code.results]
+
+    return block(program, [feed]), ran, failures
+
+
+class Box:
+    def __init__(self, number, base=None):
+        self.number, self.base, self.releases = number, base, 0
+
+    def is_usable(self):
+        return not self.releases and (self.base is None or self.base.is_usable())
+
+
+class Watcher:
+    """Builds a program's graph, and records every broken promise that its kernels see."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.ran, self.holders = Counter(), Counter()
+        self.guarded, self.violations = [], []
+        self.running = self.most_running = 0
+
+    def assert_clean(self):
+        assert not self.violations
+        assert self.running == 0
+        assert all(box.releases == 1 for box in self.guarded)
+
+    def kernel(self, options, pauses, finish):
+        def change(boxes, delta):
+            with self.lock:
+                self.running += delta
+                self.most_running = max(self.most_running, self.running)
+                self.holders.update(dict.fromkeys(options["keys"], delta))
+                self.violations += [
+                    f"too many hold {key}" for key in LIMITS if self.holders[key] > LIMITS[key]
+                ]
+                self.violations += ["used after release" for box in boxes if not box.is_usable()]
+
+        async def on_loop(*boxes):
+            change(boxes, 1)
+            try:
+                for _ in range(pauses):
+                    await asyncio.sleep(0)
+            finally:
+                change(boxes, -1)
+            return finish(*boxes)
+
+        def in_thread(*boxes):
+            change(boxes, 1)
+            change(boxes, -1)
+            return finish(*boxes)
+
+        return on_loop if options["runs_on"] == "loop" else in_thread
+
+    def add_call(self, g, call, inputs):
+        def produce(*boxes):
+            with self.lock:
+                self.ran[call.number] += 1
+            if call.fails:
+                raise Planted(call.number)
+            box = Box(compute(call, [box.number for box in boxes]), boxes[0] if call.aliases_input else None)
+            if call.guarder:
+                self.guarded.append(box)
+            return box
+
+        def release(box):
+            box.releases += 1
+
+        options = {"keys": call.keys, "runs_on": call.runs_on}
+        holder = g.call(self.kernel(options, call.pauses, produce), *inputs, **options)
+        if call.aliases_input:
+            holder.ref_from(inputs[0])
+        if call.guarder:
+            g.guard(holder, self.kernel(call.guarder, call.pauses, release), **call.guarder)
+        return holder
+
+    def add_block(self, g, code, scope):
+        scope = list(scope)
+
+        def subgraph(code, *state):
+            return self.add_block(g, code, [*scope, *state])
+
+        for statement in code.statements:
+            if isinstance(statement, Call):
+                scope.append(self.add_call(g, statement, [scope[index] for index in statement.inputs]))
+            elif isinstance(statement, Switch):
+                count = len(statement.branches)
+                index = self.read(g, scope[statement.selector], count)
+                branches = [partial(subgraph, code) for code in statement.branches]
+                scope += g.cond(index, *reversed(branches)) if count == 2 else g.case(index, branches)
+            else:
+                scope += g.while_loop(
+                    lambda left, *_: left,
+                    lambda left, *state, body=statement.body: (
+                        g.call(int.__sub__, left, 1, runs_on="loop"),
+                        *subgraph(body, *state),
+                    ),
+                    (statement.trips, *[scope[index] for index in statement.state]),
+                )[1:]
+        return tuple(scope[index] for index in code.results)
+
+    def read(self, g, holder, modulus=10**6):
+        return g.call(
+            self.kernel({"keys": [], "runs_on": "loop"}, 1, lambda box: box.number % modulus), holder
+        )
+
+    def build(self, program):
+        g = ag.GraphBuilder("random")
+        results = self.add_block(g, program, [g.feed("x", convert=Box)])
+        return g.build({str(index): self.read(g, holder) for index, holder in enumerate(results)})
