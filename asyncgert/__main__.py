@@ -1,0 +1,3 @@
+from asyncgert.cli import main
+
+main()

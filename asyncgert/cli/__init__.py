@@ -1,0 +1,22 @@
+"""The `asyncgert` command. It exits with 0 if clean, 1 for findings or a failed run, 2 for bad input."""
+
+from collections.abc import Callable
+
+import typer
+
+from asyncgert.cli import demo, graph, run
+from asyncgert.cli.terminal import reporting_bad_input
+
+app = typer.Typer(
+    help="Run dataflow graphs of coroutines, and see how they ran.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+_COMMANDS: list[Callable[..., None]] = [demo.demo, run.run, graph.graph]
+for command in _COMMANDS:
+    app.command()(reporting_bad_input(command))
+
+
+def main() -> None:
+    app()

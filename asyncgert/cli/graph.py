@@ -1,0 +1,48 @@
+"""`asyncgert graph`."""
+
+import enum
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+import asyncgert as ag
+from asyncgert.cli.run import Model
+from asyncgert.cli.terminal import say, show_table
+
+
+class Format(enum.StrEnum):
+    SUMMARY = "summary"
+    TEXT = "text"
+    DOT = "dot"
+    MERMAID = "mermaid"
+
+
+def graph(
+    path: Model,
+    format: Annotated[Format, typer.Option("--format", "-f", help="How to show it.")] = Format.SUMMARY,
+) -> None:
+    """Show the graph that a model is lowered to."""
+    model = ag.load_onnx(path)
+    lowered = ag.lower(model)
+    if format is not Format.SUMMARY:
+        export = {
+            Format.TEXT: lowered.__str__,
+            Format.DOT: lowered.to_dot,
+            Format.MERMAID: lowered.to_mermaid,
+        }
+        typer.echo(export[format]().rstrip("\n"))
+        return
+
+    at_load, per_run = (Counter(node.type for node in frame.walk()) for frame in (lowered.init, lowered.main))
+    say(f"{model.name!r}: {per_run.total()} kernels in the main graph, {at_load.total()} at load\n")
+    show_table(
+        ["", "name", "type"],
+        [("input", name, value.type or "any") for name, value in model.inputs.items()]
+        + [("output", name, output.type or "any") for name, output in model.outputs.items()],
+    )
+    say("")
+    show_table(
+        ["kernel", "main", "at load"],
+        [(kind, per_run[kind], at_load[kind]) for kind, _ in (per_run + at_load).most_common()],
+    )

@@ -1,0 +1,70 @@
+"""`asyncgert run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import asyncgert as ag
+from asyncgert.cli import arrays, load_test
+from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop_for_failed_run
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.", show_default=False)]
+Requests = Annotated[int, typer.Option("--requests", "-n", min=1, help="How many runs to make.")]
+Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, help="How many runs overlap.")]
+
+
+def run(
+    path: Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input", "-i", help="FILE.npz, FILE.npy or NAME=FILE.npy. Without any, inputs are made up."
+        ),
+    ] = None,
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--dim", help="NAME=SIZE: a free dimension of made-up inputs (default 1)."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of made-up inputs.")] = 0,
+    requests: Requests = 1,
+    concurrency: Concurrency = 4,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs as .npz.")] = None,
+) -> None:
+    """Run a model many times at once, and report throughput and latency."""
+    if inputs and dims:
+        raise BadInput("--dim sizes made-up inputs, and files have their own sizes; drop --dim or --input")
+    if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
+        raise BadInput(f"cannot save to {output}; name a .npz file in a folder that exists")
+    model = ag.load_onnx(path)
+    feeds = arrays.read_feeds(model, inputs) if inputs else arrays.seeded_feeds(model, dims or (), seed)
+    graph = ag.lower(model)
+    try:
+        results = run_loop(_serve(graph, feeds, requests, concurrency))
+    except ag.FeedError:
+        raise
+    except Exception as error:
+        stop_for_failed_run(error)
+
+    flat = dict(item for name, value in results.items() for item in arrays.flatten(name, value))
+    say("")
+    show_table(
+        ["output", "dtype", "shape"], [(name, array.dtype, array.shape) for name, array in flat.items()]
+    )
+    if output:
+        arrays.save_arrays(output, flat)
+        say(f"Saved to {output}")
+
+
+async def _serve(
+    graph: ag.ExecuteGraph, feeds: dict[str, Any], requests: int, concurrency: int
+) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+
+    async def request(number: int) -> None:
+        results.update(await executor.run(feeds, label=f"request {number}"))
+
+    async with ag.Session() as session:
+        executor = await session.load(graph)
+        await load_test.send(request, requests, concurrency)
+    return results

@@ -1,0 +1,70 @@
+"""Output, exit statuses and the event loop, for every command."""
+
+import asyncio
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from asyncgert.errors import Error
+from asyncgert.text import printable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class BadInput(Error):
+    """An argument or a file that the command cannot use."""
+
+
+def console(*, stderr: bool = False) -> Console:
+    """It reads no markup, since most of what it prints are users' names."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str, *, style: str = "", stderr: bool = False) -> None:
+    console(stderr=stderr).print("\n".join(map(printable, text.split("\n"))), style=style, soft_wrap=True)
+
+
+def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*[printable(str(cell)) for cell in row])
+    console().print(table)
+
+
+def stop(status: int, message: str) -> NoReturn:
+    say(message, style="red", stderr=True)
+    raise typer.Exit(status)
+
+
+def reporting_bad_input(command: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(command)
+    def reporting(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise  # as under `| head`; typer ends quietly
+        except (Error, OSError) as error:
+            stop(2, "\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
+
+    return reporting
+
+
+def stop_for_failed_run(error: Exception) -> NoReturn:
+    stop(1, "The run failed: " + "".join(traceback.format_exception_only(error)).strip())
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)

@@ -1,0 +1,1 @@
+"""Text embeddings over HTTP. Start it with `uvicorn examples.embedding_service.app:app`."""

@@ -1,0 +1,123 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from typer.testing import CliRunner
+
+from asyncgert.cli import app, demo
+from tests.models import oracle
+
+MODEL = """
+<ir_version: 8, opset_import: ["" : 18]>
+pick (float[rows, 3] x, int64[1] index) => (float[1, 3] file, float[rows, 3] soft) {
+    file = Gather(x, index)
+    soft = Softmax(x)
+}
+"""
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def invoke(command):
+    return CliRunner().invoke(app, command.split(), catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx.parser.parse_model(MODEL), "m.onnx")
+    np.save("x.npy", X)
+    np.save("one.npy", [1])
+    np.save("nine.npy", [9])
+    np.save("swapped.npy", np.asfortranarray(X.astype(">f8")))
+    np.save("pickled.npy", np.array([None]))
+    np.savez_compressed("all.npz", x=X, index=[1])
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "all.npz").read_bytes()[:100])
+    (tmp_path / "empty.npy").touch()
+
+
+@pytest.mark.parametrize(
+    "inputs", ["-i all.npz", "-i x.npy -i index=one.npy", "-i x=swapped.npy -i index=one.npy"]
+)
+def test_run_reads_arrays_and_saves_what_onnxruntime_computes(inputs):
+    result = invoke(f"run m.onnx {inputs} --requests 20 --concurrency 5 --output out.npz")
+    assert result.exit_code == 0
+    for words in "20 in", "5 at a time", "throughput", "p50", "p99":
+        assert words in result.stdout
+    with np.load("out.npz") as saved:
+        for name, expected in oracle("m.onnx")({"x": X, "index": np.array([1])}).items():
+            np.testing.assert_allclose(saved[name], expected, rtol=1e-6)
+
+
+def test_made_up_inputs_follow_the_seed_and_the_sizes():
+    def soft(seed):
+        assert invoke(f"run m.onnx --dim rows=5 --seed {seed} -o out.npz").exit_code == 0
+        with np.load("out.npz") as saved:
+            return saved["soft"].tolist()
+
+    assert len(soft(1)) == 5
+    assert soft(1) == soft(1) != soft(2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("run nope.onnx", 2, "nope.onnx"),
+        ("run x.npy", 2, "x.npy"),
+        ("graph empty.npy", 2, "empty.npy"),
+        ("run m.onnx -i nope.npy", 2, "No such file or directory: 'nope.npy'"),
+        ("run m.onnx -i cut.npz", 2, "cut.npz is not a whole"),
+        ("run m.onnx -i x=empty.npy", 2, "empty.npy is not a whole"),
+        ("run m.onnx -i x=pickled.npy", 2, "plain arrays"),
+        ("run m.onnx -i x=all.npz", 2, "names its own arrays"),
+        ("run m.onnx -i all.npz -i x.npy", 2, "'x' is given twice"),
+        ("run m.onnx -i x.npy -i one.npy", 2, "missing ['index'], unknown ['one']"),
+        ("run m.onnx -i x=one.npy -i index=one.npy", 2, "rank 2"),
+        ("run m.onnx --dim cols=2", 2, "['rows']"),
+        ("run m.onnx --dim rows=2 -i all.npz", 2, "drop --dim"),
+        ("run m.onnx -o nowhere/out.npz", 2, "folder that exists"),
+        ("run m.onnx --requests 0", 2, "--requests"),
+        ("run m.onnx -i x.npy -i index=nine.npy -n 8", 1, "Gather"),
+    ],
+)
+def test_trouble_gets_a_message_and_a_status(arguments, status, message):
+    result = invoke(arguments)
+    assert result.exit_code == status
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [("", "float32[rows, 3]"), ("-f text", "= Softmax("), ("-f dot", "digraph"), ("-f mermaid", "flowchart")],
+)
+def test_graph_formats(option, expected):
+    result = invoke(f"graph m.onnx {option}")
+    assert result.exit_code == 0
+    assert expected in result.stdout and "Gather" in result.stdout
+
+
+@pytest.mark.parametrize("command", ["graph", "graph -f text", "run --dim rows=2"])
+def test_names_stay_text_in_the_terminal(command):
+    model = onnx.parser.parse_model(MODEL)
+    model.graph.node[1].output[0] = model.graph.output[1].name = "[red]:smile:\x1b[2J"
+    onnx.save(model, "m.onnx")
+    assert r"[red]:smile:\x1b[2J" in invoke(f"{command} m.onnx").stdout
+
+
+def test_the_demo_needs_no_extra():
+    program = "import sys; sys.modules['onnx'] = None; from asyncgert.cli import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-c", program, "demo", "-n", "40"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "All 40 answers equal" in result.stdout
+
+
+def test_the_demo_notices_a_wrong_answer(monkeypatch):
+    network = demo._network
+    monkeypatch.setattr(demo, "_network", lambda weights: network(-weights))
+    result = invoke("demo -n 3")
+    assert result.exit_code == 1
+    assert "3 of 3 answers differ" in result.stderr
