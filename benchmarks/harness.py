@@ -3,7 +3,9 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+import tracemalloc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 Samples = dict[str, list[float]]
@@ -60,3 +62,30 @@ class Figure:
         target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
         verdict = f"{target:8} {'met' if self.met else 'MISSED'}" if target else ""
         return f"{self.what:72} {self.value:10.2f} {self.unit:6} {verdict}".rstrip()
+
+
+@contextmanager
+def traced_memory() -> Iterator[Callable[[], tuple[int, int]]]:
+    """Yield a function that gives the bytes allocated in the block: those still alive, and the peak."""
+    gc.collect()
+    tracemalloc.start()
+    try:
+        yield tracemalloc.get_traced_memory
+    finally:
+        tracemalloc.stop()
+
+
+def growth(
+    what: str, small: Callable[[], object], large: Callable[[], object], rounds: int = 3
+) -> Iterator[Figure]:
+    """Compare a job with one ten times its size. The small one is timed ten times over, to be as long."""
+    samples = interleave(
+        {"small": timed(lambda: [small() for _ in range(10)]), "large": timed(large)}, rounds
+    )
+    yield Figure(f"{what}: time", 10 * ratio(samples, "large", "small"), at_most=12)
+    peaks = []
+    for work in small, large:
+        with traced_memory() as memory:
+            work()
+            peaks.append(memory()[1])
+    yield Figure(f"{what}: memory", peaks[1] / peaks[0], at_most=12)

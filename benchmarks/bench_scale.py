@@ -1,0 +1,70 @@
+"""How time and memory grow with the size of a graph and with the number of runs."""
+
+import asyncio
+import gc
+from collections.abc import Iterator
+from functools import partial
+
+import asyncgert as ag
+from benchmarks.harness import Figure, growth, traced_memory
+from benchmarks.shapes import SHAPES, Shape, build, layered, never_suspends, suspends_once
+
+
+def build_load_and_run(shape: Shape) -> None:
+    async def main():
+        async with ag.Session() as session:
+            await session.run(build(shape, never_suspends))
+
+    asyncio.run(main())
+
+
+def overlap_on_one_key(runs: int) -> None:
+    g = ag.GraphBuilder()
+    graph = g.build({"out": g.call(suspends_once, g.feed("x"), keys=["k"])})
+
+    async def main():
+        async with ag.Session() as session:
+            executor = await session.load(graph)
+            results = await asyncio.gather(*[executor.run({"x": x}) for x in range(runs)])
+        assert results[-1] == {"out": runs}
+
+    asyncio.run(main())
+
+
+async def bytes_per_loaded_node(shape: Shape) -> float:
+    async with ag.Session() as session:
+        with traced_memory() as memory:
+            await session.load(build(shape, never_suspends))
+            gc.collect()
+            return memory()[0] / len(shape)
+
+
+async def bytes_gained_over_runs(runs: int) -> float:
+    g = ag.GraphBuilder()
+    resource = g.call(suspends_once, g.feed("x"), keys=["k"])
+    g.guard(resource, never_suspends)
+    graph = g.build({"out": g.cond(resource, lambda: g.call(never_suspends, resource), lambda: 0)})
+    async with ag.Session() as session:
+        executor = await session.load(graph)
+
+        async def memory_after(count):
+            for _ in range(count // 10):
+                await asyncio.gather(*[executor.run({"x": x}) for x in range(10)])
+            gc.collect()
+            return memory()[0]
+
+        with traced_memory() as memory:
+            warm = await memory_after(1000)
+            return await memory_after(runs) - warm
+
+
+def figures() -> Iterator[Figure]:
+    for name, make in SHAPES.items():
+        small, large = (partial(build_load_and_run, make(size)) for size in (10_000, 100_000))
+        yield from growth(f"{name}, 10,000 to 100,000 nodes, build + load + run", small, large)
+    small, large = (partial(overlap_on_one_key, runs) for runs in (1_000, 10_000))
+    yield from growth("1,000 to 10,000 overlapping runs on one key", small, large, rounds=9)
+    per_node = asyncio.run(bytes_per_loaded_node(layered(10_000)))
+    yield Figure("memory of a loaded graph, per node", per_node, "bytes", at_most=2000)
+    gained = asyncio.run(bytes_gained_over_runs(100_000))
+    yield Figure("memory gained over 100,000 runs", gained / 1000, "KB", at_most=10)
