@@ -17,7 +17,7 @@ from asyncgert.frontends import onnx_order
 from asyncgert.frontends.onnx_tensors import read_sparse_tensor, read_tensor, read_type
 from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
 from asyncgert.lowering.control import CONTROL_FLOW
-from asyncgert.ops.spec import OLDEST_OPSET
+from asyncgert.ops.spec import OLDEST_OPSET, Array
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class _Importer:
         self._functions = functions
         self._path = path
         self._count = 0
+        self._tensors: dict[int, tuple[onnx.TensorProto, Array]] = {}  # holding the proto keeps its id
 
     def graph(
         self,
@@ -73,7 +74,7 @@ class _Importer:
         overridable: bool = False,
     ) -> None:
         _check_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
-        weights = {tensor.name: read_tensor(tensor, self._path) for tensor in proto.initializer}
+        weights = {tensor.name: self._tensor(tensor) for tensor in proto.initializer}
         weights |= {s.values.name: read_sparse_tensor(s, self._path) for s in proto.sparse_initializer}
         for info in proto.input:
             if overridable or info.name not in weights:
@@ -144,11 +145,17 @@ class _Importer:
         self._nodes(function.node, graph, inner, depth + 1)
         return [inner.result(output, function.name) for output in function.output[: len(node.output)]]
 
+    def _tensor(self, proto: onnx.TensorProto) -> Array:
+        """Read a tensor once, however often its function is inlined."""
+        if id(proto) not in self._tensors:
+            self._tensors[id(proto)] = proto, read_tensor(proto, self._path)
+        return self._tensors[id(proto)][1]
+
     def _attribute(self, proto: AttributeProto, node: str) -> Any:
         try:
             match proto.type:
                 case AttributeProto.TENSOR:
-                    return read_tensor(proto.t, self._path)
+                    return self._tensor(proto.t)
                 case AttributeProto.SPARSE_TENSOR:
                     return read_sparse_tensor(proto.sparse_tensor, self._path)
                 case AttributeProto.STRING:

@@ -79,7 +79,7 @@ def power(x: Array, exponent: Array, /) -> Any:
     return like(np.power(x, exponent), x)
 
 
-@operator("Where", since=9, arithmetic=False)
+@operator("Where", since=9)
 def where(condition: Array, a: Array, b: Array, /) -> Array:
     return np.where(condition, a, b)
 
@@ -125,12 +125,12 @@ def softsign(x: Array, /) -> Any:
     return x / (x.dtype.type(1) + abs(x))
 
 
-# A minimax fit of erf(x) = tanh(x * P(x * x)), highest power first, with a relative error of 3e-7.
-# P keeps growing beyond the fitted range, so large inputs need no clipping.
-_ERF_POLYNOMIAL = np.array(
-    [1.293288e-07, -5.433156e-06, 8.609644e-05, -6.154397e-04, -1.9708619e-04, 0.10277138, 1.1283791],
-    np.float32,
-)
+# A minimax fit of erf(x) = tanh(x * P(x * x)), highest power first, with a relative error of 3e-7. P keeps
+# growing beyond the fitted range, so nothing needs clipping. Arrays of rank 0 are faster than scalars.
+_ERF_POLYNOMIAL = [
+    np.array(c, np.float32)
+    for c in (1.293288e-7, -5.433156e-6, 8.609644e-5, -6.154397e-4, -1.9708619e-4, 0.10277138, 1.1283791)
+]
 _ERF_BLOCK = 32768  # elements: the input, its square and the result stay in a core's own cache
 
 
@@ -138,16 +138,17 @@ _ERF_BLOCK = 32768  # elements: the input, its square and the result stay in a c
 def erf(x: Array, /) -> Array:
     if x.dtype == np.float64 or is_integer(x):
         return np.fromiter(map(math.erf, x.flat), np.float64, x.size).reshape(x.shape).astype(x.dtype)
+    first, *middle, last = _ERF_POLYNOMIAL
     flat = widen(x).ravel()
     result = np.empty_like(flat)
     for start in range(0, flat.size, _ERF_BLOCK):
         block = flat[start : start + _ERF_BLOCK]
         square = block * block
-        total = np.multiply(square, _ERF_POLYNOMIAL[0], out=result[start : start + _ERF_BLOCK])
-        for coefficient in _ERF_POLYNOMIAL[1:-1]:
+        total = np.multiply(square, first, out=result[start : start + _ERF_BLOCK])
+        for coefficient in middle:
             total += coefficient
             total *= square
-        total += _ERF_POLYNOMIAL[-1]
+        total += last
         total *= block
         np.tanh(total, out=total)
     return like(result.reshape(x.shape), x)

@@ -21,7 +21,7 @@ def ints(given: Array | None, attribute: Ints) -> Ints:
     return attribute if given is None else given.ravel().tolist()
 
 
-@operator("Constant", arithmetic=False)
+@operator("Constant")
 def constant(**attrs: Any) -> Any:
     if len(attrs) != 1:
         raise ValueError(f"Constant needs exactly one attribute, not {sorted(attrs)}")
@@ -29,17 +29,17 @@ def constant(**attrs: Any) -> Any:
     return np.asarray(value, _CONSTANT_DTYPES.get(name.removeprefix("value_").removesuffix("s")))
 
 
-@operator("ConstantOfShape", since=9, arithmetic=False)
+@operator("ConstantOfShape", since=9)
 def constant_of_shape(shape: Array, /, *, value: Array | None = None) -> Array:
     return np.full(shape.tolist(), np.float32(0) if value is None else np.reshape(value, ()))
 
 
-@operator("Identity", arithmetic=False)
+@operator("Identity")
 def identity(x: Any, /) -> Any:
     return x
 
 
-@operator("Dropout", arithmetic=False)
+@operator("Dropout")
 def dropout(
     x: Array,
     ratio_input: Array | None = None,
@@ -55,12 +55,12 @@ def dropout(
     return x, np.broadcast_to(True, x.shape)
 
 
-@operator("Shape", arithmetic=False)
+@operator("Shape")
 def shape(x: Array, /, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
-@operator("Reshape", arithmetic=False)
+@operator("Reshape")
 def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
     dims = shape.tolist()
     if not allowzero and 0 in dims:
@@ -68,18 +68,18 @@ def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
     return x.reshape(dims)
 
 
-@operator("Flatten", arithmetic=False)
+@operator("Flatten")
 def flatten(x: Array, /, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze", arithmetic=False)
+@operator("Squeeze")
 def squeeze(x: Array, axes_input: Array | None = None, /, *, axes: Ints = None) -> Array:
     axes = ints(axes_input, axes)
     return x.squeeze(tuple(axes) if axes else None)
 
 
-@operator("Unsqueeze", arithmetic=False)
+@operator("Unsqueeze")
 def unsqueeze(x: Array, axes_input: Array | None = None, /, *, axes: Ints = None) -> Array:
     axes = ints(axes_input, axes)
     if axes is None:
@@ -87,22 +87,22 @@ def unsqueeze(x: Array, axes_input: Array | None = None, /, *, axes: Ints = None
     return x[np.newaxis] if axes == [0] else np.expand_dims(x, tuple(axes))
 
 
-@operator("Transpose", arithmetic=False)
+@operator("Transpose")
 def transpose(x: Array, /, *, perm: Ints = None) -> Array:
     return x.transpose(perm)
 
 
-@operator("Expand", since=8, arithmetic=False)
+@operator("Expand", since=8)
 def expand(x: Array, shape: Array, /) -> Array:
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.tolist())))
 
 
-@operator("Concat", arithmetic=False)
+@operator("Concat")
 def concat(first: Array, /, *rest: Array, axis: int) -> Array:
     return np.concatenate((first, *rest), axis)
 
 
-@operator("Split", arithmetic=False)
+@operator("Split")
 def split(
     x: Array,
     split_input: Array | None = None,
@@ -121,19 +121,19 @@ def split(
     return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
 
 
-@operator("Gather", arithmetic=False)
+@operator("Gather")
 def gather(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
     return np.asarray(x.take(indices, axis), x.dtype)
 
 
-@operator("Slice", since=10, arithmetic=False)
+@operator("Slice", since=10)
 def slice_by_inputs(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None, /
 ) -> Array:
     return _slice(x, starts.tolist(), ends.tolist(), ints(axes, None), ints(steps, None))
 
 
-@operator("Slice", until=10, arithmetic=False)
+@operator("Slice", until=10)
 def slice_by_attributes(
     x: Array, /, *, starts: Sequence[int], ends: Sequence[int], axes: Ints = None
 ) -> Array:

@@ -36,3 +36,14 @@ def gemm(
     if c is not None and beta != 0:
         result = result + (widen(c) if beta == 1 else widen(c) * beta)
     return like(result, a)
+
+
+@operator("MatMulInteger", since=10)
+def matmul_integer(a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None, /) -> Array:
+    # BLAS has no integer kernels, and float64 holds these sums exactly.
+    left, right = a.astype(np.float64), b.astype(np.float64)
+    if a_zero is not None:
+        left -= a_zero[:, np.newaxis] if a_zero.ndim == 1 and a.ndim > 1 else a_zero  # one for each row
+    if b_zero is not None:
+        right -= b_zero
+    return matmul(left, right).astype(np.int64).astype(np.int32)

@@ -1,5 +1,6 @@
 """The operator registry, and the choice between a NumPy body and the reference."""
 
+import contextvars
 import functools
 import inspect
 import math
@@ -20,6 +21,12 @@ _RANDOM = frozenset(
 )
 
 
+# ONNX has no warnings for overflow or NaN. NumPy keeps that setting in a context variable, and a copy of this
+# context costs a tenth of `np.errstate`, which would double the time of a small operator.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
 @dataclass(frozen=True)
 class _Definition:
     adapt: Adapter
@@ -36,25 +43,19 @@ def adapter(type: str, adapt: Adapter, *, since: int, until: int | None = None, 
 
 
 def operator(
-    type: str,
-    *,
-    since: int = OLDEST_OPSET,
-    until: int | None = None,
-    domain: str = "",
-    arithmetic: bool = True,
+    type: str, *, since: int | None = None, until: int | None = None, domain: str = ""
 ) -> Callable[[F], F]:
-    """Register a NumPy body.
+    """Register a NumPy body for the opsets from `since` up to, but not including, `until`.
 
     The body gets inputs by position and attributes by keyword, and changes neither. If it has a keyword
     `outputs`, that is their number, and it may return a tuple. It returns NotImplemented to leave a case to
-    the reference, which also gets any node that does not fit its signature. A body that only moves data
-    sets `arithmetic=False`, which saves silencing NumPy's floating-point warnings.
+    the reference, which also gets any node that does not fit its signature. It runs with NumPy's
+    warnings off, and without the caller's context variables.
     """
 
     def register(body: F) -> F:
-        quiet = np.errstate(all="ignore")(body) if arithmetic else body
-        adapt = functools.partial(_bind_numpy, quiet, inspect.signature(body))
-        adapter(type, adapt, since=since, until=until, domain=domain)
+        adapt = functools.partial(_bind_numpy, body, inspect.signature(body))
+        adapter(type, adapt, since=since or (1 if domain else OLDEST_OPSET), until=until, domain=domain)
         return body
 
     return register
@@ -88,7 +89,7 @@ def _bind_numpy(function: Body, signature: inspect.Signature, spec: OpSpec) -> B
     outputs = spec.outputs
 
     def run(*inputs: Any) -> Any:
-        result = body(*inputs)
+        result = _QUIET.copy().run(body, *inputs)
         if type(result) is np.ndarray:
             return result
         if result is NotImplemented:

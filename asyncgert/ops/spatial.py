@@ -13,6 +13,8 @@ from asyncgert.ops.layout import Ints
 from asyncgert.ops.registry import operator
 from asyncgert.ops.spec import Array
 
+_PATCH_ELEMENTS = 2**20
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -125,10 +127,13 @@ def conv(
     filters = widen(weight).reshape(group, len(weight) // group, -1)
     result = np.empty((len(x), *filters.shape[:2], math.prod(counts)), filters.dtype)
     taps = list(_taps(widen(x), axes, 0))
-    # One image at a time, because its patches take as much room as the image times the kernel.
-    for image, out in enumerate(result):
-        patches = np.stack([tap[image] for tap in taps], 1) if len(taps) > 1 else taps[0][image]
-        np.matmul(filters, patches.reshape(group, filters.shape[2], -1), out=out)
+    # Patches take as much room as the input times the kernel, so they are made for a band of rows at a time.
+    row = math.prod(counts[1:])
+    band = max(1, _PATCH_ELEMENTS // (row * x.shape[1] * len(taps)))
+    for image, top in itertools.product(range(len(x)), range(0, counts[0], band)):
+        parts = [tap[image, :, top : top + band] for tap in taps]
+        patches = (np.stack(parts, 1) if len(parts) > 1 else parts[0]).reshape(group, filters.shape[2], -1)
+        np.matmul(filters, patches, out=result[image, ..., top * row : (top + band) * row])
     if bias is not None:
         result += widen(bias).reshape(group, -1, 1)
     return like(result.reshape(len(x), len(weight), *counts), x)
