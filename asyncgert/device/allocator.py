@@ -24,6 +24,9 @@ class Segment:
     def __init__(self, address: int, size: int) -> None:
         self.address = address
         self.size = size
+        self.discard()
+
+    def discard(self) -> None:
         self._bytes: NDArray[np.uint8] | None = None
         self._poisoned = 0
 
@@ -59,6 +62,7 @@ class Allocator:
         # A small device gets small segments, so that one stream's cache cannot take all of it.
         self._segment_size = round_up(min(_SEGMENT, limit // 64) if limit is not None else _SEGMENT)
         self._pools: dict[Hashable, list[tuple[int, int, Block]]] = {}
+        self._segments: set[Segment] = set()
         self._next_address = 0
 
     def take(self, size: int, pool: Hashable) -> Block | None:
@@ -94,10 +98,12 @@ class Allocator:
         for _, _, block in list(self._pools.get(_SHARED, ())):
             if block.size == block.segment.size:
                 self._remove(block)
+                self._segments.remove(block.segment)
                 self.reserved -= block.size
 
-    def forget_cache(self) -> None:
-        self._pools.clear()
+    def discard_bytes(self) -> None:
+        for segment in self._segments:
+            segment.discard()
 
     def busy_work(self) -> list[Operation]:
         """The queued work that keeps free blocks to their own streams."""
@@ -112,6 +118,7 @@ class Allocator:
         for length in (max(size, self._segment_size), size):
             if self.reserved + length <= self.limit:
                 segment = Segment(self._next_address, length)
+                self._segments.add(segment)
                 self._next_address += length
                 self.reserved += length
                 self.peak_reserved = max(self.peak_reserved, self.reserved)

@@ -207,6 +207,7 @@ class Device:
             if drain:
                 last = [lane.last for lane in engine.lanes]
                 await HostWait(engine, last, "the device to close", hopeless=self._no_call_can_come).wait()
+                engine.tell_waited(engine.host, last)
         except DeadlockError:
             if not known.issuperset(lane.queue[0].id for lane in engine.parked):
                 raise

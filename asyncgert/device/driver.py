@@ -32,9 +32,9 @@ class Driver:
         self.waits: dict[HostWait, None] = {}
         self.reported: set[int] = set()  # stuck operations that a DeadlockError has named
         # True while the host has only stepped aside out of fairness, at a moment that the wall clock chose.
-        self.host_is_busy: Callable[[], bool] = bool
+        self.host_is_busy: Callable[[], bool] = lambda: False
         self._context = Context()
-        self._scheduled = False
+        self._scheduled_on: asyncio.AbstractEventLoop | None = None
         self._grace = 0
         self._turns = 0
         self._held_turns = self._count_when_held = self._count_last_turn = 0
@@ -52,8 +52,9 @@ class Driver:
 
     def wake(self) -> None:
         loop = asyncio._get_running_loop()
-        if self.wanted and loop is not None and not (self._scheduled and loop is self.loop):
-            self.loop, self._scheduled, self._grace = loop, True, _GRACE_TURNS
+        if self.wanted and loop is not None and loop is not self._scheduled_on:
+            self.loop = self._scheduled_on = loop
+            self._grace = _GRACE_TURNS
             loop.call_soon(self._turn, loop, context=self._context)
 
     def horizon(self, lanes: Iterable[Lane]) -> float | None:
@@ -73,9 +74,10 @@ class Driver:
             if self.engine.parked and (not again or self._turns % _REVIEW_TURNS == 0):
                 review(self)
         finally:
-            self._scheduled = again and bool(self.wanted)
-            if self._scheduled:
+            if again and self.wanted:
                 loop.call_soon(self._turn, loop, context=self._context)
+            else:
+                self._scheduled_on = None
 
     def _run_slice(self) -> bool:
         """Return False if all that is wanted is out of the clock's hands."""

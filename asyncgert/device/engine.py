@@ -6,16 +6,16 @@ import asyncio
 import logging
 import math
 import sys
-from collections.abc import Callable
-from heapq import heappop, heappush
+from collections.abc import Callable, Iterable
+from heapq import heappop, heappush, heappushpop
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncgert.device.callback import Callback, running_callback
 from asyncgert.device.driver import Driver
 from asyncgert.device.faults import Faults
 from asyncgert.device.inject import FailurePlan
-from asyncgert.device.operation import Action, Lane, Operation
+from asyncgert.device.operation import Lane, Operation, Work
 from asyncgert.device.owner import Owner, current_owner
 from asyncgert.device.quota import EventSlots
 from asyncgert.device.signal import Signal
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from asyncgert.hooks import Observer
 
 _log = logging.getLogger("asyncgert")
-_new_operation = Operation.__new__
+Op = TypeVar("Op", bound=Operation)
+Entry = tuple[float, int, Operation]  # when it would end, and its id to break ties
 
 
 class Engine:
@@ -45,15 +46,15 @@ class Engine:
         self.count = 0  # operations created so far
         self.lanes: dict[Lane, None] = {}
         self.host_lane = Lane(self, -1, "host")  # never queued on: it names the host to observers
-        self.ready: list[tuple[float, int, Operation]] = []  # the lanes' heads, as a heap by end time
+        self.ready: list[Entry] = []  # a heap of the lanes' heads
         self.parked: dict[Lane, None] = {}  # lanes waiting for something other than an earlier operation
         self.horizon: float = 0
-        self.budget: float = 0
+        self.budget = 0
         self.observers: tuple[Observer, ...] = ()
         self.host = Owner(self, None)
         self.faults = Faults(self)
         self.driver = Driver(self, wait_timeout)
-        self.event_slots = EventSlots(profile.max_events)
+        self.event_slots = EventSlots(profile.max_events, self.lanes)
         self.launch_failures = FailurePlan()
         self.alloc_failures = FailurePlan()
         self.closed = False
@@ -89,27 +90,16 @@ class Engine:
         if not self.parked and self.faults.fatal is None:
             self.trusted = self.thread
 
-    def create(
-        self,
-        lane: Lane,
-        kind: str,
-        subject: Any,
-        action: Action | None,
-        label: str | None = None,
-        depth: int = 2,
-    ) -> Operation:
-        """Record a call that the user made `depth` frames above. The caller has been admitted."""
-        op = _new_operation(Operation)
+    def create(self, op: Op, lane: Lane, kind: str, subject: Any, depth: int = 2) -> Op:
+        """Fill in `op` for a call that the user made `depth` frames above. The caller has been admitted."""
         op.id = self.count = self.count + 1
         op.kind = kind
         op.stream = lane
         op.subject = subject
-        op.action = action
-        op.label = label
         op.duration = 0
-        op.reads = op.writes = op.after = ()
-        op.end = op.error = op.watchers = None
-        op.enqueued = op.start = self.now
+        op.after = ()
+        op.action = op.label = op.end = op.watchers = None
+        op.enqueued = self.now
         caller = sys._getframe(depth)
         op.code = caller.f_code
         op.instruction = caller.f_lasti
@@ -140,9 +130,7 @@ class Engine:
     def begin(self, lane: Lane) -> None:
         """Make the lane's head ready, or let it wait for the first unfinished operation that it follows."""
         op = lane.queue[0]
-        if lane.time > op.start:
-            op.start = lane.time
-        start = op.start
+        start = lane.time if lane.time > op.enqueued else op.enqueued
         for earlier in op.after:
             if earlier.end is None:
                 lane.blocker = earlier.stream
@@ -157,44 +145,68 @@ class Engine:
 
         Under a Timing, ends are not in order of duration, so a finite horizon means one operation.
         """
-        ready, timing, begin = self.ready, self.timing, self.begin
+        ready = self.ready
         self.horizon = horizon
         self.running, self.trusted = True, None
         try:
-            while ready and self.budget > 0:
-                if timing is not None:
-                    index = timing.choose([entry[2] for entry in ready])
-                    end, _, op = ready.pop(index)
-                    end = max(end, self.now)
-                elif ready[0][0] <= self.horizon:
-                    end, _, op = heappop(ready)
-                else:
-                    break
-                if end > self.now:
-                    self.now = end
-                self.budget -= 1
-                if op.action is None or op.action(op):
-                    lane = op.stream
-                    op.end = lane.time = end
-                    queue = lane.queue
-                    queue.popleft()
-                    if queue:
-                        begin(lane)
-                    if self.observers:
-                        if op.kind != "wait":
-                            op.start = end - op.duration
-                        self.tell("finished", op)
-                    # An event or a lane may keep this operation; it must not keep data or history alive.
-                    op.reads = op.writes = op.after = ()
-                    op.subject = op.action = None
-                    if op.watchers is not None:
-                        watchers, op.watchers = op.watchers, None
-                        for finished in watchers:
-                            finished()
-                if timing is not None and self.horizon != math.inf:
+            if self.timing is None and ready:
+                self._end_operations(heappop(ready), just_one=False)
+            while self.timing is not None and ready and self.budget > 0:
+                end, id, op = ready.pop(self.timing.choose([entry[2] for entry in ready]))
+                self.now = max(self.now, end)
+                self._end_operations((self.now, id, op), just_one=True)
+                if self.horizon != math.inf:
                     break
         finally:
             self.running = False
+
+    def _end_operations(self, entry: Entry | None, just_one: bool) -> None:
+        # The hot loop. A lane's next operation is carried round in `entry`, which saves a call and a push.
+        ready = self.ready
+        while entry is not None:
+            end, _, op = entry
+            if end > self.now:
+                if end > self.horizon:
+                    break
+                self.now = end
+            entry = None
+            if op.action is None or op.action(op):
+                op.end = end
+                if self.observers:
+                    self._tell_finished(op, end)
+                lane = op.stream
+                lane.time = end
+                queue = lane.queue
+                queue.popleft()
+                if queue:
+                    head = queue[0]
+                    if head.after or head.enqueued > end:
+                        self.begin(lane)
+                    else:
+                        entry = end + head.duration, head.id, head
+                # An event or a lane may keep this operation, which must not keep data or history alive.
+                op.after = ()
+                op.subject = op.action = None
+                if type(op) is Work:
+                    op.reads = op.writes = ()
+                if op.watchers is not None:
+                    watchers, op.watchers = op.watchers, None
+                    for finished in watchers:
+                        finished()
+            self.budget -= 1
+            if just_one or self.budget <= 0:
+                break
+            if entry is not None:
+                entry = heappushpop(ready, entry)
+            elif ready:
+                entry = heappop(ready)
+        if entry is not None:
+            heappush(ready, entry)
+
+    def _tell_finished(self, op: Operation, end: float) -> None:
+        if op.kind in ("wait", "stall"):  # these last from when their stream reached them
+            op.duration = end - max(op.enqueued, op.stream.time)
+        self.tell("finished", op)
 
     def pause(self) -> None:
         """Let `run` finish the present instant and no more."""
@@ -202,7 +214,7 @@ class Engine:
 
     def run_now(self, horizon: float) -> None:
         """Run from inside a host call, and not from the driver."""
-        self.budget = math.inf
+        self.budget = sys.maxsize
         self.run(horizon)
         self.driver.wake()
 
@@ -215,10 +227,11 @@ class Engine:
         self.parked[lane] = None
         self.pause()
 
-    def unpark(self, lane: Lane) -> None:
+    def unpark(self, lane: Lane, not_before: float = 0) -> None:
         """Let the operation that parked `lane` end."""
         del self.parked[lane]
-        lane.queue[0].action = None
+        op = lane.queue[0]
+        op.action, op.duration = None, max(0, not_before - max(lane.time, op.enqueued))
         lane.resume()
         self.driver.wake()
 
@@ -240,9 +253,9 @@ class Engine:
             self.faults.spoil_dropped(op)
             op.action, op.duration = None, 0
 
-    def host_call(self, kind: str, subject: Any = None, depth: int = 2) -> Operation:
+    def host_call(self, kind: str, subject: Any = None, depth: int = 2) -> Work:
         """Record something that the host does at once."""
-        op = self.create(self.host_lane, kind, subject, None, depth=depth + 1)
+        op = self.create(Work(), self.host_lane, kind, subject, depth + 1)
         op.end = self.now
         return op
 
@@ -255,8 +268,18 @@ class Engine:
                 _log.exception("The device observer %r failed, and is now disabled.", observer)
                 self.observers = tuple(other for other in self.observers if other is not observer)
 
+    def tell_waited(self, owner: Owner, operations: Iterable[Operation | None]) -> None:
+        """A run's end and the device's close order the host after `operations`, as a synchronise would."""
+        if self.observers:
+            call = self.host_call("synchronize")
+            call.owner = owner
+            call.after = tuple(op for op in operations if op is not None and op.end is not None)
+            self.tell("submitted", call)
+
     def bind(self) -> None:
-        """Belong to this thread, if it is running an event loop."""
-        if asyncio._get_running_loop() is not None:
+        """Belong to the running event loop's thread, unless another loop is using the device."""
+        loop, earlier = asyncio._get_running_loop(), self.driver.loop
+        if loop is not None:
+            if earlier is None or earlier.is_closed():
+                self.thread, self.trusted, self.driver.loop = get_ident(), None, loop
             self.admit()
-            self.driver.loop = asyncio.get_running_loop()

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from asyncgert.device.buffer import Buffer
+from asyncgert.device.operation import Operation, Work
 from asyncgert.errors import DeadlockError, DeviceError, Error
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
-    from asyncgert.device.operation import Operation
     from asyncgert.device.owner import Owner
 
 
@@ -53,6 +53,7 @@ class Faults:
         return True
 
     def report(self, op: Operation, cause: BaseException) -> None:
+        assert isinstance(op, Work)
         op.error = cause
         fatal = self._engine.profile.on_fault != "continue"
         message = f"{_describe(op)} failed: {type(cause).__name__}: {cause}\n{_origin(op)}"
@@ -61,13 +62,14 @@ class Faults:
         fault = Fault(message, cause, op.owner)
         self.first = self.first or fault
         op.owner.charge(fault)
-        self._spoil(op, fault)
-        if fatal and self.fatal is None:
+        if not fatal:
+            self._spoil(op, fault)
+        elif self.fatal is None:
             self.fatal = fault
             self._engine.drop(lambda other: other is not op)
 
     def spoil_dropped(self, op: Operation) -> None:
-        if op.writes and self.fatal is None:
+        if op.writes and self.fatal is None and not self._engine.closed:
             self._spoil(op, Fault(f"{_describe(op)} was dropped with its run\n{_origin(op)}", None, op.owner))
 
     def propagate(self, op: Operation) -> None:
@@ -75,7 +77,7 @@ class Faults:
         sources = (buffer._spoiled_by() for buffer in op.reads if isinstance(buffer, Buffer))
         fault = next(filter(None, sources), None)
         if fault is not None and fault.owner is not op.owner:
-            message = f"{_describe(op)} ({op.where}) read the output of failed work:\n{fault.message}"
+            message = f"{_describe(op)} ({op.where}) read what failed work left:\n{fault.message}"
             fault = Fault(message, fault.cause, op.owner)
             op.owner.charge(fault)
         self._spoil(op, fault)
@@ -87,7 +89,7 @@ class Faults:
                 self.any_spoiled = True
 
     def raise_first(self, owner: Owner, latest_before_wait: Fault | None) -> None:
-        """Raise the owner's first unreported fault. Each wait that was going on when it happened raises it."""
+        """Raise the owner's first unreported fault. Every wait that it happened during raises it."""
         fault, owner.unreported = owner.unreported, None
         if fault is None and owner.latest_fault is not latest_before_wait:
             fault = owner.latest_fault

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from asyncgert.device.operation import Operation
 from asyncgert.device.signal import Signal
-from asyncgert.device.work import run_launch
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
@@ -41,7 +40,7 @@ class FailurePlan(list[_Planned]):
             def fail(*arrays: object) -> None:
                 raise error
 
-            launch.label, launch.subject, launch.action = launch.name, fail, run_launch
+            launch.label, launch.subject = launch.name, fail
 
 
 class Stall:
@@ -56,9 +55,9 @@ class Stall:
         op, lane = self._op, self._op.stream
         if op.end is None and op.action is not None:
             lane.engine.admit()
-            op.action, op.start = None, max(op.start, lane.engine.now)
+            op.action = None
             if lane.blocker is self._signal:
-                self._signal.let_go(lane)
+                self._signal.let_go(lane, lane.engine.now)
 
 
 class Injector:
@@ -82,7 +81,7 @@ class Injector:
         """Stop `stream` after the work that is queued now."""
         engine = self._device._engine
         engine.admit()
-        op = engine.create(self._device._lane_of(stream), "stall", None, None)
+        op = engine.create(Operation(), self._device._lane_of(stream), "stall", None)
         stall = Stall(op)
         engine.submit(op)
         return stall

@@ -157,13 +157,13 @@ class Memory:
     def _mark(self, allocation: Allocation, lane: Lane) -> None:
         if lane is not allocation.pool:
             allocation.used_on[lane] = None
-        self._tell(self._engine.create(lane, "record_stream", allocation, None, depth=4))
+        self._tell(self._engine.create(Operation(), lane, "record_stream", allocation, depth=4))
 
     def close(self) -> None:
         """Let go of the real memory. The statistics stay as they are."""
         for allocation in self._live:
-            allocation.segment = allocation.block = allocation._elements = None
-        self.allocator.forget_cache()
+            allocation._elements = None
+        self.allocator.discard_bytes()
 
     def stats(self) -> MemoryStats:
         held_back = sum(round_up(allocation.nbytes) for allocation in self._held_back)

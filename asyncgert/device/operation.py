@@ -29,18 +29,14 @@ class Operation:
         "duration",
         "end",
         "enqueued",
-        "error",
         "id",
         "instruction",
         "kind",
         "label",
         "owner",
-        "reads",
-        "start",
         "stream",
         "subject",
         "watchers",
-        "writes",
     )
 
     # `Engine.create` fills these in: an `__init__` would add a call to the hottest path.
@@ -51,17 +47,22 @@ class Operation:
     subject: Any
     action: Action | None
     duration: float
-    reads: tuple[Operand, ...]
-    writes: tuple[Operand, ...]
     after: tuple[Operation, ...]
     owner: Owner
     code: CodeType | tuple[str, int]
     instruction: int
     enqueued: float
-    start: float
     end: float | None
-    error: BaseException | None
     watchers: list[Callable[[], object]] | None
+
+    # A million operations may be queued, so only those of the subclass pay for these.
+    reads: tuple[Operand, ...] = ()
+    writes: tuple[Operand, ...] = ()
+    error: BaseException | None = None
+
+    @property
+    def start(self) -> float:
+        return self.enqueued if self.end is None else self.end - self.duration
 
     @property
     def name(self) -> str:
@@ -98,13 +99,34 @@ class Operation:
         return f"{what} ({self.where})"
 
 
+class Work(Operation):
+    """An operation that touches memory or runs a user's function."""
+
+    __slots__ = ("error", "reads", "writes")
+
+    def __init__(self) -> None:
+        self.reads = self.writes = ()
+        self.error = None
+
+
 class Lane(Party):
     """The queue behind a Stream.
 
     While it has operations, it is either in the engine's ready heap or has a `blocker`.
     """
 
-    __slots__ = ("blocker", "closed", "engine", "id", "last", "name", "ordered_with", "queue", "time")
+    __slots__ = (
+        "blocker",
+        "closed",
+        "engine",
+        "id",
+        "last",
+        "name",
+        "ordered_with",
+        "queue",
+        "slots",
+        "time",
+    )
 
     def __init__(self, engine: Engine, id: int, name: str) -> None:
         self.engine = engine
@@ -115,6 +137,7 @@ class Lane(Party):
         self.time: float = 0  # when its previous operation ended
         self.blocker: Party | None = None
         self.ordered_with: dict[Lane, None] = {}  # by the default-stream rule
+        self.slots = 0  # event slots that its unfinished records hold
         self.closed: str | None = None  # why it takes no more work
 
     def resume(self) -> None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
-from asyncgert.device.operation import LaneCount, Operation
+from asyncgert.device.operation import Lane, Operation
 from asyncgert.errors import ExhaustedError
 from asyncgert.ordering.waitfor import Party
 
@@ -35,7 +35,7 @@ class Quota:
         self.plural = plural
         self.limit = math.inf if limit is None else limit
         self.holders: dict[Named, Operation] = {}
-        self.on_release: Callable[[], object] = bool
+        self.on_release: Callable[[], object] = lambda: None
 
     @property
     def free(self) -> float:
@@ -65,10 +65,11 @@ class EventSlots(Quota, Party):
     Records that find none get theirs in the order of enqueueing, which cannot by itself make a cycle.
     """
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, lanes: Iterable[Lane]) -> None:
         super().__init__("events", limit)
-        self._recording = LaneCount()
+        self._lanes = lanes
         self._in_flight = 0
+        self._give_back = self._end_record  # bound once, and not for every record
         self._slotless: deque[Operation] = deque()
 
     @property
@@ -86,44 +87,46 @@ class EventSlots(Quota, Party):
     def take_for(self, record: Operation) -> None:
         if self._in_flight + len(self.holders) < self.limit:
             self._in_flight += 1
-            self._recording.add(record.stream)
+            record.stream.slots += 1
             record.action = self._give_back
         elif self.free < 1:
             raise self.exhausted(f"nothing can free a slot for the {record.name}")
         else:
             self._slotless.append(record)
-            record.action = self._park
+            record.action = _park
 
-    def _give_back(self, record: Operation) -> bool:
+    def _end_record(self, record: Operation) -> bool:
         self._in_flight -= 1
-        self._recording.remove(record.stream)
+        record.stream.slots -= 1
         if self._slotless:
             self._grant()
         return True
-
-    def _park(self, record: Operation) -> bool:
-        record.stream.engine.park(record.stream, self)
-        return False
 
     def _grant(self) -> None:
         while self._slotless and self.in_use < self.limit:
             record = self._slotless.popleft()
             lane = record.stream
             if lane.blocker is self and lane.queue[0] is record:
-                record.start = lane.engine.now
-                lane.engine.unpark(lane)
+                lane.engine.unpark(lane, lane.engine.now)
             self.take_for(record)
 
     def blockers(self) -> Iterable[Collection[Party]]:
-        return [list(self._recording)] if self._recording else ()
+        lanes = [lane for lane in self._lanes if lane.slots]
+        return [lanes] if lanes else ()
 
     def _held_by(self) -> list[str]:
-        records = [
-            f"{count} unfinished records on stream {lane.name!r}" for lane, count in self._recording.items()
-        ]
-        return records + super()._held_by()
+        lanes = [lane for lane in self._lanes if lane.slots]
+        return [
+            f"{lane.slots} unfinished records on stream {lane.name!r}" for lane in lanes
+        ] + super()._held_by()
 
     def __str__(self) -> str:
         return f"a free event slot: the limit is {self.limit}, held by " + "; ".join(
             self._held_by()[:_LISTED]
         )
+
+
+def _park(record: Operation) -> bool:
+    engine = record.stream.engine
+    engine.park(record.stream, engine.event_slots)
+    return False

@@ -51,9 +51,9 @@ class Signal(Party):
         self._set_by = None
         return True
 
-    def let_go(self, lane: Lane) -> None:
+    def let_go(self, lane: Lane, not_before: float = 0) -> None:
         del self._waiting[lane]
-        lane.engine.unpark(lane)
+        lane.engine.unpark(lane, not_before)
 
     def _pass(self, wait: Operation, record: Operation) -> None:
         wait.after = (record, *wait.after)

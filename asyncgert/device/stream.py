@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from asyncgert.device.buffer import Operand, is_on_device
 from asyncgert.device.callback import Callback
 from asyncgert.device.events import Event, Marker, Notify
-from asyncgert.device.operation import Lane
+from asyncgert.device.operation import Lane, Operation, Work
 from asyncgert.device.waits import poll, synchronize
-from asyncgert.device.work import check_operands, run_copy, run_launch
+from asyncgert.device.work import check_launch, run_copy, run_launch
 from asyncgert.errors import DeviceArgumentError, StateError
 
 if TYPE_CHECKING:
@@ -58,30 +58,27 @@ class Stream:
                 f"a launch on stream {self.name!r} has the duration {duration!r}; "
                 "give a finite number of microseconds, 0 or more"
             )
-        if fn is not None and not callable(fn):
-            raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
-        if reads is _NOTHING and writes is _NOTHING:
-            op = engine.create(self._lane, "launch", fn, None if fn is None else run_launch, name)
+        if fn is None and reads is _NOTHING and writes is _NOTHING and not engine.launch_failures:
+            op = engine.create(Operation(), self._lane, "launch", None)
+            op.duration, op.label = duration, name
         else:
-            reads, writes = check_operands(engine, reads, writes)
-            op = engine.create(self._lane, "launch", fn, run_launch, name)
-            op.reads, op.writes = reads, writes
-        op.duration = duration
-        if engine.launch_failures:
-            engine.launch_failures.apply(op)
+            op = engine.create(check_launch(engine, fn, reads, writes), self._lane, "launch", fn)
+            op.duration, op.label, op.action = duration, name, run_launch
+            if engine.launch_failures:
+                engine.launch_failures.apply(op)
         engine.submit(op)
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
         engine = self._engine
         self._admit()
-        reads, writes = check_operands(engine, (src,), (dst,))
+        work = check_launch(engine, None, (src,), (dst,))
         if src.nbytes != dst.nbytes:
             raise DeviceArgumentError(
                 f"cannot copy {_sized(src)} to {_sized(dst)}; slice one of them, so that the sizes are equal"
             )
-        op = engine.create(self._lane, "copy", None, run_copy, name)
-        op.reads, op.writes = reads, writes
+        op = engine.create(work, self._lane, "copy", None)
+        op.label, op.action = name, run_copy
         within = is_on_device(src) and is_on_device(dst)
         op.duration = src.nbytes / (
             engine.profile.memory_bandwidth if within else engine.profile.copy_bandwidth
@@ -92,7 +89,7 @@ class Stream:
         """Enqueue a record, which is reached when all the work before it has ended."""
         engine = self._engine
         self._admit_marker(event)
-        op = engine.create(self._lane, "record", event, None)
+        op = engine.create(Operation(), self._lane, "record", event)
         if event._signal is not None:
             event._signal.recording.add(self._lane)
             op.action = event._signal.record
@@ -113,7 +110,7 @@ class Stream:
                 f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
                 "recorded; record it first"
             )
-        op = engine.create(self._lane, "wait", event, None)
+        op = engine.create(Operation(), self._lane, "wait", event)
         if event._signal is not None:
             op.action = event._signal.wait
         elif event._latest is not None:
@@ -127,16 +124,18 @@ class Stream:
             raise DeviceArgumentError(
                 f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
             )
-        self._engine.submit(self._engine.create(self._lane, "reset", event, event._signal.reset))
+        op = self._engine.create(Operation(), self._lane, "reset", event)
+        op.action = event._signal.reset
+        self._engine.submit(op)
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other` has ended."""
         engine = self._engine
         self._admit()
         lane = self.device._lane_of(other)
-        record = engine.create(lane, "record", other, None)
+        record = engine.create(Operation(), lane, "record", other)
         engine.submit(record)
-        wait = engine.create(self._lane, "wait", other, None)
+        wait = engine.create(Operation(), self._lane, "wait", other)
         wait.after = (record,)
         engine.submit(wait)
 
@@ -154,8 +153,8 @@ class Stream:
         loop = asyncio._get_running_loop()
         if loop is None:
             raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
-        op = engine.create(lane, "callback", fn, None, name)
-        op.action = Callback(op, loop).start
+        op = engine.create(Work(), lane, "callback", fn)
+        op.label, op.action = name, Callback(op, loop).start
         op.watch(partial(engine.driver.satisfied, lane))
         engine.driver.want(lane)
         engine.submit(op)

@@ -30,7 +30,7 @@ class SeededTiming:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._eagerness = self._random.choice((0.0, 0.2, 0.6, 1.0))
+        self._eagerness = self._random.choice((0.0, 0.2, 0.6, 0.9))
         self._priority: dict[int, float] = {}
         self._restlessness: dict[int, float] = {}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncgert.device.buffer import Array, Buffer, Operand
 from asyncgert.device.driver import BODY_COST
-from asyncgert.device.operation import Operation
+from asyncgert.device.operation import Operation, Work
 from asyncgert.errors import DeviceArgumentError
 
 if TYPE_CHECKING:
@@ -19,14 +19,18 @@ if TYPE_CHECKING:
 _BYTES_PER_BUDGET = 256  # so that work on large arrays yields to the loop after every launch
 
 
-def check_operands(
-    engine: Engine, reads: Iterable[Operand], writes: Iterable[Operand]
-) -> tuple[tuple[Operand, ...], tuple[Operand, ...]]:
-    reads, writes = _listed(engine, reads, "reads"), _listed(engine, writes, "writes")
-    for operand in writes:
-        if isinstance(operand, np.ndarray) and not operand.flags.writeable:
-            raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
-    return reads, writes
+def check_launch(engine: Engine, fn: object, reads: Iterable[Operand], writes: Iterable[Operand]) -> Work:
+    if fn is not None and not callable(fn):
+        raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
+    work = Work()
+    if reads is not work.reads:  # the default, an empty tuple
+        work.reads = _listed(engine, reads, "reads")
+    if writes is not work.writes:
+        work.writes = _listed(engine, writes, "writes")
+        for operand in work.writes:
+            if isinstance(operand, np.ndarray) and not operand.flags.writeable:
+                raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
+    return work
 
 
 def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Operand, ...]:

@@ -80,7 +80,7 @@ class DeviceWork(Owner):
             try:
                 await execution
             finally:
-                if self.has_work:
+                if self.last:
                     await self._settle(run.context.copy())
             if self._stuck is not None:
                 raise self._stuck
@@ -116,7 +116,7 @@ class DeviceWork(Owner):
                 heir.adopt(possession)
 
     async def _settle_inside_run(self) -> None:
-        if self.has_work:
+        if self.last:
             with suppress(asyncio.CancelledError):  # the run is already stopping
                 await self._settle(None)
 
@@ -124,4 +124,8 @@ class DeviceWork(Owner):
         async def drain() -> None:
             self._stuck = await self.drain() or self._stuck
 
-        await wait_out(asyncio.get_running_loop().create_task(drain(), context=context))
+        try:
+            if self.has_work:
+                await wait_out(asyncio.get_running_loop().create_task(drain(), context=context))
+        finally:
+            self.engine.tell_waited(self, self.last.values())

@@ -1,0 +1,143 @@
+"""The device against SimPy, and how its cost grows with the number of operations."""
+
+import asyncio
+import random
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+
+import simpy
+
+import asyncgert as ag
+from benchmarks.harness import Figure, interleave, ratio, timed
+
+STREAMS = 4
+EVENTS = 16
+LAUNCH, RECORD, WAIT = range(3)
+Program = list[tuple[int, int, int]]  # what, on which stream, and the duration or the event
+
+
+def program(size: int) -> Program:
+    """Two thirds launches; the rest are records, each followed by a wait on some stream."""
+    rng = random.Random(0)
+    steps: Program = []
+    while len(steps) < size:
+        steps += [(LAUNCH, rng.randrange(STREAMS), rng.randint(1, 10)) for _ in range(4)]
+        event = rng.randrange(EVENTS)
+        steps += [(RECORD, rng.randrange(STREAMS), event), (WAIT, rng.randrange(STREAMS), event)]
+    return steps[:size]
+
+
+async def submit(device: ag.Device, steps: Program, body: Callable[[], None] | None = None) -> float:
+    streams = [device.stream() for _ in range(STREAMS)]
+    events = [device.event() for _ in range(EVENTS)]
+    for what, stream, value in steps:
+        if what == LAUNCH:
+            streams[stream].launch(body, duration=value)
+        elif what == RECORD:
+            streams[stream].record(events[value])
+        else:
+            streams[stream].wait(events[value])
+    await device.synchronize()
+    return device.now
+
+
+def on_device(steps: Program, body: Callable[[], None] | None = None) -> float:
+    return asyncio.run(submit(ag.Device(), steps, body))
+
+
+def on_simpy(steps: Program, body: Callable[[], None] | None = None) -> float:
+    env = simpy.Environment()
+
+    def serve(store: simpy.Store) -> Iterator[simpy.Event]:
+        while True:
+            what, value = yield store.get()
+            if what == LAUNCH:
+                yield env.timeout(value)
+                if body is not None:
+                    body()
+            elif what == RECORD:
+                value.succeed()
+            else:
+                yield value
+
+    stores = [simpy.Store(env) for _ in range(STREAMS)]
+    for store in stores:
+        env.process(serve(store))
+    latest = {}
+    for what, stream, value in steps:
+        if what == RECORD:
+            latest[value] = env.event()
+        stores[stream].put((what, value if what == LAUNCH else latest[value]))
+    env.run()
+    return env.now
+
+
+def in_batches(steps: Program, batches: int) -> None:
+    device = ag.Device()
+    with asyncio.Runner() as runner:
+        for _ in range(batches):
+            runner.run(submit(device, steps))
+
+
+def bytes_kept(steps: Program) -> float:
+    """What a live device still holds once it has finished `steps`."""
+    device = ag.Device()
+    tracemalloc.start()
+    asyncio.run(submit(device, steps))
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return kept
+
+
+def small_runs(device: Callable[[], ag.Device | None]) -> float:
+    """Runs of a ten-node graph that never touches the session's device."""
+
+    async def add_one(value: int) -> int:
+        return value + 1
+
+    g = ag.GraphBuilder("chain")
+    value = g.const(0)
+    for _ in range(10):
+        value = g.call(add_one, value)
+
+    async def main() -> float:
+        async with ag.Session(device=device()) as session:
+            executor = await session.load(g.build({"value": value}))
+            start = time.perf_counter()
+            for _ in range(500):
+                await executor.run()
+            return time.perf_counter() - start
+
+    return asyncio.run(main())
+
+
+def compare(first: Callable[[], object], second: Callable[[], object], rounds: int) -> float:
+    return ratio(interleave({"first": timed(first), "second": timed(second)}, rounds), "first", "second")
+
+
+def figures() -> Iterator[Figure]:
+    steps = program(100_000)
+    assert on_device(steps) == on_simpy(steps), "the two simulators must agree on the end time"
+
+    gain = compare(lambda: on_simpy(steps), lambda: on_device(steps), 7)
+    yield Figure("faster than SimPy with a Store per stream", gain, at_least=5)
+    gain = compare(lambda: on_simpy(steps, int), lambda: on_device(steps, int), 3)
+    yield Figure("the same, with each launch calling a function", gain)
+
+    batch = steps[:10_000]
+    growth = compare(lambda: in_batches(batch, 100), lambda: in_batches(batch, 10), 3)
+    yield Figure("a million operations over 100,000, synchronising every 10,000", growth, at_most=12)
+    million = steps * 10
+    growth = compare(lambda: on_device(million), lambda: on_device(steps), 3)
+    yield Figure("the same, with all of them queued at once", growth, at_most=12)
+    yield Figure(
+        "memory kept for each finished operation", bytes_kept(steps) / len(steps), "bytes", at_most=1
+    )
+
+    samples = interleave(
+        {"with": lambda: small_runs(ag.Device), "without": lambda: small_runs(lambda: None)}, 15
+    )
+    yield Figure(
+        "a ten-node host run, on a session with a device over one without", ratio(samples, "with", "without")
+    )

@@ -1,0 +1,121 @@
+import asyncio
+
+import pytest
+
+import asyncgert as ag
+from tests.device.support import boom, idle, line, small
+
+
+async def test_a_fault_shows_at_the_next_synchronise_with_its_cause_and_line():
+    device, log = ag.Device(), []
+    stream = device.stream("a")
+    at, _ = line(), stream.launch(boom, name="divide")
+    stream.launch(lambda: [][0])
+    stream.launch(lambda: log.append("went on"))
+    assert device.first_error is None
+    with pytest.raises(ag.DeviceError, match="launch 'divide' on stream 'a'") as caught:
+        await stream.synchronize()
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert f"{__file__}:{at}: at, _ = line()" in str(caught.value)
+    await device.synchronize()
+    assert (log, device.healthy, str(device.first_error)) == (["went on"], True, str(caught.value))
+
+
+async def test_every_wait_that_was_going_on_hears_of_the_fault():
+    device = ag.Device()
+    a, b = device.stream(), device.stream()
+    a.launch(boom), a.launch(None, duration=9), b.launch(None, duration=2)
+    outcomes = await asyncio.gather(a.synchronize(), b.synchronize(), return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [ag.DeviceError] * 2
+
+
+@pytest.mark.parametrize("profile", ["cuda", small(on_fault="stop")], ids=["sticky", "stop"])
+async def test_a_fatal_fault_ends_the_work_of_every_stream(profile):
+    async with ag.Device(profile, wait_timeout=None) as device:
+        a, b, c, log = device.stream(), device.stream(), device.stream(), []
+        a.launch(boom, duration=2)
+        b.launch(lambda: log.append("early")), b.launch(lambda: log.append("late"), duration=5)
+        c.wait(device.notify()), c.callback(lambda: log.append("callback"))
+        with pytest.raises(ag.DeviceError, match="boom"):
+            await device.synchronize()
+        if profile == "cuda":
+            b.launch(lambda: log.append("afterwards"))
+        else:
+            for _ in range(2):
+                with pytest.raises(ag.DeviceError, match="boom"):
+                    b.launch(None)
+        with pytest.raises(ag.DeviceError, match="make a new Device"):
+            await b.synchronize()
+        with pytest.raises(ag.DeviceError, match="boom"):
+            b.query()
+    assert (log, device.healthy) == (["early"], False)
+
+
+async def test_closing_raises_a_fault_that_nobody_has_seen_but_never_hides_another_error():
+    with pytest.raises(ag.DeviceError, match="boom"):
+        async with ag.Device() as device:
+            device.default_stream.launch(boom)
+    with pytest.raises(KeyError) as caught:
+        async with ag.Device() as device:
+            device.default_stream.launch(boom)
+            raise KeyError
+    assert "boom" in caught.value.__notes__[0]
+
+
+def test_an_interrupt_passes_through_and_leaves_the_stream_in_order():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    device = ag.Device()
+    stream = device.stream()
+    stream.launch(interrupted), stream.launch(None)
+    with pytest.raises(KeyboardInterrupt):
+        stream.query()
+    with pytest.raises(ag.DeviceError, match="KeyboardInterrupt"):
+        asyncio.run(stream.synchronize())
+    assert device.now == 2
+
+
+async def test_launching_a_coroutine_function_is_a_fault_and_not_silence():
+    device = ag.Device()
+    device.default_stream.launch(idle)
+    with pytest.raises(ag.DeviceError, match="plain function"):
+        await device.synchronize()
+
+
+async def test_an_injected_launch_failure_strikes_once():
+    device, log = ag.Device(), []
+    device.inject.launch_failure("step", skip=1, error=OSError("ecc"))
+    for number, name in enumerate(["step", "other", "step", "step"]):
+        device.default_stream.launch(lambda number=number: log.append(number), name=name)
+    with pytest.raises(ag.DeviceError, match="OSError: ecc"):
+        await device.synchronize()
+    assert log == [0, 1, 3]
+    device.inject.launch_failure()
+    device.default_stream.launch(None)
+    with pytest.raises(ag.DeviceError, match="injected"):
+        await device.synchronize()
+
+
+def test_an_injected_allocation_failure_strikes_once():
+    device = ag.Device()
+    device.inject.alloc_failure(skip=1)
+    device.alloc(1)
+    with pytest.raises(ag.ExhaustedError, match="injected"):
+        device.alloc(1)
+    device.alloc(1)
+    assert device.usage().memory.live_buffers == 2
+
+
+async def test_a_stalled_stream_goes_on_from_when_it_is_released():
+    device = ag.Device()
+    a, b = device.stream(), device.stream()
+    stall = device.inject.stall(a)
+    a.launch(None, duration=2), b.launch(None, duration=30)
+    waiting = asyncio.create_task(a.synchronize())
+    await b.synchronize()
+    await idle()
+    assert not waiting.done()
+    stall.release()
+    await waiting
+    assert device.now == 32
