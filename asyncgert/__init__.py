@@ -15,10 +15,10 @@ from asyncgert.errors import (
     StateError,
 )
 from asyncgert.frontends import load_onnx
-from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, ValueHolder
+from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
-from asyncgert.hooks import Observer, RunInfo, Subscriber
+from asyncgert.hooks import Execution, Observer, RunInfo, Subscriber
 from asyncgert.lowering import lower
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
@@ -38,6 +38,7 @@ __all__ = [
     "Error",
     "Event",
     "ExecuteGraph",
+    "Execution",
     "Executor",
     "ExhaustedError",
     "FeedError",
@@ -50,6 +51,7 @@ __all__ = [
     "ModelError",
     "Notify",
     "Observer",
+    "Retry",
     "RunInfo",
     "Session",
     "StateError",

@@ -21,6 +21,10 @@ class KernelError(Error, RuntimeError):
     """A kernel ended in a way that cannot be passed on as it is, such as a stray `CancelledError`."""
 
 
+class InputError(KernelError, TypeError):
+    """A node cannot use a value that it got at run time, such as a key that is not a string."""
+
+
 class DeadlockError(Error):
     """A wait can never end. `cycle` describes each party, which waits for the next."""
 

@@ -17,6 +17,7 @@ class RunInfo:
     graph: str
     part: Literal["init", "main", "deinit"]
     label: str | None
+    parent: Execution | None = None  # the kernel that waits for it, if subscribers hear of that one's run
 
 
 class NodeInfo(Protocol):
@@ -34,24 +35,72 @@ class NodeInfo(Protocol):
     def runs_on(self) -> str: ...
 
 
+@dataclass(slots=True, eq=False)
+class Execution:
+    """One call of one kernel. The scheduler fills it in as it goes, and it holds no values."""
+
+    run: RunInfo
+    node: NodeInfo
+    number: int  # counts up from 1 within the run
+    cause: int  # the number of the execution whose end made this one ready; 0 for the start of the run
+    position: tuple[int, ...] = ()  # its item in each enclosing map
+    attempt: int = 1  # a fallback counts as one more
+    start: float = 0.0  # by time.perf_counter; 0 until it has its keys and its thread
+    end: float | None = None
+    outcome: Literal["unfinished", "ok", "failed", "cancelled"] = "unfinished"
+    thread: int = 0  # as threading.get_ident gives it
+
+
+class KeyRequest(Protocol):
+    """A node's or a critical section's request for keys."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+    @property
+    def owner(self) -> NodeInfo | str:
+        """The node, or where the critical section is."""
+
+    @property
+    def execution(self) -> Execution | None:
+        """The node's. For a critical section, that of the kernel around it, if subscribers hear of it."""
+
+    @property
+    def active(self) -> bool:
+        """Whether it holds its keys now."""
+
+
 class Subscriber(Protocol):
     """Hears of every run of a session. Subclass it and override what you need.
 
-    A kernel's events come on the thread that runs it, so be quick and thread-safe. Every start gets its end,
-    with the exception if there was one. A subscriber that raises is logged and disabled.
+    Events come from the loop and from kernels' threads, so be quick and thread-safe. Every start gets its
+    end, with the exception if there was one. A subscriber that raises is logged and disabled.
     """
 
     def model_start(self, run: RunInfo) -> None:
-        return None
-
-    def execute_start(self, run: RunInfo, node: NodeInfo) -> None:
-        return None
-
-    def execute_end(self, run: RunInfo, node: NodeInfo, error: BaseException | None) -> None:
-        return None
+        """Called in the context that the run's kernels will copy."""
+        return
 
     def model_end(self, run: RunInfo, error: BaseException | None) -> None:
-        return None
+        return
+
+    def execute_start(self, execution: Execution) -> None:
+        """Called in the kernel's own context."""
+        return
+
+    def execute_end(self, execution: Execution, error: BaseException | None) -> None:
+        return
+
+    def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
+        """`ahead` are those that hold or have reserved the keys that it lacks."""
+        return
+
+    def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
+        """`released_by` made way for it. None if it gave up or was refused."""
+        return
+
+    def loop_blocked(self, execution: Execution, seconds: float) -> None:
+        """A kernel kept the event loop for over a millisecond. This may come after its end."""
+        return
 
 
 class DeviceStream(Protocol):

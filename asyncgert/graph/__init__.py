@@ -4,6 +4,7 @@ from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.draft import ValueHolder, caller
 from asyncgert.graph.execute_graph import MISSING, ExecuteGraph, Frame, Node, Phase
 from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, Kernel, checked_keys
+from asyncgert.graph.policy import Retry
 
 __all__ = [
     "LAUNCH",
@@ -15,6 +16,7 @@ __all__ = [
     "Kernel",
     "Node",
     "Phase",
+    "Retry",
     "ValueHolder",
     "caller",
     "checked_keys",

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from asyncgert.errors import GraphError
+from asyncgert.graph.call import AnyKernel, CallOptions, configure
 from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, caller, mistake
 from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
 from asyncgert.graph.freeze import freeze
-from asyncgert.graph.kernel import Kernel, RunsOn, checked_keys, registered
-from asyncgert.graph.template import contains, cut_out
+from asyncgert.graph.kernel import Kernel, registered
+from asyncgert.graph.names import Names
+from asyncgert.graph.template import contains
 
 MAX_NESTING = 100
 
 T = TypeVar("T")
 Results = TypeVar("Results")
-AnyKernel = Callable[..., Any] | str
-
-
-class CallOptions(TypedDict, total=False):
-    kwargs: Mapping[str, Any] | None
-    name: str | None
-    keys: Iterable[str]
-    after: Holder | Iterable[Holder]
-    runs_on: RunsOn | None
-    placement: Placement
 
 
 class GraphBuilder:
@@ -46,9 +38,7 @@ class GraphBuilder:
         self._sources: dict[Source, Holder] = {}
         self._variables: dict[str, tuple[Holder, ...]] = {}
         self._kernels: dict[int, Kernel[..., Any]] = {}  # by id, as a callable need not be hashable
-        self._chosen_names: dict[str, DraftNode] = {}
-        self._made_up_names: dict[str, DraftNode] = {}
-        self._numbers = itertools.count()
+        self._names = Names()
 
     def feed(
         self, name: str, default: Any = MISSING, *, convert: Callable[[Any], Any] | None = None
@@ -107,7 +97,7 @@ class GraphBuilder:
 
         Returns a holder; a tuple of them for `outputs > 1`; a control-only holder for `outputs=0`.
         """
-        return self._add_kernel(self._frame, kernel, args, outputs=outputs, **options)
+        return self._add_kernel(self._frame, kernel, args, outputs, options)
 
     def guard(
         self, resource: Holder, release: AnyKernel, *args: Any, **options: Unpack[CallOptions]
@@ -117,7 +107,7 @@ class GraphBuilder:
         The resource is not produced before `args` are. Returns the guarder's control-only holder.
         """
         self._frame.check_readable(resource)
-        guarder = self._add_kernel(resource.frame, release, (resource, *args), outputs=0, **options)
+        guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options)
         guarder.node.is_guarder = resource.is_guarded = True
         return guarder  # type: ignore[no-any-return]
 
@@ -179,7 +169,7 @@ class GraphBuilder:
         if not isinstance(state, tuple | list):
             raise mistake(f"a loop's state must be a tuple, not {state!r}; write (value,)")
         node = self._new_node(self._frame, "While", name)
-        node.inputs = tuple(map(self._as_holder, state))
+        node.inputs = tuple([self._as_holder(value) for value in state])
         if not isinstance(self._subgraph(node, "cond", cond, node.inputs), ValueHolder):
             raise mistake(f"{node}: cond must return one holder; compare values in a kernel, with g.call")
         self._subgraph(node, "body", body, node.inputs)
@@ -187,6 +177,26 @@ class GraphBuilder:
             raise mistake(f"{node}: the body must return the {len(state)} values of the state, not {count}")
         self._attach(node, [holder.placement for holder in node.inputs])
         return node.outputs
+
+    def map(
+        self, body: Callable[[Holder], Any], items: Any, *, limit: int | None = None, name: str | None = None
+    ) -> ValueHolder[list[Any]]:
+        """Run the subgraph that `body(item)` builds for each item, at most `limit` at a time.
+
+        The result lists what the body returns, in the items' order.
+        """
+        node = self._new_node(self._frame, "Map", name)
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise GraphError(f"{node}: limit must be a positive integer or None, not {limit!r}")
+        if not isinstance(items, ValueHolder) and contains(items, ValueHolder):
+            items = self.call(_gathered, items)
+            for part in items.node.inputs:
+                items.ref_from(part)
+        items = self._as_holder(items)
+        returned = self._subgraph(node, "body", body, [items])
+        returns_tuple = isinstance(returned, tuple | list) and len(returned) > 0
+        node.inputs = items, self.const(limit or math.inf), self.const(returns_tuple)
+        return self._attach(node, ["host"])  # type: ignore[no-any-return]
 
     def build(self, outputs: Mapping[str, Any] | None = None) -> ExecuteGraph:
         """Validate the graph and freeze it. The builder stays usable."""
@@ -240,42 +250,20 @@ class GraphBuilder:
             self._frame, self._is_last = outer
 
     def _add_kernel(
-        self,
-        frame: DraftFrame,
-        kernel: AnyKernel,
-        args: Sequence[Any],
-        outputs: int,
-        kwargs: Mapping[str, Any] | None = None,
-        name: str | None = None,
-        keys: Iterable[str] = (),
-        after: Holder | Iterable[Holder] = (),
-        runs_on: RunsOn | None = None,
-        placement: Placement = "host",
-        **unknown: Any,
+        self, frame: DraftFrame, kernel: AnyKernel, args: Sequence[Any], outputs: int, options: CallOptions
     ) -> Any:
-        node = None
+        node, name = None, options.get("name")
         try:
             action = self._as_kernel(kernel)
             node = self._new_node(frame, action, name)
-            if unknown:
-                raise GraphError(f"unknown options {list(unknown)}; a kernel's own go in kwargs={{...}}")
             if not isinstance(outputs, int) or outputs < 0:
                 raise GraphError(f"outputs must be a count, not {outputs!r}")
-            if placement not in get_args(Placement):
-                raise GraphError(f"placement must be one of {get_args(Placement)}, not {placement!r}")
-            node.keys = checked_keys(action.keys + checked_keys(keys)) if keys != () else action.keys
-            node.runs_on = action.runs_on if runs_on is None else action.checked_runs_on(runs_on)
-            action.check_call(len(args), kwargs or ())
-            _bind_arguments(node, args, kwargs)
-            for before in (
-                after if isinstance(after, Iterable) and not isinstance(after, ValueHolder) else [after]
-            ):
-                node.run_after(before)
+            configure(node, action, args, options)
         except GraphError as error:
             problem = str(error).removesuffix(f" (at {caller()})")
             label = f"node {name!r}" if name else "the node"
             raise GraphError(f"{node or f'{label} added at {caller()}'}: {problem}") from None
-        return self._attach(node, [placement] * outputs)
+        return self._attach(node, [options.get("placement", "host")] * outputs)
 
     def _as_kernel(self, kernel: AnyKernel) -> Kernel[..., Any]:
         if isinstance(kernel, Kernel):
@@ -293,22 +281,12 @@ class GraphBuilder:
         node = DraftNode(frame, name or "", node_type, caller(), self._compute_node, action)
         node.is_last = self._is_last and frame is self._main
         if name is None:
-            self._make_up_name(node)
+            self._names.make_up(node)
         return node
-
-    def _make_up_name(self, node: DraftNode) -> None:
-        stem = node.type if node.compute_node is None else f"{node.type}_{node.compute_node}"
-        names = (f"{stem}_{number}" for number in self._numbers)
-        node.name = next(name for name in names if name not in self._chosen_names)
-        self._made_up_names[node.name] = node
 
     def _attach(self, node: DraftNode, placements: Sequence[Placement]) -> Any:
         """Add the node only now that it is whole, so that a refused call leaves the graph as it was."""
-        if self._made_up_names.get(node.name) is not node:
-            if (first := self._chosen_names.setdefault(node.name, node)) is not node:
-                raise GraphError(f"{node}: the name is already used at {first.location}; choose another")
-            if node.name in self._made_up_names:
-                self._make_up_name(self._made_up_names.pop(node.name))
+        self._names.take(node)
         node.frame.nodes.append(node)
         node.outputs = tuple([ValueHolder(node.frame, node, placement=where) for where in placements])
         if not node.outputs:
@@ -323,7 +301,10 @@ class GraphBuilder:
         frame = DraftFrame(f"{container.name}/{role}", self._frame, container)
         if sum(outer.container is not None for outer in frame.enclosing) > MAX_NESTING:
             raise mistake(f"{container}: subgraphs nest more than {MAX_NESTING} deep; use g.case or a loop")
-        parameters = [frame.add_parameter(f"state {i}", holder.placement) for i, holder in enumerate(state)]
+        labels = ["item"] if container.action == "Map" else [f"state {i}" for i in range(len(state))]
+        parameters = [
+            frame.add_parameter(*pair) for pair in zip(labels, [h.placement for h in state], strict=True)
+        ]
         try:
             Kernel(build).check_call(len(parameters), ())
         except GraphError as error:
@@ -350,14 +331,5 @@ class GraphBuilder:
         return node.outputs if node.outputs and isinstance(returned[0], tuple | list) else holders  # type: ignore[return-value]
 
 
-def _bind_arguments(node: DraftNode, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
-    inputs: list[Holder] = []
-    if kwargs or any(contains(arg, ValueHolder) for arg in args if not isinstance(arg, ValueHolder)):
-        node.template = cut_out([list(args), dict(kwargs or {})], ValueHolder, inputs)
-    else:
-        inputs = [
-            arg if isinstance(arg, ValueHolder) else ValueHolder(node.frame, constant=arg) for arg in args
-        ]
-    for holder in inputs:
-        node.frame.check_readable(holder)
-    node.inputs = tuple(inputs)
+async def _gathered(items: Any) -> Any:
+    return items

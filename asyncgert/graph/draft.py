@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 from asyncgert.errors import GraphError
 from asyncgert.graph.execute_graph import MISSING, Control, Location, describe
 from asyncgert.graph.kernel import Kernel, RunsOn
+from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
 
 Placement = Literal["host", "device"]
@@ -99,7 +100,9 @@ class DraftNode:
     is_last: bool = False
     is_guarder: bool = False
     keys: tuple[str, ...] = ()
+    key_inputs: int = 0
     runs_on: RunsOn = "loop"
+    policy: Policy | None = None
     template: Template | None = None
     subgraphs: tuple[DraftFrame, ...] = ()
     inputs: tuple[Holder, ...] = ()

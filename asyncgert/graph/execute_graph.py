@@ -13,12 +13,13 @@ from typing import Any, Final, Literal, NamedTuple
 
 from asyncgert.graph import export
 from asyncgert.graph.kernel import Kernel, RunsOn
+from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
 
 MISSING: Final = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
 
 # "Release" runs the guarders whose resources left a subgraph.
-Control = Literal["If", "Case", "While", "Release"]
+Control = Literal["If", "Case", "While", "Map", "Release"]
 
 
 class Phase(enum.IntEnum):
@@ -49,17 +50,28 @@ class Node:
     name: str
     type: str
     location: Location
-    compute_node: str | None
-    keys: tuple[str, ...]
-    runs_on: RunsOn
-    is_guarder: bool  # its first input is the resource
     action: Kernel[..., Any] | Control
-    template: Template | None  # arranges the inputs as (args, kwargs), unless they are the arguments already
-    subgraphs: tuple[Frame, ...]
     inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    after: tuple[int, ...]  # control edges, as positions in the frame's nodes
-    phase: Phase
+    outputs: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()  # control edges, as positions in the frame's nodes
+    phase: Phase = Phase.BODY
+    compute_node: str | None = None
+    keys: tuple[str, ...] = ()
+    key_inputs: int = 0  # so many of the last inputs are keys and not arguments
+    runs_on: RunsOn = "loop"
+    policy: Policy | None = None
+    is_guarder: bool = False  # its first input is the resource
+    template: Template | None = None  # arranges the inputs as (args, kwargs), unless they are the arguments
+    subgraphs: tuple[Frame, ...] = ()
+    releases_later: bool = False  # its last output is for a Release node
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys or self.key_inputs)
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return self.inputs[: len(self.inputs) - self.key_inputs]
 
     def __str__(self) -> str:
         return describe(self.name, self.compute_node, self.location)

@@ -64,6 +64,14 @@ def _notes(node: Node) -> list[str]:
         notes.append(node.runs_on)
     if node.keys:
         notes.append("keys " + ", ".join(node.keys))
+    if node.key_inputs:
+        notes.append(f"run-time keys in the last {node.key_inputs} of its inputs")
+    if node.policy and node.policy.timeout:
+        notes.append(f"timeout {node.policy.timeout:g} s")
+    if node.policy and node.policy.retry:
+        notes.append(f"{node.policy.retry.attempts} attempts")
+    if node.policy and node.policy.fallback:
+        notes.append(f"fallback {node.policy.fallback.type}")
     return notes
 
 

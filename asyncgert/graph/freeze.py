@@ -110,7 +110,10 @@ class _Freezer:
             location=node.location,
             compute_node=node.compute_node,
             keys=node.keys,
+            key_inputs=node.key_inputs,
             runs_on=node.runs_on,
+            policy=node.policy,
+            releases_later=node in self._escapes,
             is_guarder=node.is_guarder,
             action=node.action,
             template=node.template,
@@ -148,11 +151,8 @@ class _Freezer:
         self._add_inputs(node, tuple(value for value in captured if value not in node.inputs))
 
         escapes: Holder = ValueHolder(self.draft, node)
-        is_loop = node.action == "While"
-        for child in children[1:] if is_loop else children:
-            # A loop's state is its initial value, or what the body returned the time before.
-            for parameter, initial, result in zip(child.draft.parameters, node.inputs, child.results):  # noqa: B905
-                child.lifetimes.add_alias(parameter, [initial, result])
+        for child in children[1:] if node.action == "While" else children:
+            sources = child._sources_of_outputs(node)
             epilogue = [inner for inner, phase in child._phases.items() if phase is Phase.EPILOGUE]
             epilogue_reads = [value for inner in epilogue for value in child._inputs[inner]]
             if epilogue and node not in self._escapes:
@@ -160,8 +160,19 @@ class _Freezer:
                 self._add_guarder(escapes, node, "Release")
             child.passes_on = child._keeps_guarded_state([*child.results, *epilogue_reads])
             self._adopt(escapes, child, epilogue_reads, escapes)
-            for output, result in zip(node.outputs, child.draft.parameters or child.results, strict=True):
-                self._adopt(output, child, [result], escapes)
+            for output, inner in zip(node.outputs, sources, strict=True):
+                self._adopt(output, child, inner, escapes)
+
+    def _sources_of_outputs(self, container: DraftNode) -> list[Sequence[Holder]]:
+        """For each output of its container, the values of this frame that it is made of."""
+        parameters = self.draft.parameters
+        if container.action == "Map":
+            self.lifetimes.add_alias(parameters[0], container.inputs[:1])
+            return [self.results]
+        # A loop's state is its initial value, or what the body returned the time before.
+        for parameter, initial, result in zip(parameters, container.inputs, self.results, strict=False):
+            self.lifetimes.add_alias(parameter, [initial, result])
+        return [[value] for value in parameters or self.results]
 
     def _adopt(self, output: Holder, child: _Freezer, inner: Iterable[Holder], escapes: Holder) -> None:
         for value in child.lifetimes.kept_alive_by(inner):

@@ -8,9 +8,10 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, overload
+from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from asyncgert.errors import GraphError
+from asyncgert.graph.policy import Retry
 
 USE_MEMORY = "memory"
 LAUNCH = "launch"
@@ -20,6 +21,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _registry: dict[str, Kernel[..., Any]] = {}
+
+
+class KernelOptions(TypedDict, total=False):
+    timeout: float | None
+    retry: Retry | None
+    fallback: Callable[..., Any] | str | None
 
 
 class Kernel(Generic[P, T]):
@@ -32,10 +39,13 @@ class Kernel(Generic[P, T]):
         type: str | None = None,
         keys: Iterable[str] = (),
         runs_on: RunsOn | None = None,
+        **options: Unpack[KernelOptions],
     ) -> None:
         if isinstance(fn, Kernel):
             type, keys, runs_on = type or fn.type, fn.keys + checked_keys(keys), runs_on or fn.runs_on
-            fn = fn.fn
+            options, fn = fn.options | options, fn.fn
+        if unknown := options.keys() - KernelOptions.__optional_keys__:
+            raise GraphError(f"unknown kernel options {sorted(unknown)}; see help(ag.kernel)")
         if not callable(fn):
             raise GraphError(
                 f"a kernel must be a callable or a registered name, not {fn!r}; "
@@ -43,6 +53,8 @@ class Kernel(Generic[P, T]):
             )
         functools.update_wrapper(self, fn, updated=())
         self.fn: Callable[P, T] = fn
+        self.options: KernelOptions = options
+        self._checked_calls: set[tuple[object, ...]] = set()
         self.type: str = type or _function_name(fn)
         self.keys: tuple[str, ...] = checked_keys(keys)
         self.is_async: bool = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(fn.__call__)  # type: ignore[operator]
@@ -54,7 +66,13 @@ class Kernel(Generic[P, T]):
     def __get__(self, instance: object, owner: object = None) -> Kernel[..., T]:
         if instance is None:
             return self
-        return Kernel(MethodType(self.fn, instance), type=self.type, keys=self.keys, runs_on=self.runs_on)
+        return Kernel(
+            MethodType(self.fn, instance),
+            type=self.type,
+            keys=self.keys,
+            runs_on=self.runs_on,
+            **self.options,
+        )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # As a decorator we took the function's name, so pickle can no longer find the function by it.
@@ -76,9 +94,11 @@ class Kernel(Generic[P, T]):
         return runs_on
 
     def check_call(self, positional: int, keywords: Iterable[str]) -> None:
-        if self._signature is not None:
+        shape = (positional, *keywords)
+        if shape not in self._checked_calls and self._signature is not None:
             try:
                 self._signature.bind(*range(positional), **dict.fromkeys(keywords))
+                self._checked_calls.add(shape)
             except TypeError as error:
                 raise GraphError(f"wrong arguments for {self.type}{self._signature}: {error}") from None
 
@@ -95,15 +115,21 @@ class Kernel(Generic[P, T]):
 def kernel(fn: Callable[P, T], /) -> Kernel[P, T]: ...
 @overload
 def kernel(
-    name: str | None = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None
+    name: str | None = None,
+    keys: Iterable[str] = (),
+    runs_on: RunsOn | None = None,
+    **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[P, T]], Kernel[P, T]]: ...
-def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None) -> Any:
-    """Give a function default options. With a name, `g.call(name, ...)` finds it too."""
+def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None, **options: Any) -> Any:
+    """Give a function defaults for `keys`, `runs_on`, `timeout`, `retry` and `fallback`.
+
+    With a name, `g.call(name, ...)` finds it too.
+    """
     if callable(name):
-        return Kernel(name, keys=keys, runs_on=runs_on)
+        return Kernel(name, keys=keys, runs_on=runs_on, **options)
 
     def decorate(fn: Callable[P, T]) -> Kernel[P, T]:
-        new = Kernel(fn, type=name, keys=keys, runs_on=runs_on)
+        new = Kernel(fn, type=name, keys=keys, runs_on=runs_on, **options)
         if name is not None:
             # The same definition may run again, as in a notebook cell.
             origin = _origin(_registry.get(name, new))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import chain, repeat
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from asyncgert.errors import DeadlockError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, Node, Phase
@@ -17,7 +19,9 @@ from asyncgert.ordering import holding
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.runtime import binding
 from asyncgert.runtime.device_work import DeviceWork
-from asyncgert.runtime.scope import Scope, current_scope, live_scope
+from asyncgert.runtime.scope import Scope, current_scope, live_scope, running_kernel
+from asyncgert.runtime.streaming import Emit, streaming, with_emitters
+from asyncgert.scheduler.control import Stage
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.plan import Activation, Plan
 from asyncgert.scheduler.run import Run
@@ -27,6 +31,15 @@ if TYPE_CHECKING:
     from asyncgert.runtime.session import Session
 
 _MOST_NODES_PLANNED_ON_LOOP = 200  # about a millisecond's worth
+_PHASES = tuple(Phase)
+
+T = TypeVar("T")
+
+
+class RunOptions(TypedDict, total=False):
+    label: str | None  # for subscribers and traces
+    detached: bool  # the kernel that starts this run will not wait for it
+    priority: float | None  # higher goes first at every key; by default the enclosing run's, or 0
 
 
 class Executor:
@@ -40,6 +53,7 @@ class Executor:
         self._scopes: dict[Scope, None] = {}
         self._accepts_runs = False
         self._init_work: DeviceWork | None = None
+        self._streaming_plan: Plan | None = None
         self._unloading: asyncio.Task[None] | None = None
         self._loaded: tuple[Activation, Plan, Plan] | None = None  # Init's values; the main and DeInit plans
 
@@ -48,26 +62,56 @@ class Executor:
         feeds: Mapping[str, Any] | None = None,
         *,
         out: Mapping[str, Any] | None = None,
-        label: str | None = None,
-        detached: bool = False,
+        **options: Unpack[RunOptions],
     ) -> dict[str, Any]:
         """Run the graph once and return its outputs.
 
         The first exception of a kernel cancels the others and is raised as it is. However the run ends, its
         kernels have stopped, its keys are free and its guarders have run by then; cancelling again does not
-        shorten that. `detached` says that the kernel that starts this run will not wait for it.
+        shorten that.
         """
-        self._session._admit()
-        if self._loaded is None or not (self._accepts_runs or self._is_inside_own_run()):
-            raise StateError(f"graph {self.graph.name!r} is unloaded; load it again")
-        init, plan, _ = self._loaded
+        init, plan = self._admit()
         out = {} if out is None else out
         main = Activation(plan, binding.run_arguments(self.graph, {} if feeds is None else feeds, out), init)
-        await self._execute("main", [(main, phase) for phase in Phase], label, detached)
+        await self._execute("main", zip(repeat(main), _PHASES), **options)
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         if out:
             binding.deliver(self.graph, results, out)
         return results
+
+    @asynccontextmanager
+    async def stream(
+        self, feeds: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
+    ) -> AsyncIterator[AsyncIterator[tuple[str, Any]]]:
+        """Start a run, and give an iterator of `(name, value)` for each output as soon as it is ready.
+
+        The iterator ends with the run, and raises its error. Leaving the block before that cancels the run.
+        """
+        self._admit()
+        arguments = binding.run_arguments(self.graph, {} if feeds is None else feeds, {})
+        if self._streaming_plan is None:
+            self._streaming_plan = await self._planned(lambda: Plan(with_emitters(self.graph)))
+        plan = self._streaming_plan
+
+        async def run(emit: Emit) -> None:
+            main = Activation(plan, [*arguments, emit], self._admit()[0])
+            await self._execute("main", zip(repeat(main), _PHASES), **options)
+
+        async with streaming(run) as outputs:
+            yield outputs
+
+    def _admit(self) -> tuple[Activation, Plan]:
+        self._session._admit()
+        if self._loaded is None or not (self._accepts_runs or self._is_inside_own_run()):
+            raise StateError(f"graph {self.graph.name!r} is unloaded; load it again")
+        return self._loaded[:2]
+
+    async def _planned(self, plan: Callable[[], T]) -> T:
+        if _is_small(self.graph):
+            return plan()
+        job = Job(plan)
+        await self._session._open_resources().threads.run(job)
+        return job.outcome()  # type: ignore[no-any-return]
 
     async def unload(self) -> None:
         """Refuse new runs, wait for those under way, then run DeInit and Init's guarders, once.
@@ -98,12 +142,8 @@ class Executor:
         resources = session._open_resources()
         given = {"device": session.device, "variables": session.variables}
         arguments = binding.load_arguments(graph, const_data, given)
-        job = Job(partial(_plan, graph, has_pool=resources.pool is not None))
-        if _is_small(graph):
-            job()
-        else:
-            await resources.threads.run(job)
-        init_plan, main_plan, deinit_plan = job.outcome()
+        planning = partial(_plan, graph, has_pool=resources.pool is not None)
+        init_plan, main_plan, deinit_plan = await self._planned(planning)
 
         session._admit()
         init = Activation(init_plan, arguments)
@@ -137,17 +177,27 @@ class Executor:
     async def _execute(
         self,
         part: Literal["init", "main", "deinit"],
-        stages: list[tuple[Activation, Phase]],
+        stages: Iterable[Stage],
+        *,
         label: str | None = None,
         detached: bool = False,
+        priority: float | None = None,
     ) -> None:
         if part != "main" and not any(activation.plan.sizes[phase] for activation, phase in stages):
             return
-        session = self._session
-        info = RunInfo(next(session._run_numbers), self.graph.name, part, label)
+        session, resources = self._session, self._session._open_resources()
+        parent = None if detached else live_scope()
+        if priority is None:
+            priority = parent.run.priority if parent and parent.run else 0
+        elif not isinstance(priority, Real) or math.isnan(priority):
+            raise ValueError(f"priority must be a number, not {priority!r}")
+        info = RunInfo(
+            next(session._run_numbers), self.graph.name, part, label, running_kernel() if parent else None
+        )
         context = contextvars.copy_context()
-        run = Run(session._open_resources(), info, context, self._max_workers)
-        scope = Scope(session, self, None if detached else live_scope(), run, run.loop.create_future())
+        audience = resources.audience if resources.audience.subscribers else None
+        run = Run(resources, info, context, audience, self._max_workers, priority)
+        scope = Scope(session, self, parent, run, run.loop.create_future())
         context.run(current_scope.set, scope)
         context.run(holding.detach if detached else holding.delegate)
         work = None
@@ -156,15 +206,17 @@ class Executor:
             if part == "init":
                 self._init_work = work
         self._scopes[scope] = session._scopes[scope] = None
-        if run.audience is not None:
-            context.run(run.tell, "model_start")
+        if audience is not None:
+            context.run(audience.tell, "model_start", info)
         try:
             await (run.execute(stages) if work is None else work.around(run.execute(stages)))
         except BaseException as error:
-            run.tell("model_end", error)
+            if audience is not None:
+                audience.tell("model_end", info, error)
             raise
         else:
-            run.tell("model_end", None)
+            if audience is not None:
+                audience.tell("model_end", info, None)
         finally:
             del self._scopes[scope], session._scopes[scope]
             scope.run = scope.parent = None
@@ -188,6 +240,7 @@ def _is_small(graph: ExecuteGraph) -> bool:
 
 def _plan(graph: ExecuteGraph, has_pool: bool) -> list[Plan]:
     for node in () if has_pool else _all_nodes(graph):
-        if node.runs_on == "pool":
+        fallback = node.policy and node.policy.fallback
+        if node.runs_on == "pool" or (fallback and fallback.runs_on == "pool"):
             raise GraphError(f"{node} runs on a pool, but the session has none; pass Session(pool=...)")
     return [Plan(frame) for frame in (graph.init, graph.main, graph.deinit)]

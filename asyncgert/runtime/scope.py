@@ -10,8 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from asyncgert.errors import StateError
+from asyncgert.hooks import Execution
 from asyncgert.scheduler.failure import logger
 from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.scheduler.threads import Job
 
 if TYPE_CHECKING:
@@ -44,6 +46,12 @@ current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("as
 def live_scope() -> Scope | None:
     scope = current_scope.get()
     return scope if scope is not None and scope.run is not None else None
+
+
+def running_kernel() -> Execution | None:
+    """The kernel that the caller is part of, if its run has subscribers."""
+    scope, execution = live_scope(), current_execution.get()
+    return execution if scope and scope.run and execution and execution.run is scope.run.info else None
 
 
 def current_session() -> Session:

@@ -18,7 +18,7 @@ from asyncgert.ordering import holding
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.runtime.device_work import SharedDevice
 from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.scope import Scope, live_scope
+from asyncgert.runtime.scope import Scope, live_scope, running_kernel
 from asyncgert.scheduler.failure import add_note, logger, summary
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.run import Resources
@@ -141,7 +141,11 @@ class Session:
         table = self._admit().keys
         if detached:
             holding.detach()
-        claim = Claim(keys, owner)
+        scope = live_scope()
+        if scope and scope.run and scope.session is self:
+            claim = scope.run.claim(keys, owner, running_kernel())
+        else:
+            claim = Claim(keys, owner, audience=self._resources.audience)
         table.request(claim)
         try:
             if claim.waiting:
@@ -151,10 +155,10 @@ class Session:
             if claim.error is not None:
                 raise claim.error
             # Only a kernel is taken to wait for the tasks that it starts.
-            holding.hold(claim, this_task_only=live_scope() is None)
+            holding.hold(claim, this_task_only=scope is None)
             yield
         except asyncio.CancelledError:
-            if (scope := live_scope()) and (run := scope.run) and run.is_stopping and run.settle is not None:
+            if scope and (run := scope.run) and run.is_stopping and run.settle is not None:
                 await run.settle()
             raise
         finally:

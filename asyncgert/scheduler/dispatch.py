@@ -1,166 +1,170 @@
-"""Every step that is more than a bare await: keys, threads, pools, guarders, containers and subscribers."""
+"""Every step that is more than a bare await: keys, threads, guarders, retries and containers."""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
-import inspect
-import types
-from collections.abc import Awaitable, Generator
+import dataclasses
+from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from asyncgert.graph import MISSING, Kernel
+from asyncgert.errors import EndOfSequence, InputError
+from asyncgert.graph import MISSING, Kernel, Node, Phase
 from asyncgert.ordering.holding import hold
-from asyncgert.ordering.waiting import wait_out
-from asyncgert.scheduler.plan import Call, Step
-from asyncgert.scheduler.threads import Job, submit
+from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.failure import add_note, summary
+from asyncgert.scheduler.plan import Activation, Call, Plan
 
 if TYPE_CHECKING:
     from asyncgert.scheduler.run import Item, Run
+    from asyncgert.scheduler.worker import Worker
 
 
-async def dispatch(run: Run, item: Item) -> bool:
-    """Run or skip the step. False if it is parked, and will come back to the ready list."""
-    step, activation = item
-    node = step.node
-    if not isinstance(node.action, Kernel):
+async def dispatch(worker: Worker, item: Item) -> int | None:
+    """Run or skip the step, and return the cause of whatever it makes ready.
+
+    None if it is parked instead, and will come back to the ready list.
+    """
+    run = worker.run
+    step, activation, cause = item
+    if not isinstance(step.node.action, Kernel):
         return run.advance_container(item)
-    if run.is_stopping and run.settle is not None and node.is_guarder and not run.should_skip(*item):
-        await run.settle()  # the nodes that would have waited for the resource's users were skipped
-    claim = None
-    if node.keys and (claim := run.take_keys(item)) is None:
-        return False
+    attempt = run.parked.pop(item, None)
+    if attempt is None:
+        if run.should_skip(step, activation):
+            return cause
+        attempt = Attempt(run, [step, *step.rest], activation, cause, 1)
+    worker.attempt = attempt
     try:
+        if not await _make(run, item, attempt):
+            run.parked[item] = attempt
+            return None
+    except Exception as error:
+        if await _prepare_next_attempt(run, item, attempt, error):
+            run.ready.append(item)
+            return None
+    finally:
+        worker.attempt = None
+    return attempt.execution.number if attempt.execution.start else cause
+
+
+async def _make(run: Run, item: Item, attempt: Attempt) -> bool:
+    """Make the attempt under its keys. False if it has to wait for those, or for a thread.
+
+    It raises only an error that a retry or the fallback will deal with. Any other fails the run.
+    """
+    step, activation, _ = item
+    node = attempt.call.node
+    if run.is_stopping and run.settle is not None and node.is_guarder:
+        await run.settle()  # the nodes that would have waited for the resource's users were skipped
+    claim, is_hop, is_made = None, False, False
+    try:
+        if node.has_keys:
+            attempt.claim = attempt.claim or run.claim(_keys(node, activation), node, attempt.execution)
+            if not run.take_keys(item, attempt.claim):
+                return False
+            claim = attempt.claim
         if run.should_skip(step, activation):
             return True
         if claim is not None:
             if claim.error is not None:
-                run.fail(node, claim.error)
-                return True
+                raise claim.error
             hold(claim)
-        if node.runs_on in ("loop", "pool"):
-            await _call_from_loop(run, step, activation.values)
-        elif not run.start_hop(item):
+        if node.runs_on in ("thread", "compute") and not (is_hop := run.start_hop(item, node)):
             return False
-        else:
-            try:
-                await _Hop(run, step, activation.values).finish()
-            finally:
-                run.end_hop()
-        if claim is not None and run.is_stopping and run.settle is not None:
-            await run.settle()  # keys cover the work of a kernel that was cut short, as they do its thread
-        return True
-    finally:
-        if claim is not None:
-            claim.error = None
-            run.resources.keys.release(claim)
-
-
-async def _call_from_loop(run: Run, call: Call, values: list[Any]) -> None:
-    run.tell("execute_start", call.node)
-    try:
-        if call.node.runs_on == "loop":
-            call.store(values, await call.fn(*call.gather(values)))
-        else:
-            await _call_on_pool(run, call, values)
+        is_made = True
+        await attempt.make(node.policy.timeout if node.policy else None)
     except GeneratorExit:
         raise
     except BaseException as error:
-        run.tell("execute_end", call.node, error)
-        run.fail(call.node, error)
-    else:
-        run.tell("execute_end", call.node, None)
-
-
-async def _call_on_pool(run: Run, call: Call, values: list[Any]) -> None:
-    node, pool = call.node, run.resources.pool
-    assert pool is not None and isinstance(node.action, Kernel)
-    inputs = call.gather(values)
-    args, kwargs = (inputs, {}) if node.template is None else node.template.fill(inputs)
-    future, drop = submit(pool, node.action, args, kwargs)
-    try:
-        await wait_out(future, drop)
-    except asyncio.CancelledError:
-        if future.cancelled():
+        if is_made and not run.should_skip(step, activation) and _is_recoverable(attempt, error):
             raise
-    try:
-        call.store(values, future.result())
+        if attempt.note is not None and not isinstance(error, EndOfSequence):
+            add_note(error, attempt.note)
+        run.fail(attempt.call.node, error, activation.position)
     finally:
-        del future  # it holds the exception, whose traceback holds this frame
+        if is_hop:
+            run.end_hop()
+        if claim is not None:
+            claim.error = None
+            if is_made and run.is_stopping and run.settle is not None:
+                await (
+                    run.settle()
+                )  # keys cover the work of a kernel that was cut short, as they do its thread
+            run.resources.keys.release(claim)
+    return True
 
 
-class _Hop:
-    """A step's kernels, in order on a thread. It comes back to the loop only to await what one returns."""
-
-    def __init__(self, run: Run, step: Step, values: list[Any]) -> None:
-        self._run = run
-        self._values = values
-        self._base = contextvars.copy_context()
-        self._calls = iter((step, *step.rest))
-        self._last = step.rest[-1] if step.rest else step
-        self._call: Call = step
-        self._is_open = False  # between the current call's start and end
-
-    async def finish(self) -> None:
-        try:
-            while (waiting := await self._visit_thread()) is not None:
-                context, awaitable = waiting
-                await _switch_to(context)
-                self._end(await awaitable)
-                if self._call is self._last:
-                    break
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            if self._is_open:
-                self._run.tell("execute_end", self._call.node, error)
-            self._run.fail(self._call.node, error)
-
-    async def _visit_thread(self) -> tuple[contextvars.Context, Awaitable[Any]] | None:
-        job = Job(self._call_in_thread)
-        try:
-            await self._run.resources.threads.run(job)
-        except asyncio.CancelledError:
-            if (waiting := job.outcome()) is not None:
-                await _abandon(waiting[1])
-            raise
-        return job.outcome()  # type: ignore[no-any-return]
-
-    def _call_in_thread(self) -> tuple[contextvars.Context, Awaitable[Any]] | None:
-        run = self._run
-        for call in self._calls:
-            if run.is_stopping and not call.node.is_guarder:
-                break
-            self._call, self._is_open = call, True
-            context = self._base.copy()
-            if run.audience is not None:
-                context.run(run.tell, "execute_start", call.node)
-            result = context.run(call.fn, *call.gather(self._values))
-            if inspect.isawaitable(result):
-                return context, result
-            context.run(self._end, result)
-            del result
-        return None
-
-    def _end(self, result: Any) -> None:
-        self._call.store(self._values, result)
-        for slot in self._call.drops:
-            self._values[slot] = MISSING
-        self._is_open = False
-        self._run.tell("execute_end", self._call.node, None)
+def _keys(node: Node, activation: Activation) -> tuple[str, ...]:
+    if not node.key_inputs:
+        return node.keys
+    keys = list(node.keys)
+    for slot in node.inputs[len(node.arguments) :]:
+        value = activation.values[slot]
+        for key in value if isinstance(value, Collection) and not isinstance(value, str | bytes) else [value]:
+            if not isinstance(key, str):
+                raise InputError(f"a key of {node} is {key!r}; it must be a string or a list of strings")
+            keys.append(key)
+    return tuple(dict.fromkeys(keys))
 
 
-@types.coroutine
-def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
-    yield context  # to the worker's driver, which resumes us inside it
+def _is_recoverable(failed: Attempt, error: BaseException) -> bool:
+    policy = failed.call.node.policy
+    if policy is None or not isinstance(error, Exception) or isinstance(error, EndOfSequence):
+        return False
+    return policy.fallback is not None or policy.pause_after(failed.execution.attempt, error) is not None
 
 
-async def _abandon(awaitable: Awaitable[Any]) -> None:
-    """Dispose of what a kernel returned after its run had stopped, without starting it."""
-    if asyncio.isfuture(awaitable):
-        awaitable.cancel()
-        await wait_out(awaitable)
-    elif close := getattr(
-        awaitable if inspect.isgenerator(awaitable) else awaitable.__await__(), "close", None
-    ):
-        close()
+async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Exception) -> bool:
+    """Park the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
+    step, activation, _ = item
+    node, number = step.node, failed.execution.attempt
+    assert node.policy is not None
+    pause = node.policy.pause_after(number, error)
+    try:
+        await _release_late_result(run, node, activation)
+        if pause is not None:
+            await asyncio.sleep(pause)
+    except (Exception, asyncio.CancelledError) as interruption:
+        run.fail(node, interruption, activation.position)
+        return False
+    call = _fallback(node, error) if pause is None else step
+    run.parked[item] = attempt = Attempt(run, [call], activation, failed.execution.number, number + 1)
+    attempt.note = (
+        f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
+    )
+    return True
+
+
+def _fallback(node: Node, error: BaseException) -> Call:
+    """The node with its fallback for a kernel, which has its own keys and place to run."""
+    assert node.policy and node.policy.fallback
+    kernel = node.policy.fallback
+    changes: dict[str, Any] = {
+        "keys": kernel.keys,
+        "runs_on": kernel.runs_on,
+        "key_inputs": 0,
+        "policy": None,
+    }
+    action = Kernel(partial(kernel if kernel.runs_on == "pool" else kernel.fn, error))
+    return Call(
+        dataclasses.replace(node, action=action, type=kernel.type, inputs=node.arguments, **changes), -1
+    )
+
+
+async def _release_late_result(run: Run, node: Node, activation: Activation) -> None:
+    """A thread may return a resource after its timeout. Its guarders run before another takes its slot."""
+    late = [slot for slot in node.outputs if activation.values[slot] is not MISSING]
+    if not late:
+        return
+    frame = activation.plan.frame
+    guarders = [other for other in frame.nodes if other.is_guarder and other.inputs[0] in late]
+    in_turn = [
+        dataclasses.replace(guarder, after=(index - 1,) if index else (), phase=Phase.BODY)
+        for index, guarder in enumerate(guarders)
+    ]
+    scratch = Activation(Plan(dataclasses.replace(frame, nodes=tuple(in_turn), parameters=())))
+    scratch.values[:], scratch.position = activation.values, activation.position
+    for slot in late:
+        activation.values[slot] = MISSING
+    await run.aside().execute([(scratch, Phase.BODY)])

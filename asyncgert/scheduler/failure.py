@@ -19,10 +19,11 @@ class Failures:
 
     def __init__(self, graph: str) -> None:
         self._graph = graph
-        self._errors: list[tuple[Node | None, BaseException]] = []
+        self._errors: list[tuple[str | None, BaseException]] = []  # with the node, if any, in words
 
-    def add(self, node: Node | None, error: BaseException) -> None:
-        self._errors.append((node, error))
+    def add(self, node: Node | None, error: BaseException, position: tuple[int, ...]) -> None:
+        item = f" for item {''.join(f'[{index}]' for index in position)}" if position else ""
+        self._errors.append((None if node is None else f"{node}{item}", error))
 
     def take_first(self) -> BaseException | None:
         """The first error, with notes that name its node and the other errors."""

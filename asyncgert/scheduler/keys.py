@@ -13,10 +13,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import attrgetter
 
 from asyncgert.errors import DeadlockError
+from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.holding import Holder, blocked_holders, holds_anything
 from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle, find_stuck
+from asyncgert.scheduler.subscribers import Audience
 
-Order = tuple[int, int]  # (0 under held keys and else 1, arrival)
+Order = tuple[int, float, int]  # (0 under held keys and else 1, -priority, arrival)
 _by_order = attrgetter("order")
 
 
@@ -61,20 +63,43 @@ class Key:
 class Claim(Holder):
     """A request for keys. It is `waiting`, then `active` while it holds them, unless it gets an `error`."""
 
-    __slots__ = ("blocks", "error", "is_cleanup", "keys", "names", "on_decided", "order", "owner", "waiting")
+    __slots__ = (
+        "audience",
+        "blocks",
+        "error",
+        "execution",
+        "keys",
+        "names",
+        "on_decided",
+        "order",
+        "owner",
+        "waiting",
+    )
 
-    def __init__(self, names: tuple[str, ...], owner: object, *, is_cleanup: bool = False) -> None:
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        owner: NodeInfo | str,
+        execution: Execution | None = None,
+        audience: Audience | None = None,
+        priority: float = 0,
+    ) -> None:
         super().__init__(asyncio.get_running_loop())
         self.names = names
         self.owner = owner
-        self.is_cleanup = is_cleanup
+        self.execution = execution
+        self.audience = audience
         self.keys: list[Key] = []
-        self.order: Order = (1, 0)
+        self.order: Order = (1, -priority, 0)
         self.waiting = False
         self.blocks: tuple[Holder, ...] = ()
         self.error: DeadlockError | None = None
         # Called when a wait ends in a grant or an error. Returning False hands granted keys straight back.
         self.on_decided: Callable[[], bool] | None = None
+
+    @property
+    def is_cleanup(self) -> bool:
+        return getattr(self.owner, "is_guarder", False)
 
     def blockers(self) -> Iterable[Collection[Party]]:
         if self.waiting:
@@ -100,7 +125,12 @@ class KeyTable:
             return
 
         claim.waiting = True
-        claim.order = (0 if holds_anything() else 1, claim.order[1] or next(self._arrivals))
+        _, rank, arrival = claim.order
+        claim.order = (0 if holds_anything() else 1, rank, arrival or next(self._arrivals))
+        if claim.audience is not None:
+            full = [key for key in claim.keys if not key.has_room]
+            ahead = {other: None for key in full for other in (*key.holders, *key.reservers)}
+            claim.audience.tell("key_wait_start", claim, list(ahead))
         claim.blocks = blocked_holders()
         for holder in claim.blocks:
             holder.waits[claim] = None
@@ -110,13 +140,13 @@ class KeyTable:
                 key.reserve(claim)
             else:
                 heapq.heappush(key.line, (claim.order, claim))
-        self._settle(self._advance(claim))
+        self._settle(self._advance(claim, None), None)
         self._refuse_deadlock(claim)
 
     def release(self, claim: Claim) -> None:
         """Give up the keys, or the place in line."""
         claim.on_decided = None
-        self._settle(self._drop(claim))
+        self._settle(self._drop(claim), claim)
 
     def _add_key(self, name: str) -> Key:
         self.keys[name] = Key(name, self._limits.get(name, 1))
@@ -127,17 +157,19 @@ class KeyTable:
         for key in claim.keys:
             key.holders[claim] = None
 
-    def _stop_waiting(self, claim: Claim) -> None:
+    def _stop_waiting(self, claim: Claim, released_by: Claim | None) -> None:
         claim.waiting = False
         for key in claim.keys:
             key.forget(claim)
         for holder in claim.blocks:
             del holder.waits[claim]
         claim.blocks = ()
+        if claim.audience is not None:
+            claim.audience.tell("key_wait_end", claim, released_by)
 
     def _drop(self, claim: Claim) -> list[Key]:
         if claim.waiting:
-            self._stop_waiting(claim)
+            self._stop_waiting(claim, None)
         elif claim.active:
             claim.active = False
             for key in claim.keys:
@@ -145,18 +177,18 @@ class KeyTable:
         changed, claim.keys = claim.keys, []
         return changed
 
-    def _settle(self, changed: list[Key]) -> None:
+    def _settle(self, changed: list[Key], released_by: Claim | None) -> None:
         while changed:
             key = changed[-1]
             if (claim := key.reserve_for_next()) is not None:
-                changed += self._advance(claim)
+                changed += self._advance(claim, released_by)
             elif not changed.pop().holders and not key.waiters:
                 self.keys.pop(key.name, None)
 
-    def _advance(self, claim: Claim) -> list[Key]:
+    def _advance(self, claim: Claim, released_by: Claim | None) -> list[Key]:
         """Follow up a waiter's new reservations. Returns the keys that came free again."""
         if all(claim in key.reservers for key in claim.keys):
-            return self._grant(claim)
+            return self._grant(claim, released_by)
         freed: list[Key] = []
         # Reservations alone can close a cycle, when a holder waits behind someone who waits for it.
         # That is no deadlock, since the slots are free: let one claim of the cycle jump the line.
@@ -168,12 +200,12 @@ class KeyTable:
             for key in jumper.keys:
                 if jumper not in key.reservers:
                     key.reserve(jumper)
-            freed += self._grant(jumper)
+            freed += self._grant(jumper, released_by)
         return freed
 
-    def _grant(self, claim: Claim) -> list[Key]:
-        self._stop_waiting(claim)
+    def _grant(self, claim: Claim, released_by: Claim | None) -> list[Key]:
         self._hold(claim)
+        self._stop_waiting(claim, released_by)
         return [] if _notify(claim) else self._drop(claim)
 
     def _refuse_deadlock(self, claim: Claim) -> None:
@@ -188,7 +220,7 @@ class KeyTable:
             )
             changed = self._drop(victim)
             _notify(victim)
-            self._settle(changed)
+            self._settle(changed, victim)
 
 
 def _notify(claim: Claim) -> bool:

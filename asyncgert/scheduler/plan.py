@@ -5,11 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
 from asyncgert.scheduler.fusion import group
+
+if TYPE_CHECKING:
+    from asyncgert.scheduler.control import Container
 
 
 class Call:
@@ -19,7 +22,7 @@ class Call:
 
     def __init__(self, node: Node, spare_slot: int) -> None:
         self.node = node
-        self.gather = _gatherer(node.inputs)
+        self.gather = _gatherer(node.arguments)
         self.slot = node.outputs[0] if node.outputs else spare_slot
         self.drops: tuple[int, ...] = ()  # values that die with this call, inside a shared hop
         if isinstance(node.action, Kernel):
@@ -51,7 +54,7 @@ class Step(Call):
         self.is_plain = (
             node.runs_on == "loop"
             and isinstance(node.action, Kernel)
-            and not (node.keys or node.is_guarder or len(node.outputs) > 1)
+            and not (node.has_keys or node.policy or node.is_guarder or len(node.outputs) > 1)
         )
         self.is_root = True
         # A value with one reader, or a step with one predecessor, needs no counting at run time.
@@ -127,7 +130,7 @@ class Plan:
 class Activation:
     """One execution of a plan."""
 
-    __slots__ = ("pending", "plan", "readers", "remaining", "resume", "values")
+    __slots__ = ("container", "pending", "plan", "position", "readers", "remaining", "values")
 
     def __init__(self, plan: Plan, parameters: Iterable[Any] = (), outer: Activation | None = None) -> None:
         self.plan = plan
@@ -135,7 +138,8 @@ class Activation:
         self.pending = plan.pending.copy()
         self.readers = plan.readers.copy()
         self.remaining = 0  # steps of the current phase
-        self.resume: Any = None  # the container to put back on the ready list when the phase ends
+        self.container: Container | None = None  # which goes on when the phase ends
+        self.position: tuple[int, ...] = () if outer is None else outer.position  # in the enclosing maps
         for slot, value in zip(plan.frame.parameters, parameters, strict=True):
             values[slot] = value
         if outer is not None:

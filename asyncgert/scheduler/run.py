@@ -9,17 +9,18 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import heapq
+import itertools
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from asyncgert.graph import MISSING, Node, Phase
-from asyncgert.hooks import RunInfo
+from asyncgert.hooks import Execution, RunInfo
 from asyncgert.ordering.waiting import wait_out
-from asyncgert.scheduler import control
+from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.control import Container, Stage
 from asyncgert.scheduler.failure import Failures
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.plan import Activation, Step
@@ -27,7 +28,7 @@ from asyncgert.scheduler.subscribers import Audience
 from asyncgert.scheduler.threads import Threads
 from asyncgert.scheduler.worker import Worker
 
-Item = tuple[Step, Activation]
+Item = tuple[Step, Activation, int]  # the last is its cause: the execution whose end made it ready
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +42,26 @@ class Resources:
 
 
 class Run:
-    def __init__(self, resources: Resources, info: RunInfo, context: Context, max_workers: float) -> None:
+    def __init__(
+        self,
+        resources: Resources,
+        info: RunInfo,
+        context: Context,
+        audience: Audience | None,
+        max_workers: float,
+        priority: float,
+    ) -> None:
         self.resources = resources
         self.info = info
         self.context = context  # each kernel gets a copy
-        self.audience = resources.audience if resources.audience.subscribers else None
+        self.audience = audience
+        self.priority = priority
+        self.numbers = itertools.count(1)  # of executions
         self.loop = asyncio.get_running_loop()
         self.ready: list[Item] = []  # a stack, so consumers go before new roots
+        self.parked: dict[
+            Item, Attempt
+        ] = {}  # steps that wait for keys or a thread, or are to be tried again
         self.is_stopping = False
         self.workers: dict[Worker, None] = {}
         self.idle_workers = 0  # those that will look at the ready list without waiting for a kernel
@@ -55,18 +69,23 @@ class Run:
         self.settle: Callable[[], Awaitable[None]] | None = None  # waits out what kernels queued elsewhere
         self._max_workers = max_workers
         self._failures = Failures(info.graph)
-        self._stages: control.Stages | None = None
-        self._containers: dict[Item, control.Stages] = {}
-        self._claims: dict[Item, Claim] = {}
+        self._stages: Iterator[Stage] | None = None
+        self._containers: dict[tuple[Step, Activation], Container] = {}
         self._turned_away: dict[tuple[str, ...], deque[Item]] = {}
         self._phases_ended = 0
         self._hops = 0
         self._awaiting_thread: list[tuple[int, int, Item]] = []
 
-    async def execute(self, stages: Iterable[tuple[Activation, Phase]]) -> None:
+    def aside(self) -> Run:
+        """A run for clean-up that one of this run's steps waits for. Subscribers see no difference."""
+        aside = Run(self.resources, self.info, self.context, self.audience, 1, self.priority)
+        aside.numbers = self.numbers
+        return aside
+
+    async def execute(self, stages: Iterable[Stage]) -> None:
         """Run each phase in turn. Nothing of the run is left when this returns or raises."""
         self._stages = iter(stages)
-        self.phase_ended(None)
+        self._next_stage(0)
         self.staff()
         self._finish_if_idle()
         try:
@@ -80,10 +99,10 @@ class Run:
             finally:
                 del error
 
-    def fail(self, node: Node | None, error: BaseException) -> None:
+    def fail(self, node: Node | None, error: BaseException, position: tuple[int, ...] = ()) -> None:
         is_expected = self.is_stopping and isinstance(error, asyncio.CancelledError)
         if not is_expected or (node is not None and node.is_guarder):
-            self._failures.add(node, error)
+            self._failures.add(node, error, position)
         self.stop()
 
     def end_with(self, error: Exception) -> None:
@@ -95,8 +114,8 @@ class Run:
         if self.is_stopping:
             return
         self.is_stopping = True
-        for item, claim in list(self._claims.items()):
-            if claim.waiting and not claim.is_cleanup:
+        for item, attempt in list(self.parked.items()):
+            if (claim := attempt.claim) and claim.waiting and not claim.is_cleanup:
                 self.resources.keys.release(claim)
                 self.ready.append(item)
         self.ready += [item for _, _, item in self._awaiting_thread]
@@ -127,67 +146,88 @@ class Run:
 
     # Frames and containers
 
-    def phase_ended(self, container: Item | None) -> None:
-        if container is not None:
+    def phase_ended(self, activation: Activation, cause: int) -> None:
+        container, activation.container = activation.container, None
+        if container is None:
+            self._next_stage(cause)
+            return
+        container.ended.append(activation)
+        container.cause = cause
+        if not container.is_ready:
             # Now and then it goes last, or a loop that never suspends would starve the run's other nodes.
             self._phases_ended += 1
-            self.ready.insert(len(self.ready) if self._phases_ended % 1024 else 0, container)
-            return
+            self._queue(container, len(self.ready) if self._phases_ended % 1024 else 0)
+
+    def _queue(self, container: Container, position: int) -> None:
+        container.is_ready = True
+        self.ready.insert(position, (container.step, container.outer, container.cause))
+
+    def _next_stage(self, cause: int) -> None:
         for activation, phase in self._stages or ():
             if activation.plan.sizes[phase]:
-                self._start_phase(activation, phase, None)
+                self._start_phase(activation, phase, cause)
                 return
         self._stages = None
 
-    def _start_phase(self, activation: Activation, phase: Phase, container: Item | None) -> None:
+    def _start_phase(self, activation: Activation, phase: Phase, cause: int) -> None:
         activation.remaining = activation.plan.sizes[phase]
-        activation.resume = container
-        self.ready += [(step, activation) for step in activation.plan.roots[phase]]
+        for step in activation.plan.roots[phase]:
+            self.ready.append((step, activation, cause))
         if not activation.remaining:
-            self.phase_ended(container)
+            self.phase_ended(activation, cause)
 
-    def advance_container(self, item: Item) -> bool:
-        """Start the container's next subgraph. True if it has no more."""
-        stages = self._containers.pop(item, None)
-        if stages is None:
-            if self.should_skip(*item):
-                return True
-            stages = control.start(*item, lambda: self.is_stopping)
+    def advance_container(self, item: Item) -> int | None:
+        """Start the container's next stage. If it has none, return the cause of its end."""
+        step, outer, cause = item
+        container = self._containers.get((step, outer))
+        if container is None:
+            if self.should_skip(step, outer):
+                return cause
+            container = self._containers[step, outer] = Container(
+                step, outer, cause, lambda: self.is_stopping
+            )
+        container.is_ready = container.has_more = False
         try:
-            stage = next(stages, None)
-        except Exception as error:  # from a predicate or an index
-            self.fail(item[0].node, error)
-            return True
+            stage = next(container.stages)
+        except Exception as error:  # the end of its stages, or from a predicate, an index or the items
+            if not isinstance(error, StopIteration):
+                self.fail(step.node, error, outer.position)
+            return self._containers.pop((step, outer)).cause
+        container.ended.clear()
+        if container.has_more:
+            self._queue(container, len(self.ready))
         if stage is not None:
-            self._containers[item] = stages
-            self._start_phase(*stage, item)
-        return stage is None
+            stage[0].container = container
+            self._start_phase(*stage, container.cause)
+        return None
 
     # Keys
 
-    def take_keys(self, item: Item) -> Claim | None:
-        """The step's claim once it is decided. None if the step is parked until then."""
-        node = item[0].node
-        claim = self._claims.pop(item, None) or Claim(node.keys, node, is_cleanup=node.is_guarder)
-        if not (claim.active or claim.error or self.should_skip(*item)):
+    def claim(self, names: tuple[str, ...], owner: Node | str, execution: Execution | None) -> Claim:
+        return Claim(names, owner, execution, self.audience, self.priority)
+
+    def take_keys(self, item: Item, claim: Claim) -> bool:
+        """False if the step has to be parked until its claim is decided."""
+        if not (claim.active or claim.error or self.should_skip(item[0], item[1])):
             self.resources.keys.request(claim)
         if claim.waiting:
-            self._claims[item] = claim
-            claim.on_decided = partial(self._keys_decided, item)
-            return None
-        if (line := self._turned_away.get(node.keys)) and line[0] == item:
+            claim.on_decided = partial(self._keys_decided, item, claim.names)
+            return False
+        if (line := self._turned_away.get(claim.names)) and line[0] == item:
             line.popleft()
             if line:
                 self.ready.append(line[0])
-        return claim
+            else:
+                del self._turned_away[claim.names]
+        return True
 
-    def _keys_decided(self, item: Item) -> bool:
+    def _keys_decided(self, item: Item, names: tuple[str, ...]) -> bool:
         if len(self.workers) < self._max_workers:
             Worker(self, item)
             return True
         # A step must not sit on keys while it waits for a worker, whose kernel may be about to need them.
         # It asks again later. Steps with the same keys do so one by one, or each release would cost them all.
-        line = self._turned_away.setdefault(item[0].node.keys, deque())
+        line = self._turned_away.setdefault(names, deque())
         if not line or line[0] != item:
             line.append(item)
         if line[0] == item:
@@ -196,10 +236,10 @@ class Run:
 
     # Threads
 
-    def start_hop(self, item: Item) -> bool:
+    def start_hop(self, item: Item, node: Node) -> bool:
         """False if the step is parked: it would only queue in the pool, where consumers could not pass it."""
-        step, activation = item
-        if self._hops >= self.resources.threads.size and not (step.node.keys or step.node.is_guarder):
+        step, activation, _ = item
+        if self._hops >= self.resources.threads.size and not (node.has_keys or node.is_guarder):
             rank = step.index if step.is_root else -step.index
             heapq.heappush(self._awaiting_thread, (rank, id(activation), item))
             return False
@@ -210,7 +250,3 @@ class Run:
         self._hops -= 1
         if self._awaiting_thread:
             self.ready.append(heapq.heappop(self._awaiting_thread)[-1])
-
-    def tell(self, event: str, *args: Any) -> None:
-        if self.audience is not None:
-            self.audience.tell(event, self.info, *args)

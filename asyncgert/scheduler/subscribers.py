@@ -2,23 +2,66 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from threading import get_ident
+from time import perf_counter
 from typing import Any
 
-from asyncgert.hooks import Subscriber
+from asyncgert.hooks import Execution, Subscriber
 
 logger = logging.getLogger("asyncgert")
+
+# Set only in runs that have an audience, so it may belong to an enclosing run.
+current_execution: ContextVar[Execution | None] = ContextVar("asyncgert.execution", default=None)
+
+_EVENTS = [name for name in vars(Subscriber) if not name.startswith("_")]
 
 
 class Audience:
     def __init__(self, subscribers: Iterable[Subscriber]) -> None:
-        self.subscribers = tuple(subscribers)
+        self._listen(tuple(subscribers))
+
+    def _listen(self, subscribers: tuple[Subscriber, ...]) -> None:
+        self.subscribers = subscribers
+        self._listeners = {
+            event: [(each, method) for each in subscribers if (method := _override(each, event)) is not None]
+            for event in _EVENTS
+        }
 
     def tell(self, event: str, *args: Any) -> None:
-        for subscriber in self.subscribers:
+        for subscriber, method in self._listeners[event]:
             try:
-                getattr(subscriber, event)(*args)
+                method(*args)
             except Exception:
-                logger.exception("The subscriber %r failed in %s and is disabled", subscriber, event)
-                self.subscribers = tuple(other for other in self.subscribers if other is not subscriber)
+                self._disable(subscriber, event)
+
+    def start(self, execution: Execution) -> None:
+        """Call this in the kernel's context."""
+        current_execution.set(execution)
+        execution.thread = get_ident()
+        for subscriber, method in self._listeners["execute_start"]:  # `tell`, less the cost of a call
+            try:
+                method(execution)
+            except Exception:
+                self._disable(subscriber, "execute_start")
+
+    def end(self, execution: Execution, error: BaseException | None) -> None:
+        execution.end = perf_counter()
+        if error is None:
+            execution.outcome = "ok"
+        else:
+            execution.outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
+        if self._listeners["execute_end"]:
+            self.tell("execute_end", execution, error)
+
+    def _disable(self, subscriber: Subscriber, event: str) -> None:
+        logger.exception("The subscriber %r failed in %s and is disabled", subscriber, event)
+        self._listen(tuple(other for other in self.subscribers if other is not subscriber))
+
+
+def _override(subscriber: Subscriber, event: str) -> Callable[..., None] | None:
+    method = getattr(subscriber, event, None)
+    return None if getattr(method, "__func__", None) is getattr(Subscriber, event) else method

@@ -15,9 +15,12 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.graph import MISSING
+from asyncgert.hooks import Execution
 from asyncgert.scheduler.dispatch import dispatch
+from asyncgert.scheduler.subscribers import current_execution
 
 if TYPE_CHECKING:
+    from asyncgert.scheduler.attempt import Attempt
     from asyncgert.scheduler.plan import Step
     from asyncgert.scheduler.run import Item, Run
 
@@ -29,11 +32,13 @@ _NO_MORE_STEPS = object()
 
 
 class Worker:
-    __slots__ = ("is_suspended", "run", "step", "task")
+    __slots__ = ("attempt", "consumer", "is_suspended", "run", "since", "step", "task")
 
     def __init__(self, run: Run, first: Item | None = None) -> None:
         self.run = run
         self.step: Step | None = None
+        self.attempt: Attempt | None = None  # unless the step is a bare await
+        self.since = 0.0  # when it took the step
         self.is_suspended = False  # inside a kernel
         run.workers[self] = None
         coroutine = self._main(first)
@@ -57,21 +62,25 @@ class Worker:
         yield from self._pause(is_idle=first is None)
         if first is not None:
             run.ready.append(first)
-        consumer = self._consume()
+        self.consumer = consumer = self._consume()
         send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
-        deadline = perf_counter() + TIME_SLICE
+        self.since = resumed = perf_counter()
+        deadline = resumed + TIME_SLICE
         while True:
             context = new_context()
             signal = context.run(send, None)
             while signal is not _STEP_DONE:
                 if signal is _NO_MORE_STEPS:
                     next(consumer, None)
+                    del self.consumer
                     run.retire(self)
                     return
                 if type(signal) is Context:  # a thread's kernel goes on in the context that it started in
                     context = signal
                     signal = context.run(send, None)
                     continue
+                if run.audience is not None:
+                    self._report_blocking(context, perf_counter() - max(resumed, self.since))
                 self.is_suspended = True
                 run.staff()
                 resume: Callable[[Any], Any] = send
@@ -83,12 +92,23 @@ class Worker:
                 except BaseException as error:
                     resume, value = consumer.throw, error
                 self.is_suspended = False
-                deadline = perf_counter() + TIME_SLICE
+                resumed = perf_counter()
+                deadline = resumed + TIME_SLICE
                 signal = context.run(resume, value)
                 value = None
-            if perf_counter() > deadline or cancelling():
+            now = perf_counter()
+            if now > deadline or cancelling():
+                self._report_blocking(context, now - max(resumed, self.since))
                 yield from self._pause(is_idle=True)
-                deadline = perf_counter() + TIME_SLICE
+                now = perf_counter()
+                deadline = now + TIME_SLICE
+            self.since = now
+
+    def _report_blocking(self, context: Context, seconds: float) -> None:
+        if seconds > TIME_SLICE and self.run.audience is not None:
+            execution = context.get(current_execution)
+            if execution is not None and execution.run is self.run.info:
+                self.run.audience.tell("loop_blocked", execution, seconds)
 
     def _pause(self, is_idle: bool) -> Generator[None, None, None]:
         """Let the loop turn, and absorb any cancellation that would otherwise hit the next kernel."""
@@ -106,19 +126,32 @@ class Worker:
     @types.coroutine
     def _consume(self) -> Generator[Any, None, None]:
         run = self.run
-        ready, audience = run.ready, run.audience
+        ready, audience, info, numbers = run.ready, run.audience, run.info, run.numbers
         while ready:
-            step, activation = item = ready.pop()
+            step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
-            if step.is_plain and audience is None and not run.is_stopping:
+            if step.is_plain and not run.is_stopping:
+                if audience is not None:
+                    execution = Execution(
+                        info, step.node, next(numbers), cause, activation.position, 1, perf_counter()
+                    )
+                    cause = execution.number
+                    audience.start(execution)
                 try:
                     values[step.slot] = yield from step.fn(*step.gather(values))
                 except GeneratorExit:
                     raise
                 except BaseException as error:
-                    run.fail(step.node, error)
-            elif not (yield from dispatch(run, item)):
+                    if audience is not None:
+                        audience.end(execution, error)
+                    run.fail(step.node, error, activation.position)
+                else:
+                    if audience is not None:
+                        audience.end(execution, None)
+            elif (ended := (yield from dispatch(self, item))) is not None:
+                cause = ended
+            else:
                 yield _STEP_DONE
                 continue
 
@@ -135,11 +168,11 @@ class Worker:
                 for successor in step.joins:
                     pending[successor.index] = left = pending[successor.index] - 1
                     if not left:
-                        ready.append((successor, activation))
+                        ready.append((successor, activation, cause))
             for successor in step.unlocks:
-                ready.append((successor, activation))
+                ready.append((successor, activation, cause))
             activation.remaining -= 1
             if not activation.remaining:
-                run.phase_ended(activation.resume)
+                run.phase_ended(activation, cause)
             yield _STEP_DONE
         yield _NO_MORE_STEPS

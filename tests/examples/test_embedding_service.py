@@ -43,8 +43,8 @@ class Observed(service.Statistics):
         self.loop, self.changed = asyncio.get_running_loop(), asyncio.Event()
         self.matmuls = 0
 
-    def execute_start(self, run, node):
-        self.matmuls += node.type == "MatMul"
+    def execute_start(self, execution):
+        self.matmuls += execution.node.type == "MatMul"
         self.loop.call_soon_threadsafe(self.changed.set)
 
     def model_end(self, run, error):

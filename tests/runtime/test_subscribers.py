@@ -13,11 +13,11 @@ class Recorder(ag.Subscriber):
     def model_start(self, run):
         self.events.append(f"{run.number} {run.graph} {run.part} {run.label}")
 
-    def execute_start(self, run, node):
-        self.events.append(f"start {node.name}")
+    def execute_start(self, execution):
+        self.events.append(f"start {execution.node.name}")
 
-    def execute_end(self, run, node, error):
-        self.events.append(f"end {node.name} {type(error).__name__}")
+    def execute_end(self, execution, error):
+        self.events.append(f"end {execution.node.name} {type(error).__name__}")
 
     def model_end(self, run, error):
         self.events.append(f"{run.number} ended {type(error).__name__}")
@@ -56,7 +56,7 @@ async def test_a_cancelled_run_is_reported():
 
 async def test_a_failing_subscriber_is_logged_once_and_disabled(caplog):
     class Broken(ag.Subscriber):
-        def execute_start(self, run, node):
+        def execute_start(self, execution):
             raise KeyError("oops")
 
     recorder = Recorder()

@@ -1,0 +1,163 @@
+"""One attempt at a step's kernels: on the loop, on a thread or on the pool."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import types
+from collections.abc import Awaitable, Generator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from asyncgert.graph import MISSING, Kernel
+from asyncgert.hooks import Execution
+from asyncgert.ordering.waiting import wait_out
+from asyncgert.scheduler.keys import Claim
+from asyncgert.scheduler.plan import Activation, Call
+from asyncgert.scheduler.threads import Job, submit
+
+if TYPE_CHECKING:
+    from asyncgert.scheduler.run import Run
+
+_Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
+
+
+class Attempt:
+    __slots__ = ("_rest", "_run", "_values", "call", "claim", "execution", "note", "thread")
+
+    def __init__(self, run: Run, calls: list[Call], activation: Activation, cause: int, number: int) -> None:
+        self._run = run
+        self._values = activation.values
+        self._rest = calls[:0:-1]  # the next one last
+        self.call = calls[0]
+        self.claim: Claim | None = None
+        self.note: str | None = None  # for its error, if other attempts came before
+        self.thread: int | None = None  # the one that is running the call, if it is not the loop's
+        position = activation.position
+        self.execution = Execution(run.info, self.call.node, next(run.numbers), cause, position, number)
+
+    async def make(self, timeout: float | None) -> None:
+        """Store the results in the frame, or raise what `self.call` raised."""
+        try:
+            if timeout is None:
+                await self._call()
+            else:
+                await self._call_within(timeout)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._report_end(error)
+            raise
+        self._report_end(None)
+
+    async def _call_within(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds) as timeout:
+                await self._call()
+        except TimeoutError as error:
+            if timeout.expired() and not error.args:
+                error.args = (f"the attempt took more than its timeout of {seconds:g} s",)
+            raise
+
+    async def _call(self) -> None:
+        call, values = self.call, self._values
+        if call.node.runs_on == "loop":
+            self._report_start()
+            call.store(values, await call.fn(*call.gather(values)))
+        elif call.node.runs_on == "pool":
+            self._report_start()
+            await self._call_on_pool()
+        else:
+            await self._call_on_threads()
+
+    def _report_start(self) -> None:
+        self.execution.start = perf_counter()
+        if self._run.audience is not None:
+            self._run.audience.start(self.execution)
+
+    def _report_end(self, error: BaseException | None) -> None:
+        if self._run.audience is not None and self.execution.start and self.execution.end is None:
+            self._run.audience.end(self.execution, error)
+
+    async def _call_on_pool(self) -> None:
+        call, pool = self.call, self._run.resources.pool
+        assert pool is not None and isinstance(call.node.action, Kernel)
+        inputs = call.gather(self._values)
+        args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
+        future, drop = submit(pool, call.node.action, args, kwargs)
+        try:
+            await wait_out(future, drop)
+        finally:
+            try:
+                if future.done():  # a result that comes after a cancellation still has to be released
+                    call.store(self._values, future.result())
+            finally:
+                del future  # it holds the exception, whose traceback holds this frame
+
+    async def _call_on_threads(self) -> None:
+        """One hop for all the calls, which comes back to the loop only to await what one of them returns."""
+        base = contextvars.copy_context()
+        while True:
+            job = Job(lambda: self._call_in_thread(base))
+            try:
+                await self._run.resources.threads.run(job)
+            except asyncio.CancelledError:
+                if (returned := job.outcome()) is not None:
+                    await _abandon(returned[1])
+                raise
+            if (returned := job.outcome()) is None:
+                return
+            await _switch_to(returned[0])
+            self.call.store(self._values, await returned[1])
+            del returned
+            if not self._next_call():
+                return
+
+    def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
+        self.thread = threading.get_ident()
+        try:
+            while not self._run.is_stopping or self.call.node.is_guarder:
+                call, context = self.call, base.copy()
+                context.run(self._report_start)
+                result = context.run(call.fn, *call.gather(self._values))
+                if inspect.isawaitable(result):
+                    return context, result
+                call.store(self._values, result)
+                del result
+                if not self._next_call():
+                    break
+            return None
+        finally:
+            self.thread = None
+
+    def _next_call(self) -> bool:
+        for slot in self.call.drops:
+            self._values[slot] = MISSING
+        if not self.call.node.policy:  # or its timeout has the last word
+            self._report_end(None)
+        if not self._rest:
+            return False
+        before = self.execution
+        self.call = self._rest.pop()
+        self.execution = Execution(
+            before.run, self.call.node, next(self._run.numbers), before.number, before.position
+        )
+        return True
+
+
+@types.coroutine
+def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
+    yield context  # to the worker's driver, which resumes us inside it
+
+
+async def _abandon(awaitable: Awaitable[Any]) -> None:
+    """Dispose of what a kernel returned after it was cancelled, without starting it."""
+    if asyncio.isfuture(awaitable):
+        awaitable.cancel()
+        await wait_out(awaitable)
+    elif close := getattr(
+        awaitable if inspect.isgenerator(awaitable) else awaitable.__await__(), "close", None
+    ):
+        close()
