@@ -9,7 +9,7 @@ from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING
 
 from asyncgert.device.driver import BODY_COST
-from asyncgert.device.operation import Operation
+from asyncgert.device.operation import Lane, Operation
 from asyncgert.ordering.holding import Holder, detach, hold
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ class Callback(Holder):
 
     _task: asyncio.Task[object]
 
-    def __init__(self, op: Operation, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, op: Operation, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
-        self.lane = op.stream
+        self.lane = lane
         self._op = op
         self._context = copy_context()
         self._abandoned = False

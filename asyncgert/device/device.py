@@ -175,6 +175,7 @@ class Device:
 
     def add_observer(self, observer: Observer) -> None:
         self._engine.observers += (observer,)
+        self._engine.trusted = None
 
     def remove_observer(self, observer: Observer) -> None:
         self._engine.observers = tuple(other for other in self._engine.observers if other is not observer)

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush, heappushpop
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from asyncgert.device.callback import Callback, running_callback
 from asyncgert.device.driver import Driver
 from asyncgert.device.faults import Faults
 from asyncgert.device.inject import FailurePlan
-from asyncgert.device.operation import Lane, Operation, Work
+from asyncgert.device.operation import Action, Lane, Operation, Work
 from asyncgert.device.owner import Owner, current_owner
 from asyncgert.device.quota import EventSlots
 from asyncgert.device.signal import Signal
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from asyncgert.hooks import Observer
 
 _log = logging.getLogger("asyncgert")
-Op = TypeVar("Op", bound=Operation)
 Entry = tuple[float, int, Operation]  # when it would end, and its id to break ties
 
 
@@ -60,7 +59,7 @@ class Engine:
         self.closed = False
         self.running = False
         self.thread: int | None = None
-        # The thread whose calls need no further checks, or None while every call does.
+        # The thread whose calls may take the short way, or None while anything out of the ordinary is on.
         self.trusted: int | None = None
 
     def admit(self) -> None:
@@ -87,41 +86,58 @@ class Engine:
                 "arguments: list the buffers in `reads` and `writes`, and enqueue further work from the host"
             )
         # A callback that is still going on has parked its lane.
-        if not self.parked and self.faults.fatal is None:
+        if not (self.parked or self.observers or self.timing or self.launch_failures or self.faults.fatal):
             self.trusted = self.thread
 
-    def create(self, op: Op, lane: Lane, kind: str, subject: Any, depth: int = 2) -> Op:
-        """Fill in `op` for a call that the user made `depth` frames above. The caller has been admitted."""
+    def submit(
+        self,
+        op: Operation,
+        lane: Lane,
+        kind: str,
+        subject: Any,
+        action: Action | None = None,
+        label: str | None = None,
+        duration: float = 0,
+        after: tuple[Operation, ...] = (),
+        depth: int = 2,
+    ) -> None:
+        """Fill in and enqueue `op`, for a call that the user made `depth` frames above and `admit` let in."""
         op.id = self.count = self.count + 1
-        op.kind = kind
         op.stream = lane
+        op.kind = kind
         op.subject = subject
-        op.duration = 0
-        op.after = ()
-        op.action = op.label = op.end = op.watchers = None
+        op.action = action
+        op.label = label
+        op.duration = duration
+        op.after = after
         op.enqueued = self.now
+        op.end = op.watchers = None
         caller = sys._getframe(depth)
         op.code = caller.f_code
         op.instruction = caller.f_lasti
         owner = current_owner()
         op.owner = self.host if owner is None else owner.claim(op)
-        return op
-
-    def submit(self, op: Operation) -> None:
-        lane = op.stream
+        if lane is self.host_lane:
+            return
+        if op.owner is not self.host:
+            op.owner.last[lane] = op
         if lane.ordered_with:
             op.after += tuple(other.last for other in lane.ordered_with if other.last is not None)
         lane.last = op
         queue = lane.queue
         queue.append(op)
-        if op.owner is not self.host:
-            op.owner.last[lane] = op
+        if self.trusted is None:
+            self._submitted_with_care(op)
+        elif len(queue) == 1:
+            self.begin(lane)
+
+    def _submitted_with_care(self, op: Operation) -> None:
         if self.faults.fatal is not None:
             self._disarm(op)
         if self.observers:
             self.tell("submitted", op)
-        if len(queue) == 1:
-            self.begin(lane)
+        if len(op.stream.queue) == 1:
+            self.begin(op.stream)
         if self.parked:
             self.driver.wake()
         if self.timing is not None:
@@ -255,7 +271,8 @@ class Engine:
 
     def host_call(self, kind: str, subject: Any = None, depth: int = 2) -> Work:
         """Record something that the host does at once."""
-        op = self.create(Work(), self.host_lane, kind, subject, depth + 1)
+        op = Work()
+        self.submit(op, self.host_lane, kind, subject, depth=depth + 1)
         op.end = self.now
         return op
 

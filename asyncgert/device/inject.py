@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,23 +34,24 @@ class FailurePlan(list[_Planned]):
                 return planned.error
         return None
 
-    def apply(self, launch: Operation) -> None:
-        error = self.strikes(launch.name)
-        if error is not None:
+    def replace(self, fn: Callable[..., object] | None, name: str) -> Callable[..., object] | None:
+        """The function that a launch runs: its own, or one that fails."""
+        error = self.strikes(name)
+        if error is None:
+            return fn
 
-            def fail(*arrays: object) -> None:
-                raise error
+        def fail(*arrays: object) -> None:
+            raise error
 
-            launch.label, launch.subject = launch.name, fail
+        return fail
 
 
 class Stall:
     """A stream that stands still until `release`."""
 
-    def __init__(self, op: Operation) -> None:
+    def __init__(self, op: Operation, signal: Signal) -> None:
         self._op = op
-        self._signal = Signal("an injected stall", op.stream.engine.host, wait_clears=False)
-        op.action = self._signal.wait
+        self._signal = signal
 
     def release(self) -> None:
         op, lane = self._op, self._op.stream
@@ -72,6 +74,7 @@ class Injector:
         """Make a launch raise `error` when its turn comes, in place of running."""
         error = RuntimeError("an injected failure") if error is None else error
         self._device._engine.launch_failures.append(_Planned(name, skip, error))
+        self._device._engine.trusted = None
 
     def alloc_failure(self, name: str | None = None, *, skip: int = 0) -> None:
         """Make an allocation of device memory raise `ExhaustedError`."""
@@ -81,7 +84,6 @@ class Injector:
         """Stop `stream` after the work that is queued now."""
         engine = self._device._engine
         engine.admit()
-        op = engine.create(Operation(), self._device._lane_of(stream), "stall", None)
-        stall = Stall(op)
-        engine.submit(op)
-        return stall
+        op, signal = Operation(), Signal("an injected stall", engine.host, wait_clears=False)
+        engine.submit(op, self._device._lane_of(stream), "stall", None, signal.wait)
+        return Stall(op, signal)

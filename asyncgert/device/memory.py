@@ -157,7 +157,9 @@ class Memory:
     def _mark(self, allocation: Allocation, lane: Lane) -> None:
         if lane is not allocation.pool:
             allocation.used_on[lane] = None
-        self._tell(self._engine.create(Operation(), lane, "record_stream", allocation, depth=4))
+        call = self._engine.host_call("record_stream", allocation, depth=4)
+        call.stream = lane
+        self._tell(call)
 
     def close(self) -> None:
         """Let go of the real memory. The statistics stay as they are."""

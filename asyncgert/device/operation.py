@@ -39,7 +39,7 @@ class Operation:
         "watchers",
     )
 
-    # `Engine.create` fills these in: an `__init__` would add a call to the hottest path.
+    # `Engine.submit` fills these in: an `__init__` would add a call to the hottest path.
     id: int
     kind: str
     stream: Lane

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
-from asyncgert.device.operation import Lane, Operation
+from asyncgert.device.operation import Action, Lane, Operation
 from asyncgert.errors import ExhaustedError
 from asyncgert.ordering.waitfor import Party
 
@@ -84,16 +84,16 @@ class EventSlots(Quota, Party):
         super().release(holder)
         self._grant()
 
-    def take_for(self, record: Operation) -> None:
+    def take_for(self, record: Operation, lane: Lane, event: Named) -> Action:
+        """Give `record` a slot, or a place in the line for one. Returns its action."""
         if self._in_flight + len(self.holders) < self.limit:
             self._in_flight += 1
-            record.stream.slots += 1
-            record.action = self._give_back
-        elif self.free < 1:
-            raise self.exhausted(f"nothing can free a slot for the {record.name}")
-        else:
-            self._slotless.append(record)
-            record.action = _park
+            lane.slots += 1
+            return self._give_back
+        if self.free < 1:
+            raise self.exhausted(f"nothing can free a slot to record {event.name!r}")
+        self._slotless.append(record)
+        return _park
 
     def _end_record(self, record: Operation) -> bool:
         self._in_flight -= 1
@@ -108,7 +108,7 @@ class EventSlots(Quota, Party):
             lane = record.stream
             if lane.blocker is self and lane.queue[0] is record:
                 lane.engine.unpark(lane, lane.engine.now)
-            self.take_for(record)
+            record.action = self.take_for(record, lane, record.subject)
 
     def blockers(self) -> Iterable[Collection[Party]]:
         lanes = [lane for lane in self._lanes if lane.slots]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from asyncgert.device.buffer import Operand, is_on_device
 from asyncgert.device.callback import Callback
 from asyncgert.device.events import Event, Marker, Notify
-from asyncgert.device.operation import Lane, Operation, Work
+from asyncgert.device.operation import Action, Lane, Operation, Work, when_finished
 from asyncgert.device.waits import poll, synchronize
 from asyncgert.device.work import check_launch, run_copy, run_launch
 from asyncgert.errors import DeviceArgumentError, StateError
@@ -58,15 +58,14 @@ class Stream:
                 f"a launch on stream {self.name!r} has the duration {duration!r}; "
                 "give a finite number of microseconds, 0 or more"
             )
-        if fn is None and reads is _NOTHING and writes is _NOTHING and not engine.launch_failures:
-            op = engine.create(Operation(), self._lane, "launch", None)
-            op.duration, op.label = duration, name
-        else:
-            op = engine.create(check_launch(engine, fn, reads, writes), self._lane, "launch", fn)
-            op.duration, op.label, op.action = duration, name, run_launch
-            if engine.launch_failures:
-                engine.launch_failures.apply(op)
-        engine.submit(op)
+        if fn is None and reads is _NOTHING and writes is _NOTHING and engine.trusted is not None:
+            engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
+            return
+        work = check_launch(engine, fn, reads, writes)
+        if engine.launch_failures:
+            name = getattr(fn, "__name__", "launch") if name is None else name
+            fn = engine.launch_failures.replace(fn, name)
+        engine.submit(work, self._lane, "launch", fn, run_launch, name, duration)
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
@@ -77,26 +76,23 @@ class Stream:
             raise DeviceArgumentError(
                 f"cannot copy {_sized(src)} to {_sized(dst)}; slice one of them, so that the sizes are equal"
             )
-        op = engine.create(work, self._lane, "copy", None)
-        op.label, op.action = name, run_copy
         within = is_on_device(src) and is_on_device(dst)
-        op.duration = src.nbytes / (
-            engine.profile.memory_bandwidth if within else engine.profile.copy_bandwidth
-        )
-        engine.submit(op)
+        bandwidth = engine.profile.memory_bandwidth if within else engine.profile.copy_bandwidth
+        engine.submit(work, self._lane, "copy", None, run_copy, name, src.nbytes / bandwidth)
 
     def record(self, event: Event | Notify) -> None:
         """Enqueue a record, which is reached when all the work before it has ended."""
         engine = self._engine
         self._admit_marker(event)
-        op = engine.create(Operation(), self._lane, "record", event)
+        op = Operation()
+        action: Action | None = None
         if event._signal is not None:
             event._signal.recording.add(self._lane)
-            op.action = event._signal.record
-        elif event._quota is None and engine.event_slots.limit != inf:
-            engine.event_slots.take_for(op)
+            action = event._signal.record
+        elif event._quota is None:
+            action = engine.event_slots.take_for(op, self._lane, event)
         event._latest = op
-        engine.submit(op)
+        engine.submit(op, self._lane, "record", event, action)
 
     def wait(self, event: Event | Notify) -> None:
         """Hold back later work until the event's record, the latest at this moment, has been reached.
@@ -110,12 +106,11 @@ class Stream:
                 f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
                 "recorded; record it first"
             )
-        op = engine.create(Operation(), self._lane, "wait", event)
         if event._signal is not None:
-            op.action = event._signal.wait
-        elif event._latest is not None:
-            op.after = (event._latest,)
-        engine.submit(op)
+            engine.submit(Operation(), self._lane, "wait", event, event._signal.wait)
+        else:
+            after = () if event._latest is None else (event._latest,)
+            engine.submit(Operation(), self._lane, "wait", event, None, None, 0, after)
 
     def reset(self, event: Event) -> None:
         """Enqueue the clearing of a flag event."""
@@ -124,20 +119,14 @@ class Stream:
             raise DeviceArgumentError(
                 f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
             )
-        op = self._engine.create(Operation(), self._lane, "reset", event)
-        op.action = event._signal.reset
-        self._engine.submit(op)
+        self._engine.submit(Operation(), self._lane, "reset", event, event._signal.reset)
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other` has ended."""
-        engine = self._engine
         self._admit()
-        lane = self.device._lane_of(other)
-        record = engine.create(Operation(), lane, "record", other)
-        engine.submit(record)
-        wait = engine.create(Operation(), self._lane, "wait", other)
-        wait.after = (record,)
-        engine.submit(wait)
+        record = Operation()
+        self._engine.submit(record, self.device._lane_of(other), "record", other)
+        self._engine.submit(Operation(), self._lane, "wait", other, after=(record,))
 
     def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
         """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.
@@ -153,11 +142,10 @@ class Stream:
         loop = asyncio._get_running_loop()
         if loop is None:
             raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
-        op = engine.create(Work(), lane, "callback", fn)
-        op.label, op.action = name, Callback(op, loop).start
-        op.watch(partial(engine.driver.satisfied, lane))
+        op = Work()
         engine.driver.want(lane)
-        engine.submit(op)
+        engine.submit(op, lane, "callback", fn, Callback(op, lane, loop).start, name)
+        when_finished([op], partial(engine.driver.satisfied, lane))
 
     def query(self) -> bool:
         """Whether all the queued work has ended. A false answer moves the clock by one step."""

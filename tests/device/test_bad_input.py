@@ -119,7 +119,7 @@ def test_exhaustion_names_the_object_the_limit_and_the_holders(plural, make):
 def test_a_record_is_refused_when_flags_hold_every_slot():
     device = ag.Device(small(max_events=1))
     device.event("flag", kind="flag")
-    with pytest.raises(ag.ExhaustedError, match=r"(?s)record e.*'flag'"):
+    with pytest.raises(ag.ExhaustedError, match=r"(?s)record 'e'.*'flag'"):
         device.default_stream.record(device.event("e"))
 
 
