@@ -20,6 +20,7 @@ from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
 from asyncgert.hooks import Execution, Observer, RunInfo, Subscriber
 from asyncgert.lowering import lower
+from asyncgert.ordering.findings import Finding, Report
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
 from asyncgert.runtime.session import Session
@@ -42,6 +43,7 @@ __all__ = [
     "Executor",
     "ExhaustedError",
     "FeedError",
+    "Finding",
     "GraphBuilder",
     "GraphError",
     "HostBuffer",
@@ -51,6 +53,7 @@ __all__ = [
     "ModelError",
     "Notify",
     "Observer",
+    "Report",
     "Retry",
     "RunInfo",
     "Session",

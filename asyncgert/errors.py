@@ -1,5 +1,7 @@
 """The library's own errors. A kernel's exception is never wrapped in one of these."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that asyncgert raises on its own account."""
@@ -31,6 +33,7 @@ class DeadlockError(Error):
     def __init__(self, message: str, cycle: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.cycle = cycle
+        self.finding: Any = None  # the `ag.Finding` that a checked device lists for it
 
 
 class StateError(Error, RuntimeError):

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from numbers import Real
 from operator import index
-from typing import Any, Self, get_args
+from typing import Any, Protocol, Self, get_args
 
 from numpy.typing import DTypeLike
 
@@ -24,9 +24,12 @@ from asyncgert.device.profile import DeviceProfile
 from asyncgert.device.quota import Quota
 from asyncgert.device.stream import Stream
 from asyncgert.device.timing import SeededTiming
+from asyncgert.device.title import Title
 from asyncgert.device.waits import HostWait, end_all_waits, synchronize
 from asyncgert.errors import DeadlockError, DeviceArgumentError, Error, StateError
 from asyncgert.hooks import Observer
+from asyncgert.ordering.checker import Checker
+from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.waiting import wait_out
 
 
@@ -40,18 +43,26 @@ class Usage:
     memory: MemoryStats
 
 
+class Traced(Protocol):
+    """An `ag.Trace`."""
+
+    def _observer(self) -> Observer: ...
+
+
 class Device:
     """A simulated accelerator. It is usable at once; `async with`, or its session, drains and closes it.
 
-    With a `seed`, any operation may be delayed past any other that is not ordered after it. `wait_timeout` is
-    how many seconds a wait may go without progress before it counts as a deadlock.
+    With `check`, it lists the program's ordering bugs in `findings`. With a `seed`, any operation may be
+    delayed past any other that is not ordered after it. A `trace` gets a span for every operation.
+    `wait_timeout` is how many seconds a wait may go without progress before it counts as a deadlock.
     """
 
     def __init__(
         self,
         profile: str | DeviceProfile = "ascend",
-        *,
+        check: bool = False,
         seed: int | None = None,
+        trace: Traced | None = None,
         wait_timeout: float | None = 30,
     ) -> None:
         self.profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
@@ -61,6 +72,10 @@ class Device:
             )
         if seed is not None and not hasattr(seed, "__index__"):
             raise DeviceArgumentError(f"`seed` must be an integer or None, not {seed!r}")
+        if not isinstance(check, bool):
+            raise DeviceArgumentError(f"`check` must be True or False, not {check!r}")
+        if trace is not None and not hasattr(trace, "_observer"):
+            raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
         self._engine = engine = Engine(
             self.profile, None if seed is None else SeededTiming(index(seed)), wait_timeout
         )
@@ -72,7 +87,22 @@ class Device:
         self._marker_ids = itertools.count(1)
         self.inject = Injector(self)
         self.default_stream = self._add_stream("default", engine.host_call("create"))
+        if check:
+            engine.checker = Checker()
+            self.add_observer(engine.checker)
+        if trace is not None:
+            self.add_observer(trace._observer())
         engine.bind()
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The ordering bugs so far, each listed once."""
+        return list(self._checker().findings)
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """What is suspect or wasteful so far, though it may be harmless."""
+        return list(self._checker().warnings)
 
     @property
     def now(self) -> float:
@@ -222,6 +252,11 @@ class Device:
         if fault is not None:
             raise fault.error()
 
+    def _checker(self) -> Checker:
+        if self._engine.checker is None:
+            raise StateError("this device is not being checked; make it with `ag.Device(check=True)`")
+        return self._engine.checker
+
     def _no_call_can_come(self, lane: Lane) -> bool:
         """At close only a running callback is still worth waiting for, and not if it has timed out before."""
         engine = self._engine
@@ -234,13 +269,12 @@ class Device:
         number = next(self._stream_ids)
         lane = Lane(self._engine, number, f"stream{number}" if name is None else name)
         self._engine.lanes[lane] = None
-        stream = Stream(self, lane, made.owner)
-        self._streams.holders[stream] = made
-        made.owner.adopt(stream)
+        stream = Stream(self, lane, made)
+        self._streams.holders[stream._title] = None
         return stream
 
-    def _retire(self, stream: Stream) -> None:
-        lane = stream._lane
+    def _retire(self, lane: Lane, title: Title) -> None:
+        lane.closed = title.ended
 
         def forget() -> None:
             del self._engine.lanes[lane]
@@ -248,7 +282,7 @@ class Device:
             self._memory.allocator.share(lane)
 
         when_finished([lane.last], forget)
-        self._streams.release(stream)
+        self._streams.release(title)
 
     def _lane_of(self, stream: object) -> Lane:
         if not isinstance(stream, Stream):

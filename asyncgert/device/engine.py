@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from asyncgert.device.profile import DeviceProfile
     from asyncgert.device.timing import Timing
     from asyncgert.hooks import Observer
+    from asyncgert.ordering.checker import Checker
 
 _log = logging.getLogger("asyncgert")
 Entry = tuple[float, int, Operation]  # when it would end, and its id to break ties
@@ -50,6 +51,7 @@ class Engine:
         self.horizon: float = 0
         self.budget = 0
         self.observers: tuple[Observer, ...] = ()
+        self.checker: Checker | None = None  # also one of the observers
         self.host = Owner(self, None)
         self.faults = Faults(self)
         self.driver = Driver(self, wait_timeout)

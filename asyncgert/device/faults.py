@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from asyncgert.device.buffer import Buffer
 from asyncgert.device.operation import Operation, Work
+from asyncgert.device.waits import list_deadlock
 from asyncgert.errors import DeadlockError, DeviceError, Error
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ class Fault:
     def error(self) -> Error:
         """A new exception each time, as every run that raises one adds its own notes."""
         if isinstance(self.cause, DeadlockError):
-            return DeadlockError(str(self.cause), self.cause.cycle)
+            deadlock = DeadlockError(str(self.cause), self.cause.cycle)
+            deadlock.finding = self.cause.finding
+            return deadlock
         error = DeviceError(self.message)
         error.__cause__ = self.cause
         return error
@@ -55,6 +58,8 @@ class Faults:
     def report(self, op: Operation, cause: BaseException) -> None:
         assert isinstance(op, Work)
         op.error = cause
+        if isinstance(cause, DeadlockError) and cause.finding is None:  # a callback's request closed a cycle
+            list_deadlock(self._engine, cause, [op.stream])
         fatal = self._engine.profile.on_fault != "continue"
         message = f"{_describe(op)} failed: {type(cause).__name__}: {cause}\n{_origin(op)}"
         if fatal:

@@ -21,7 +21,7 @@ class Signal(Party):
         self._what = what
         self._wait_clears = wait_clears
         self._set_by: Operation | None = None
-        self._absorbed: Operation | None = None
+        self.absorbed: Operation | None = None
         self._waiting: dict[Lane, None] = {}
 
     def record(self, op: Operation) -> bool:
@@ -29,7 +29,7 @@ class Signal(Party):
         if self._set_by is None:
             self._set_by = op
         else:
-            self._absorbed = op
+            self.absorbed = op
         while self._waiting and self._set_by is not None:
             lane = next(iter(self._waiting))
             self._pass(lane.queue[0], op)
@@ -67,9 +67,9 @@ class Signal(Party):
     def __str__(self) -> str:
         if self.recording:
             return f"{self._what}, whose record is queued"
-        if self._absorbed is None:
+        if self.absorbed is None:
             return f"{self._what}, which nothing queued will release"
         return (
-            f"{self._what}, which nothing queued will release; the record at {self._absorbed.where} "
-            f"on stream {self._absorbed.stream.name!r} was absorbed, because the bit was already set"
+            f"{self._what}, which nothing queued will release; the record at {self.absorbed.where} "
+            f"on stream {self.absorbed.stream.name!r} was absorbed, because the bit was already set"
         )

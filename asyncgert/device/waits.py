@@ -9,7 +9,9 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.device.operation import Lane, Operation, unfinished
+from asyncgert.device.signal import Signal
 from asyncgert.errors import DeadlockError, StateError
+from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.holding import blocking
 from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle
 
@@ -150,13 +152,37 @@ def _stuck_error(wait: HostWait, why: str) -> DeadlockError:
 def _fail(driver: Driver, wait: HostWait, error: DeadlockError) -> None:
     parked = driver.engine.parked
     driver.reported.update(lane.queue[0].id for lane in parked.keys() & reachable([wait]).keys())
+    list_deadlock(driver.engine, error, reachable([wait]))
     wait.end(error)
+
+
+def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]) -> None:
+    """On a checked device, make `error` a finding that names the operations at which `parties` stand."""
+    if engine.checker is None:
+        return
+    ops: list[Operation] = []
+    for party in parties:
+        if isinstance(party, Lane) and party.queue:
+            ops.append(party.queue[0])
+        elif isinstance(party, Signal) and party.absorbed is not None:
+            ops.append(party.absorbed)
+    message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
+    error.finding = engine.checker.report(
+        Finding(
+            "deadlock",
+            tuple(op.name for op in ops),
+            remedy,
+            message=message,
+            sites=tuple(op.site for op in ops),
+            op_ids=tuple(op.id for op in ops),
+        )
+    )
 
 
 def end_all_waits(driver: Driver) -> None:
     for wait in list(driver.waits):
         if _stuck_heads(wait):
-            wait.end(_stuck_error(wait, "the device was closed, so nothing can end this wait"))
+            _fail(driver, wait, _stuck_error(wait, "the device was closed, so nothing can end this wait"))
         else:
             wait.end(StateError("the device was closed, and the work that this call waited for was dropped"))
 

@@ -1,1 +1,1 @@
-"""Who waits for whom, across keys and the device."""
+"""What happens before what, and who waits for whom, across keys and the device."""

@@ -1,0 +1,116 @@
+"""What the checker and the explorer report."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncgert.text import printable
+
+Site = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A fix as data, so that a front end can put it in its own words.
+
+    | `action` | Meaning |
+    |---|---|
+    | `wait_stream` | before the operation, `stream` waits for the stream `target` |
+    | `synchronize` | before the operation, the host waits for the stream `target` |
+    | `record_stream` | before the free, the buffer `target` is marked as used on `stream` |
+    | `record` | before the wait, the event `target` is recorded |
+    | `move_free` | the free of the buffer `target` moves to after the operation |
+    | `second_notify` | the record, and the wait that is meant for it, use another notify than `target` |
+    | `remove` | the operation goes |
+    """
+
+    action: str
+    stream: str
+    target: str
+    op_name: str
+    op_id: int
+    site: Site
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One bug or warning. `ops` names its operations; `sites` and `op_ids` go with them, one each."""
+
+    kind: str
+    ops: tuple[str, ...] = ()
+    fix: str = ""
+    schedule: str = ""
+    message: str = ""
+    sites: tuple[Site, ...] = ()
+    op_ids: tuple[int, ...] = ()
+    edit: Edit | None = None
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Findings with equal keys are one bug. Which operation came first does not matter."""
+        return self.kind, tuple(sorted(self.ops)), tuple(sorted(self.sites))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "ops": list(self.ops),
+            "sites": [{"file": file, "line": line} for file, line in self.sites],
+            "message": self.message,
+            "fix": self.fix,
+            "schedule": self.schedule,
+        }
+
+    def __str__(self) -> str:
+        lines = f"{self.kind}: {self.message or ', '.join(self.ops)}".split("\n")
+        if self.fix:
+            lines += f"fix: {self.fix}".split("\n")
+        if self.schedule:
+            lines.append(f"schedule: {self.schedule}")
+        return "\n  ".join(map(printable, lines))
+
+
+@dataclass
+class Report:
+    """The verdict on a program. `exhausted` says that no schedule was left out."""
+
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    schedules: int = 1
+    exhausted: bool = False
+    trace: Any = None  # an `ag.Trace`, if one was kept
+    unchecked: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.to_dict() for finding in self.findings],
+            "warnings": [warning.to_dict() for warning in self.warnings],
+            "schedules": self.schedules,
+            "exhausted": self.exhausted,
+            "unchecked": list(self.unchecked),
+        }
+
+    def __str__(self) -> str:
+        summary = (
+            f"{_count(len(self.findings), 'finding')} and {_count(len(self.warnings), 'warning')} "
+            f"in {_count(self.schedules, 'schedule')}{', which is all there are' if self.exhausted else ''}"
+        )
+        return "\n\n".join(
+            [
+                *map(str, self.findings),
+                *(f"warning: {warning}" for warning in self.warnings),
+                *(f"not checked: {printable(what)}" for what in self.unchecked),
+                summary,
+            ]
+        )
+
+
+def quote(site: Site) -> str:
+    """The place, and its line of source if the file is there."""
+    file, line = site
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": ")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
