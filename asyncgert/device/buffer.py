@@ -27,11 +27,12 @@ class Buffer:
     Indexing follows NumPy, except that the result always names the same memory, also for index arrays.
     """
 
-    __slots__ = ("_layout", "allocation")
+    __slots__ = ("__weakref__", "_base", "_layout", "allocation")
 
-    def __init__(self, allocation: Allocation, layout: Layout) -> None:
+    def __init__(self, allocation: Allocation, layout: Layout, base: Buffer | None = None) -> None:
         self.allocation = allocation
         self._layout = layout
+        self._base = base  # a view keeps the whole buffer from counting as abandoned
 
     @property
     def name(self) -> str:
@@ -50,14 +51,15 @@ class Buffer:
         return math.prod(self._layout.shape) * self.allocation.dtype.itemsize
 
     def __getitem__(self, key: Any) -> Self:
-        return type(self)(self.allocation, self._layout.index(key))
+        return type(self)(self.allocation, self._layout.index(key), self._base or self)
 
     def reshape(self, shape: int | tuple[int, ...]) -> Self:
         """The same elements, in C order, in another shape."""
         try:
-            return type(self)(self.allocation, self._layout.reshape(tuple(np.atleast_1d(shape).tolist())))
+            layout = self._layout.reshape(tuple(np.atleast_1d(shape).tolist()))
         except (TypeError, ValueError) as error:
             raise DeviceArgumentError(f"{self!r} cannot take the shape {shape!r}: {error}") from None
+        return type(self)(self.allocation, layout, self._base or self)
 
     def byte_ranges(self) -> Ranges:
         """Exactly the bytes of its allocation that it names, as sorted, separate `(start, stop)` pairs."""

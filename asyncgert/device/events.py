@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from asyncgert.device.operation import Operation
 from asyncgert.device.quota import Quota
 from asyncgert.device.signal import Signal
+from asyncgert.device.title import Title
 from asyncgert.device.waits import poll, synchronize
 from asyncgert.errors import DeviceArgumentError, StateError
 
@@ -25,27 +26,19 @@ class Marker:
         self.kind = kind
         self._engine = engine
         self._quota = quota
-        self._owner = made.owner
-        self._closed: str | None = None
+        self._title = Title(self, made, None if quota is None else quota.release)
         self._latest: Operation | None = None
         self._signal: Signal | None = None
         if kind in ("flag", "notify"):
             self._signal = Signal(f"{kind} {name!r}", made.owner, wait_clears=kind == "notify")
         if quota is not None:
-            quota.holders[self] = made
-            made.owner.adopt(self)
+            quota.holders[self._title] = None
 
     def close(self) -> None:
         """Give its slot back at once. Records and waits that are already queued go on."""
         if not self._engine.closed:
             self._engine.admit()
-            self._release("it was closed")
-
-    def _release(self, why: str) -> None:
-        self._closed = self._closed or why
-        self._owner.disown(self)
-        if self._quota is not None:
-            self._quota.release(self)
+            self._title.end("it was closed")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

@@ -97,7 +97,7 @@ class Lender:
         self._taking_back = True  # half returned, it would look like a shortage that nothing can end
         items: tuple[Stream | Event, ...] = (*lease.streams, *lease.events)
         for item in items:
-            item._release("its lease is over")
+            item._title.end("its lease is over")
         self._taking_back = False
         self.serve()
 

@@ -16,7 +16,8 @@ from asyncgert.device.allocator import Allocator, Block, Segment, round_up
 from asyncgert.device.buffer import Array, Buffer, HostBuffer
 from asyncgert.device.layout import Strided
 from asyncgert.device.operation import Lane, Operation, unfinished, when_finished
-from asyncgert.device.quota import list_holders, made_by
+from asyncgert.device.quota import list_holders
+from asyncgert.device.title import Title
 from asyncgert.device.waits import HostWait
 from asyncgert.errors import DeviceArgumentError, ExhaustedError
 
@@ -50,7 +51,6 @@ class Allocation:
         self.pool = pool
         self.pinned = pool is self.engine.host_lane
         self.made = self.engine.host_call("alloc", self, depth=3)
-        self._owner = self.made.owner
         self.id = next(memory.ids)
         self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
         self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
@@ -70,9 +70,6 @@ class Allocation:
             self._elements = segment.bytes(start, start + self.nbytes).view(self.dtype)
         return self._elements
 
-    def _release(self, why: str) -> None:
-        self.memory.release(self, why, self.engine.host_call("free", self))
-
 
 class Memory:
     def __init__(self, device: Device) -> None:
@@ -80,7 +77,7 @@ class Memory:
         self._engine = device._engine
         self.allocator = Allocator(device.profile.memory)
         self.ids = itertools.count(1)
-        self._live: dict[Allocation, None] = {}
+        self._live: dict[Allocation, Title] = {}
         self._held_back: dict[Allocation, list[Operation]] = {}
         self._allocated = self._peak = 0
 
@@ -123,13 +120,13 @@ class Memory:
         if call.owner.is_stopping:
             for lane in call.owner.last:
                 self._mark(allocation, lane)
-        self.release(allocation, f"it was freed at {call.where}", call)
+        self._release(allocation, f"it was freed at {call.where}", call)
 
-    def release(self, allocation: Allocation, why: str, call: Operation) -> None:
+    def _release(self, allocation: Allocation, why: str, call: Operation) -> None:
         allocation.freed = why
-        allocation._owner.disown(allocation)
         self._tell(call)
-        self._live.pop(allocation, None)
+        if title := self._live.pop(allocation, None):
+            title.end(why)
         block, allocation.block = allocation.block, None
         if block is None:
             return
@@ -193,10 +190,14 @@ class Memory:
         return pending
 
     def _announce(self, allocation: Allocation) -> Buffer:
-        self._live[allocation] = None
-        allocation._owner.adopt(allocation)
+        def give_back(title: Title) -> None:
+            if not allocation.freed:
+                self._release(allocation, str(title.ended), self._engine.host_call("free", allocation))
+
+        buffer = Buffer(allocation, Strided.dense(allocation.shape))
+        self._live[allocation] = Title(buffer, allocation.made, give_back)
         self._tell(allocation.made)
-        return Buffer(allocation, Strided.dense(allocation.shape))
+        return buffer
 
     def _tell(self, call: Operation) -> None:
         call.end = self._engine.now
@@ -210,7 +211,7 @@ class Memory:
     def _out_of_memory(self, allocation: Allocation) -> ExhaustedError:
         stats = self.stats()
         largest = sorted(self._live, key=lambda live: -live.nbytes)
-        holders = [f"{live.name!r}, {live.nbytes:,} bytes, {made_by(live.made)}" for live in largest]
+        holders = [f"{live.name!r}, {live.nbytes:,} bytes, {self._live[live]}" for live in largest]
         return ExhaustedError(
             f"out of device memory: {allocation.name!r} needs {allocation.nbytes:,} bytes, and the limit is "
             f"{self.allocator.limit:,}; {stats.reserved - stats.allocated:,} are cached, but in pieces or "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from asyncgert.device.operation import Lane, Operation, unfinished
 from asyncgert.device.signal import Signal
@@ -15,22 +15,15 @@ from asyncgert.errors import DeadlockError
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
     from asyncgert.device.faults import Fault
+    from asyncgert.device.title import Title
     from asyncgert.hooks import RunInfo
 
 owner_context: ContextVar[Owner | None] = ContextVar("asyncgert.device_owner", default=None)
 current_owner = owner_context.get
 
 
-class Possession(Protocol):
-    """A stream, an event, a notify or an allocation."""
-
-    _owner: Owner
-
-    def _release(self, why: str) -> None: ...
-
-
 class Owner:
-    __slots__ = ("ended", "engine", "last", "latest_fault", "parent", "possessions", "run", "unreported")
+    __slots__ = ("ended", "engine", "last", "latest_fault", "parent", "run", "titles", "unreported")
 
     def __init__(self, engine: Engine, run: RunInfo | None, parent: Owner | None = None) -> None:
         self.engine = engine
@@ -38,7 +31,7 @@ class Owner:
         self.parent = parent  # the owner that waits for this one
         self.ended = False
         self.last: dict[Lane, Operation] = {}
-        self.possessions: dict[Possession, None] = {}
+        self.titles: dict[Title, None] = {}
         self.unreported: Fault | None = None
         self.latest_fault: Fault | None = None
 
@@ -64,13 +57,10 @@ class Owner:
             (owner for owner in self.lineage() if owner.engine is engine and not owner.ended), engine.host
         )
 
-    def adopt(self, possession: Possession) -> None:
-        possession._owner = self
+    def adopt(self, title: Title) -> None:
+        title.owner = self
         if self.run is not None:
-            self.possessions[possession] = None
-
-    def disown(self, possession: Possession) -> None:
-        self.possessions.pop(possession, None)
+            self.titles[title] = None
 
     def charge(self, fault: Fault) -> None:
         self.latest_fault = fault

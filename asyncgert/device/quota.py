@@ -5,18 +5,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Protocol
 
 from asyncgert.device.operation import Action, Lane, Operation
+from asyncgert.device.title import Named, Title
 from asyncgert.errors import ExhaustedError
 from asyncgert.ordering.waitfor import Party
 
 _LISTED = 8
-
-
-class Named(Protocol):
-    @property
-    def name(self) -> str: ...
 
 
 def list_holders(holders: Sequence[str]) -> str:
@@ -24,17 +19,13 @@ def list_holders(holders: Sequence[str]) -> str:
     return "".join(f"\n  {holder}" for holder in holders[:_LISTED]) + more
 
 
-def made_by(call: Operation) -> str:
-    return f"made at {call.where}" + ("" if call.run is None else f" by {call.owner}")
-
-
 class Quota:
-    """A limit, and the objects that count against it, each with the call that made it."""
+    """A limit, and what counts against it."""
 
     def __init__(self, plural: str, limit: int | None) -> None:
         self.plural = plural
         self.limit = math.inf if limit is None else limit
-        self.holders: dict[Named, Operation] = {}
+        self.holders: dict[Title, None] = {}
         self.on_release: Callable[[], object] = lambda: None
 
     @property
@@ -45,8 +36,8 @@ class Quota:
         if self.free < 1:
             raise self.exhausted(f"there is no room for {name!r}")
 
-    def release(self, holder: Named) -> None:
-        self.holders.pop(holder, None)
+    def release(self, title: Title) -> None:
+        del self.holders[title]
         self.on_release()
 
     def exhausted(self, problem: str) -> ExhaustedError:
@@ -56,7 +47,7 @@ class Quota:
         )
 
     def _held_by(self) -> list[str]:
-        return [f"{holder.name!r}, {made_by(call)}" for holder, call in self.holders.items()]
+        return [f"{title.name!r}, {title}" for title in self.holders]
 
 
 class EventSlots(Quota, Party):
@@ -80,8 +71,8 @@ class EventSlots(Quota, Party):
         if self.in_use >= self.limit:
             raise self.exhausted(f"there is no room for {name!r}")
 
-    def release(self, holder: Named) -> None:
-        super().release(holder)
+    def release(self, title: Title) -> None:
+        super().release(title)
         self._grant()
 
     def take_for(self, record: Operation, lane: Lane, event: Named) -> Action:

@@ -13,13 +13,13 @@ from asyncgert.device.buffer import Operand, is_on_device
 from asyncgert.device.callback import Callback
 from asyncgert.device.events import Event, Marker, Notify
 from asyncgert.device.operation import Action, Lane, Operation, Work, when_finished
+from asyncgert.device.title import Title
 from asyncgert.device.waits import poll, synchronize
 from asyncgert.device.work import check_launch, run_copy, run_launch
 from asyncgert.errors import DeviceArgumentError, StateError
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
-    from asyncgert.device.owner import Owner
 
 _NOTHING = ()
 
@@ -27,12 +27,12 @@ _NOTHING = ()
 class Stream:
     """A FIFO queue on a device. Except for `synchronize`, its methods enqueue and return."""
 
-    def __init__(self, device: Device, lane: Lane, owner: Owner) -> None:
+    def __init__(self, device: Device, lane: Lane, made: Operation) -> None:
         self.device = device
         self.name = lane.name
         self._lane = lane
         self._engine = lane.engine
-        self._owner = owner
+        self._title = Title(self, made, partial(device._retire, lane))
 
     def launch(
         self,
@@ -169,13 +169,7 @@ class Stream:
             raise DeviceArgumentError("the default stream cannot be closed; close the device instead")
         if not self._engine.closed:
             self._engine.admit()
-            self._release("it was closed")
-
-    def _release(self, why: str) -> None:
-        if not self._lane.closed:
-            self._lane.closed = why
-            self._owner.disown(self)
-            self.device._retire(self)
+            self._title.end("it was closed")
 
     def _admit(self) -> None:
         engine = self._engine
@@ -195,8 +189,8 @@ class Stream:
             raise DeviceArgumentError(
                 f"{event!r} belongs to another device than stream {self.name!r}; make one on this device"
             )
-        if event._closed:
-            raise StateError(f"{event!r} can no longer be used: {event._closed}")
+        if event._title.ended:
+            raise StateError(f"{event!r} can no longer be used: {event._title.ended}")
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"

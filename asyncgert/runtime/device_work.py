@@ -98,22 +98,22 @@ class DeviceWork(Owner):
             self.last.clear()
             if self.run.part == "init":  # its guarders are still to come, so the executor gives back for it
                 self._shared.device._lender.serve()
-            elif self.possessions:
+            elif self.titles:
                 self.give_back(failed)
 
     def give_back(self, failed: bool) -> None:
-        """Leases always end. Whatever else it made may be a result, so that goes only if it failed."""
+        """Everything comes back, except what a successful run made and someone still refers to."""
         lender = self._shared.device._lender
         for lease in list(lender.by_owner.get(self, ())):
             lender.take_back(lease)
         assert self.run is not None
         heir = self.heir(self.engine) if self.run.part == "main" else self.engine.host
-        possessions, self.possessions = self.possessions, {}
-        for possession in possessions:
-            if failed:
-                possession._release(f"{self} made it and then failed; make lasting ones in `g.init()`")
+        for title in list(self.titles):
+            if failed or title.is_abandoned:
+                title.end(f"{self} made it and then failed; make lasting ones in `g.init()`")
             else:
-                heir.adopt(possession)
+                del self.titles[title]
+                heir.adopt(title)
 
     async def _settle_inside_run(self) -> None:
         if self.last:

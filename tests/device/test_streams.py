@@ -201,7 +201,7 @@ async def test_a_cancelled_block_drops_the_work_and_ends_its_callbacks():
 
 async def test_finished_operations_and_their_data_are_not_kept():
     def count():
-        return sum(isinstance(thing, Operation) for thing in gc.get_objects())
+        return sum(issubclass(type(thing), Operation) for thing in gc.get_objects())
 
     gc.collect()
     before, device, data = count(), ag.Device(), np.zeros(4)

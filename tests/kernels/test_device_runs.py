@@ -194,11 +194,13 @@ async def test_a_run_that_reads_what_another_failed_to_write_fails_too():
 
 @pytest.mark.parametrize("outer_fails", [False, True])
 async def test_a_nested_runs_buffer_passes_to_the_run_that_started_it(outer_fails):
+    kept = []
+
     async def inner(device):
         return device.alloc(8)
 
     async def outer():
-        await session.run(graph_of(inner))
+        kept.append(await session.run(graph_of(inner)))
         if outer_fails:
             raise KeyError
 
@@ -223,3 +225,21 @@ async def test_the_session_closes_its_device_and_raises_the_hosts_fault():
             session.device.default_stream.launch(boom)
     with pytest.raises(ag.StateError, match="closed"):
         session.device.stream()
+
+
+async def test_a_successful_run_gives_back_all_but_what_is_still_referred_to():
+    cache = {}
+
+    async def untidy(device):
+        stream, result = device.stream(), device.alloc(4)
+        stream.record(device.notify()), stream.record(device.event(kind="flag"))
+        stream.launch(assign, reads=[device.alloc(4, stream=stream)], writes=[result])
+        await stream.synchronize()
+        cache["stream"] = cache.get("stream") or device.stream()
+        cache["stream"].launch(None)
+        return result[1:]
+
+    async with open_session() as session:
+        results = [await session.run(graph_of(untidy)) for _ in range(3)]
+        assert holdings(session.device) == (2, 0, 0, 3 * 512, 0)
+        assert len({result["result"].allocation.address for result in results}) == 3
