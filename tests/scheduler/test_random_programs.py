@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import random
 from collections import Counter
+from functools import partial
 
 import anyio
 import pytest
@@ -15,13 +16,19 @@ from tests.helpers import assert_nothing_left, settle
 from tests.scheduler.programs import LIMITS, Planted, Watcher, generate, interpret
 
 
+async def streamed(executor, feeds, **options):
+    async with executor.stream(feeds, **options) as outputs:
+        return dict(sorted([output async for output in outputs]))
+
+
 async def check_against_interpreter(seed, failure_rate, overlapping):
     rng = random.Random(seed)
     program, watcher = generate(rng, failure_rate), Watcher()
     limit = rng.choice([None, None, 1, 2, 3])
     async with ag.Session(limits=LIMITS, threads=rng.choice([1, 4])) as session:
         executor = await session.load(watcher.build(program), max_concurrency=limit)
-        runs = [executor.run({"x": feed}) for feed in range(overlapping)]
+        ways = [ag.Executor.run, ag.Executor.run, streamed]
+        runs = [rng.choice(ways)(executor, {"x": x}, priority=rng.randrange(2)) for x in range(overlapping)]
         outcomes = await asyncio.gather(*runs, return_exceptions=True)
         assert_nothing_left(session)
 
@@ -109,10 +116,11 @@ async def test_cancellation_at_every_loop_step_leaves_nothing_behind(interrupt, 
         program, watcher = generate(random.Random(seed), places=places), Watcher()
         async with ag.Session(limits=LIMITS, threads=2) as session:
             executor = await session.load(watcher.build(program), max_concurrency=[None, 2][seed % 2])
+            way = streamed if seed % 3 == 0 else ag.Executor.run
             # A thread takes any number of loop steps, so with threads the sweep has to speed up.
             sweep = itertools.count() if places == ("loop",) else (int(1.3**n) for n in itertools.count())
             for turns in sweep:
-                result = await interrupt(lambda executor=executor: executor.run({"x": 1}), turns)
+                result = await interrupt(partial(way, executor, {"x": 1}), turns)
                 watcher.assert_clean()
                 assert_nothing_left(session)
                 if result is not None:
