@@ -13,6 +13,7 @@ from asyncgert.errors import (
     KernelError,
     ModelError,
     StateError,
+    TraceError,
 )
 from asyncgert.frontends import load_onnx
 from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
@@ -24,6 +25,7 @@ from asyncgert.ordering.findings import Finding, Report
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
 from asyncgert.runtime.session import Session
+from asyncgert.trace import Span, Trace, TracedRun
 
 __all__ = [
     "LAUNCH",
@@ -57,9 +59,13 @@ __all__ = [
     "Retry",
     "RunInfo",
     "Session",
+    "Span",
     "StateError",
     "Stream",
     "Subscriber",
+    "Trace",
+    "TraceError",
+    "TracedRun",
     "ValueHolder",
     "current_session",
     "kernel",

@@ -54,3 +54,7 @@ class ExhaustedError(DeviceError):
 
 class DeviceArgumentError(DeviceError, ValueError):
     """A device call was refused because of its arguments, and changed nothing."""
+
+
+class TraceError(Error, ValueError):
+    """A file is not a trace that can be read, or a trace lacks what was asked of it."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class RunInfo:
     """One execution of a graph's Init, main graph or DeInit."""
 
@@ -33,6 +33,8 @@ class NodeInfo(Protocol):
     def keys(self) -> tuple[str, ...]: ...
     @property
     def runs_on(self) -> str: ...
+    @property
+    def location(self) -> tuple[str, int]: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +53,17 @@ class Execution:
     thread: int = 0  # as threading.get_ident gives it
 
 
+@dataclass(slots=True, eq=False)
+class UserSpan:
+    """One `with ag.span(name):` inside a kernel. It is filled in like an Execution."""
+
+    name: str
+    execution: Execution
+    start: float
+    end: float | None = None
+    outcome: Literal["unfinished", "ok", "failed", "cancelled"] = "unfinished"
+
+
 class KeyRequest(Protocol):
     """A node's or a critical section's request for keys."""
 
@@ -67,6 +80,10 @@ class KeyRequest(Protocol):
     @property
     def active(self) -> bool:
         """Whether it holds its keys now."""
+
+    @property
+    def error(self) -> Exception | None:
+        """Why it was refused."""
 
 
 class Subscriber(Protocol):
@@ -96,6 +113,12 @@ class Subscriber(Protocol):
 
     def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
         """`released_by` made way for it. None if it gave up or was refused."""
+        return
+
+    def span_start(self, span: UserSpan) -> None:
+        return
+
+    def span_end(self, span: UserSpan, error: BaseException | None) -> None:
         return
 
     def loop_blocked(self, execution: Execution, seconds: float) -> None:

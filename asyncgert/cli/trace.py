@@ -1,0 +1,43 @@
+"""`asyncgert trace`, and the `--trace` option of other commands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import asyncgert as ag
+from asyncgert.cli.terminal import BadInput, say
+
+TraceFile = Annotated[
+    Path | None,
+    typer.Option("--trace", metavar="FILE", help="Save a trace: .html for a page, or .json for Perfetto."),
+]
+
+
+@contextmanager
+def tracing_to(path: Path | None) -> Iterator[ag.Trace | None]:
+    """Yield a Trace if there is a path, and save it afterwards, also if the work failed."""
+    if path is None:
+        yield None
+        return
+    _check_target(path)
+    trace = ag.Trace()
+    try:
+        yield trace
+    except BaseException:
+        if trace.spans:  # or nothing ran, and an earlier trace is worth more than an empty one
+            _save(trace, path)
+        raise
+    _save(trace, path)
+
+
+def _check_target(path: Path) -> None:
+    if path.suffix.lower() not in (".json", ".html") or path.is_dir() or not path.parent.is_dir():
+        raise BadInput(f"cannot save a trace to {path}; name a .json or .html file in a folder that exists")
+
+
+def _save(trace: ag.Trace, path: Path) -> None:
+    trace.save(path)
+    say(f"Saved the trace to {path}", stderr=True)

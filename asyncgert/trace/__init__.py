@@ -1,0 +1,6 @@
+"""Traces: what ran, what waited for what, and where the time went."""
+
+from asyncgert.trace.model import Span, TracedRun
+from asyncgert.trace.trace import Trace
+
+__all__ = ["Span", "Trace", "TracedRun"]

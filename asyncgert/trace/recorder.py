@@ -1,0 +1,208 @@
+"""Listening to runs and devices. As little as possible happens here; `assemble` does the rest on demand.
+
+Records refer to each other by number, or else one that is kept would keep all of history alive.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from weakref import WeakKeyDictionary
+
+from asyncgert.hooks import DeviceOperation, Execution, KeyRequest, Observer, RunInfo, Subscriber, UserSpan
+
+_MOST_HOLDERS = 4  # a key may admit thousands
+DEVICE_KINDS = {
+    "launch": "launch",
+    "copy": "copy",
+    "callback": "callback",
+    "wait": "event-wait",
+    "stall": "event-wait",
+}
+_MARKERS = ("record", "reset")  # queued too, but they have no span
+
+
+@dataclass(slots=True)
+class RunRecord:
+    id: int
+    start: float
+    end: float | None = None
+    outcome: str = "unfinished"
+
+
+@dataclass(slots=True, eq=False)
+class KeyWait:
+    waiter: Execution | str  # a kernel, or a critical section outside any
+    keys: tuple[str, ...]  # those that it lacked
+    holders: tuple[Execution | str, ...]
+    start: float
+    end: float | None = None
+    outcome: str = "unfinished"
+    released_by: Execution | str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class DeviceRecord:
+    device: DeviceRecorder
+    id: int
+    kind: str
+    name: str
+    stream: int
+    stream_name: str
+    run: RunInfo | None
+    source: str
+    nbytes: int | None  # of a copy
+    gate: int  # the operation whose end had brought the clock to `enqueued`
+    enqueued: float
+    after: tuple[int, ...] = ()
+    start: float = 0
+    end: float | None = None
+    outcome: str = "unfinished"
+
+
+Record = Execution | UserSpan | KeyWait | DeviceRecord
+
+
+class Recorder(Subscriber):
+    """With a bound, the records that ended first are dropped first, so a stuck kernel stays in view."""
+
+    def __init__(self, bound: int | None) -> None:
+        self.bound = bound
+        self.origin: float | None = None
+        self.records: deque[Record] = deque(maxlen=bound)
+        self.open: dict[object, Record] = {}
+        self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
+        self.kept_runs: dict[RunInfo, None] = {}
+        self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
+        self.markers: deque[DeviceRecord] = deque(maxlen=bound)
+        self.memory: deque[tuple[DeviceRecorder, float, int]] = deque(maxlen=bound)
+        self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
+        self.devices = 0
+        self._run_ids = itertools.count(1)
+        # The scheduler fills an Execution in, so without a bound one call, and that in C, records a kernel.
+        if bound is None:
+            vars(self)["execute_start"] = self.records.append
+        else:
+            vars(self).update(execute_start=self.begin, execute_end=self.finish)
+
+    def begin(self, record: Record) -> None:
+        self.open[record] = record
+
+    def finish(self, record: Record, error: BaseException | None) -> None:
+        self.records.append(record)
+        del self.open[record]
+
+    def span_start(self, span: UserSpan) -> None:
+        self.begin(span)
+
+    def span_end(self, span: UserSpan, error: BaseException | None) -> None:
+        self.finish(span, error)
+
+    def model_start(self, run: RunInfo) -> None:
+        self.runs[run] = RunRecord(next(self._run_ids), self._now())
+        self.kept_runs[run] = None
+
+    def model_end(self, run: RunInfo, error: BaseException | None) -> None:
+        record = self.runs[run]
+        record.end, record.outcome = self._now(), _outcome(error)
+        if self.bound is not None:
+            del self.kept_runs[run]
+
+    def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
+        keys = request.names
+        if len(keys) > 1:
+            taken = {name for other in ahead for name in other.names}
+            keys = tuple([name for name in keys if name in taken])
+        holders = tuple(map(_party, ahead[:_MOST_HOLDERS]))
+        self.open[request] = KeyWait(_party(request), keys, holders, self._now())
+
+    def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
+        wait = self.open[request]
+        assert isinstance(wait, KeyWait)
+        wait.end = self._now()
+        wait.outcome = "ok" if request.active else "cancelled" if request.error is None else "failed"
+        wait.released_by = None if released_by is None else _party(released_by)
+        self.records.append(wait)
+        del self.open[request]
+
+    def loop_blocked(self, execution: Execution, seconds: float) -> None:
+        self.blocking.append((execution, seconds))
+
+    def _now(self) -> float:
+        now = perf_counter()
+        if self.origin is None:
+            self.origin = now
+        return now
+
+
+class DeviceRecorder(Observer):
+    """Records all of one device's operations, or only those of the runs that its Recorder hears of."""
+
+    def __init__(self, recorder: Recorder, *, runs_only: bool) -> None:
+        self.recorder = recorder
+        self.number = recorder.devices = recorder.devices + 1
+        self.now: float = 0
+        self._runs_only = runs_only
+        self._gate = 0
+        self._live: dict[int, int] = {}  # the size of each allocation
+        self._in_use = 0
+
+    def forget_memory(self) -> None:
+        """Call this when it stops observing, since it will miss frees."""
+        self._live.clear()
+        self._in_use = 0
+
+    def submitted(self, op: DeviceOperation) -> None:
+        kind, recorder = op.kind, self.recorder
+        if kind in ("synchronize", "query"):
+            # Several operations may end at this instant. The host goes on because of one that it waited for.
+            self._gate = next((other.id for other in op.after if other.end == self.now), self._gate)
+        elif kind == "free":
+            self._count(op, -self._live.pop(op.subject.id, 0))
+        elif self._runs_only and op.run not in recorder.kept_runs:
+            return
+        elif kind == "alloc" and not op.subject.pinned:
+            self._live[op.subject.id] = op.subject.nbytes
+            self._count(op, op.subject.nbytes)
+        elif kind in DEVICE_KINDS or kind in _MARKERS:
+            nbytes = getattr(op.reads[0], "nbytes", None) if kind == "copy" else None
+            recorder.open[op] = DeviceRecord(
+                *(self, op.id, kind, str(op.name), op.stream.id, str(op.stream.name), op.run),
+                *(source(op.site), nbytes, self._gate, op.enqueued),
+            )
+
+    def finished(self, op: DeviceOperation) -> None:
+        assert op.end is not None
+        if op.end > self.now:
+            self.now, self._gate = op.end, op.id
+        recorder = self.recorder
+        record = recorder.open.get(op)
+        if isinstance(record, DeviceRecord):
+            record.after = tuple([other.id for other in op.after])
+            record.start, record.end, record.outcome = op.start, op.end, _outcome(op.error)
+            (recorder.markers if record.kind in _MARKERS else recorder.records).append(record)
+            del recorder.open[op]
+
+    def _count(self, op: DeviceOperation, change: int) -> None:
+        if change:
+            self._in_use += change
+            self.recorder.memory.append((self, op.enqueued, self._in_use))
+
+
+def source(site: tuple[str, int]) -> str:
+    """Without its folder, as traces are made to be passed around."""
+    return sys.intern(f"{os.path.basename(site[0])}:{site[1]}")
+
+
+def _party(request: KeyRequest) -> Execution | str:
+    return request.execution or str(request.owner)
+
+
+def _outcome(error: BaseException | None) -> str:
+    return "ok" if error is None else "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
