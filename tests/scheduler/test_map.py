@@ -98,7 +98,7 @@ async def test_guarded_results_last_as_long_as_the_list_is_needed():
         return handle
 
     g, log = ag.GraphBuilder(), []
-    handles = g.map(body, "a b".split())
+    handles = g.map(body, ["a", "b"])
     g.call(log.extend, handles)
     await run_once(g.build())
     assert log == ["a", "b", "release b", "release a"]
