@@ -10,13 +10,16 @@ from typing import Any
 import anyio
 
 
-async def wait_out(future: asyncio.Future[Any], on_cancel: Callable[[], object] | None = None) -> None:
+async def wait_out(
+    future: asyncio.Future[Any],
+    on_cancel: Callable[[], object] | None = None,
+    cancelled: asyncio.CancelledError | None = None,
+) -> None:
     """Return once `future` is done, and never before. Its outcome is left for the caller to take.
 
-    The first cancellation calls `on_cancel`, and is raised at the end. The shield is for anyio's scopes,
-    which would cancel again on every turn of the loop; native cancellation passes through it.
+    The first cancellation, unless the caller has caught it already, calls `on_cancel`. One is raised at the
+    end. The shield is for anyio's scopes, which would cancel again on every turn of the loop.
     """
-    cancelled: asyncio.CancelledError | None = None
     while not future.done():
         try:
             with nullcontext() if cancelled is None else anyio.CancelScope(shield=True):

@@ -8,7 +8,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from asyncgert.runtime.session import Session
 
 _MOST_NODES_PLANNED_ON_LOOP = 200  # about a millisecond's worth
-_PHASES = tuple(Phase)
 
 T = TypeVar("T")
 
@@ -73,7 +72,7 @@ class Executor:
         init, plan = self._admit()
         out = {} if out is None else out
         main = Activation(plan, binding.run_arguments(self.graph, {} if feeds is None else feeds, out), init)
-        await self._execute("main", zip(repeat(main), _PHASES), **options)
+        await self._execute("main", main.phases(), **options)
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         if out:
             binding.deliver(self.graph, results, out)
@@ -95,7 +94,7 @@ class Executor:
 
         async def run(emit: Emit) -> None:
             main = Activation(plan, [*arguments, emit], self._admit()[0])
-            await self._execute("main", zip(repeat(main), _PHASES), **options)
+            await self._execute("main", main.phases(), **options)
 
         async with streaming(run) as outputs:
             yield outputs
@@ -127,7 +126,7 @@ class Executor:
             )
         self._accepts_runs = False
         while self._scopes and self._unloading is None:
-            await asyncio.wait([scope.ended for scope in self._scopes])
+            await self._session._next_end()
         if self._unloading is not None:
             await wait_out(self._unloading)
         elif self._loaded is not None:
@@ -197,7 +196,7 @@ class Executor:
         context = contextvars.copy_context()
         audience = resources.audience if resources.audience.subscribers else None
         run = Run(resources, info, context, audience, self._max_workers, priority)
-        scope = Scope(session, self, parent, run, run.loop.create_future())
+        scope = Scope(session, self, parent, run)
         context.run(current_scope.set, scope)
         context.run(holding.detach if detached else holding.delegate)
         work = None
@@ -220,7 +219,7 @@ class Executor:
         finally:
             del self._scopes[scope], session._scopes[scope]
             scope.run = scope.parent = None
-            scope.ended.set_result(None)
+            session._work_ended.set()
 
     def _is_inside_own_run(self) -> bool:
         scope = live_scope()

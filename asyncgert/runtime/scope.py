@@ -30,7 +30,6 @@ class Scope:
     executor: Executor
     parent: Scope | None  # the run whose kernel waits for this one
     run: Run | None  # None once it has ended
-    ended: asyncio.Future[None]
 
     def lineage(self) -> Iterator[Scope]:
         """This run and those that wait for it, as far as they are still going."""

@@ -57,7 +57,8 @@ class Session:
         self._run_numbers = itertools.count(1)
         self._scopes: dict[Scope, None] = {}
         self._executors: dict[Executor, None] = {}
-        self._loads: set[asyncio.Future[None]] = set()
+        self._loads = 0
+        self._work_ended = asyncio.Event()  # set whenever a run or a load ends
         self._implicit: dict[ExecuteGraph, Executor] = {}
         self._implicit_loads: dict[ExecuteGraph, asyncio.Future[None]] = {}
 
@@ -105,13 +106,12 @@ class Session:
         if max_concurrency is not None:
             _check_count("max_concurrency", max_concurrency)
         executor = Executor(self, graph, max_concurrency)
-        loaded = asyncio.get_running_loop().create_future()
-        self._loads.add(loaded)
+        self._loads += 1
         try:
             await executor._load({} if const_data is None else const_data)
         finally:
-            self._loads.remove(loaded)
-            loaded.set_result(None)
+            self._loads -= 1
+            self._work_ended.set()
         return executor
 
     async def run(
@@ -183,6 +183,10 @@ class Session:
             raise StateError("the session is closing; finish its runs before leaving `async with`")
         return resources
 
+    async def _next_end(self) -> None:
+        self._work_ended.clear()
+        await self._work_ended.wait()
+
     async def _close(self) -> list[BaseException]:
         errors: list[BaseException] = []
         while self._scopes or self._loads or self._executors:
@@ -191,8 +195,7 @@ class Session:
                 if scope.run and scope.run.info.part != "deinit" and scope.parent not in self._scopes:
                     scope.run.end_with(StateError("the session was closed while this run was under way"))
             if self._scopes or self._loads:
-                ends = [*self._loads, *(scope.ended for scope in self._scopes)]
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                await self._next_end()
                 continue
             try:
                 await next(reversed(self._executors)).unload()

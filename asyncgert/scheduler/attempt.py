@@ -27,11 +27,13 @@ _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the 
 class Attempt:
     __slots__ = ("_rest", "_run", "_values", "call", "claim", "execution", "note", "thread")
 
-    def __init__(self, run: Run, calls: list[Call], activation: Activation, cause: int, number: int) -> None:
+    def __init__(
+        self, run: Run, call: Call, rest: tuple[Call, ...], activation: Activation, cause: int, number: int
+    ) -> None:
         self._run = run
         self._values = activation.values
-        self._rest = calls[:0:-1]  # the next one last
-        self.call = calls[0]
+        self._rest = iter(rest) if rest else None
+        self.call = call
         self.claim: Claim | None = None
         self.note: str | None = None  # for its error, if other attempts came before
         self.thread: int | None = None  # the one that is running the call, if it is not the loop's
@@ -137,10 +139,9 @@ class Attempt:
             self._values[slot] = MISSING
         if not self.call.node.policy:  # or its timeout has the last word
             self._report_end(None)
-        if not self._rest:
+        if self._rest is None or (call := next(self._rest, None)) is None:
             return False
-        before = self.execution
-        self.call = self._rest.pop()
+        before, self.call = self.execution, call
         self.execution = Execution(
             before.run, self.call.node, next(self._run.numbers), before.number, before.position
         )

@@ -33,7 +33,7 @@ async def dispatch(worker: Worker, item: Item) -> int | None:
     if attempt is None:
         if run.should_skip(step, activation):
             return cause
-        attempt = Attempt(run, [step, *step.rest], activation, cause, 1)
+        attempt = Attempt(run, step, step.rest, activation, cause, 1)
     worker.attempt = attempt
     try:
         if not await _make(run, item, attempt):
@@ -129,7 +129,7 @@ async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Ex
         run.fail(node, interruption, activation.position)
         return False
     call = _fallback(node, error) if pause is None else step
-    run.parked[item] = attempt = Attempt(run, [call], activation, failed.execution.number, number + 1)
+    run.parked[item] = attempt = Attempt(run, call, (), activation, failed.execution.number, number + 1)
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )

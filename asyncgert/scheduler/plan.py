@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +84,7 @@ class Plan:
         self.readers = self._plan_drops()
         phases = [[step for step in self.steps if step.node.phase == phase] for phase in Phase]
         self.sizes = tuple(map(len, phases))
+        self.phases = tuple(phase for phase in Phase if self.sizes[phase])
         # Ready steps are taken from the end of a list, so whatever should go first is put last.
         self.roots = tuple([step for step in reversed(steps) if step.is_root] for steps in phases)
 
@@ -145,6 +146,10 @@ class Activation:
         if outer is not None:
             for source, slot in plan.frame.captures:
                 values[slot] = outer.values[source]
+
+    def phases(self) -> Iterator[tuple[Activation, Phase]]:
+        for phase in self.plan.phases:
+            yield self, phase
 
     def results(self) -> list[Any]:
         return [self.values[slot] for slot in self.plan.frame.results]

@@ -65,7 +65,7 @@ class Run:
         self.is_stopping = False
         self.workers: dict[Worker, None] = {}
         self.idle_workers = 0  # those that will look at the ready list without waiting for a kernel
-        self.finished: asyncio.Future[None] = self.loop.create_future()
+        self._finished: asyncio.Future[None] = self.loop.create_future()
         self.settle: Callable[[], Awaitable[None]] | None = None  # waits out what kernels queued elsewhere
         self._max_workers = max_workers
         self._failures = Failures(info.graph)
@@ -89,15 +89,26 @@ class Run:
         self.staff()
         self._finish_if_idle()
         try:
-            await wait_out(self.finished, self.stop)
+            await self._finished
         except asyncio.CancelledError as cancelled:
-            self._failures.report_beside(cancelled, log=True)
-            raise
+            await self._wind_down(cancelled)
         if (error := self._failures.take_first()) is not None:
             try:
                 raise error
             finally:
                 del error
+
+    async def _wind_down(self, cancelled: asyncio.CancelledError) -> None:
+        self.stop()
+        self._finished = self.loop.create_future()  # the first was cancelled with its waiter
+        self._finish_if_idle()
+        try:
+            await wait_out(self._finished, cancelled=cancelled)
+        except asyncio.CancelledError as latest:
+            self._failures.report_beside(latest, log=True)
+            raise
+        finally:
+            del cancelled  # its traceback holds this frame
 
     def fail(self, node: Node | None, error: BaseException, position: tuple[int, ...] = ()) -> None:
         is_expected = self.is_stopping and isinstance(error, asyncio.CancelledError)
@@ -107,7 +118,7 @@ class Run:
 
     def end_with(self, error: Exception) -> None:
         """Fail the run from outside, unless it is ending anyway."""
-        if not (self.is_stopping or self.finished.done()):
+        if not (self.is_stopping or self._finished.done()):
             self.fail(None, error)
 
     def stop(self) -> None:
@@ -141,8 +152,8 @@ class Run:
         self._finish_if_idle()
 
     def _finish_if_idle(self) -> None:
-        if self._stages is None and not self.workers:
-            self.finished.set_result(None)
+        if self._stages is None and not self.workers and not self._finished.done():
+            self._finished.set_result(None)
 
     # Frames and containers
 
