@@ -24,3 +24,18 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"Under CI=true only a missing GPU may skip a test: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="module")
+def dask_client():
+    from distributed import Client, LocalCluster
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    scheduler = {"dashboard_address": "127.0.0.1:0"}  # it serves HTTP even without a dashboard
+    with LocalCluster(**options, scheduler_kwargs=scheduler) as cluster, Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def dask_pool(dask_client):
+    return dask_client.get_executor()

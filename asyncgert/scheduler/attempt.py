@@ -8,15 +8,17 @@ import inspect
 import threading
 import types
 from collections.abc import Awaitable, Generator
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.hooks import Execution
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.keys import Claim
 from asyncgert.scheduler.plan import Activation, Call
-from asyncgert.scheduler.threads import Job, submit
+from asyncgert.scheduler.threads import Job, without_stop_iteration
 
 if TYPE_CHECKING:
     from asyncgert.scheduler.run import Run
@@ -88,15 +90,19 @@ class Attempt:
         assert pool is not None and isinstance(call.node.action, Kernel)
         inputs = call.gather(self._values)
         args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
-        future, drop = submit(pool, call.node.action, args, kwargs)
+        kernel = call.node.action
+        # No worker could import a kernel from the user's script, so that goes as its function's code.
+        fn = kernel.fn if kernel.__module__ == "__main__" and remote.ships_code(pool) else kernel
+        submitted = remote.submit(pool, f"the kernel of {call.node}", partial(fn, *args, **kwargs))
+        future = asyncio.wrap_future(submitted)
         try:
-            await wait_out(future, drop)
+            await wait_out(future, submitted.cancel if remote.can_call_off(pool) else None)
         finally:
             try:
                 if future.done():  # a result that comes after a cancellation still has to be released
-                    call.store(self._values, future.result())
-            finally:
-                del future  # it holds the exception, whose traceback holds this frame
+                    call.store(self._values, remote.unpack(future.result()))
+            except StopIteration as error:
+                raise without_stop_iteration(error) from error
 
     async def _call_on_threads(self) -> None:
         """One hop for all the calls, which comes back to the loop only to await what one of them returns."""

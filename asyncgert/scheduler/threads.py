@@ -72,20 +72,3 @@ class Threads:
         while running := [future for future in self._unfinished if not future.done()]:
             await asyncio.wait(running)
         self._pool.shutdown()
-
-
-def submit(
-    pool: concurrent.futures.Executor, fn: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[asyncio.Future[Any], Callable[[], object]]:
-    """Start `fn` on the user's pool. Returns its future, and a way to drop it if it has not started."""
-    submitted = pool.submit(_call, fn, args, kwargs)
-    # Other pools' cancel() may succeed while the function runs on, which would free its keys too early.
-    is_standard = type(pool).__module__.startswith("concurrent.futures")
-    return asyncio.wrap_future(submitted), submitted.cancel if is_standard else lambda: None
-
-
-def _call(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    try:
-        return fn(*args, **kwargs)
-    except StopIteration as error:
-        raise without_stop_iteration(error) from error
