@@ -73,7 +73,10 @@ async def _make(run: Run, item: Item, attempt: Attempt) -> bool:
         if node.runs_on in ("thread", "compute") and not (is_hop := run.start_hop(item, node)):
             return False
         is_made = True
-        await attempt.make(node.policy.timeout if node.policy else None)
+        if node.policy and run.isolate is not None:
+            await run.isolate(attempt.make(node.policy.timeout), partial(_is_recoverable, attempt))
+        else:
+            await attempt.make(node.policy.timeout if node.policy else None)
     except GeneratorExit:
         raise
     except BaseException as error:

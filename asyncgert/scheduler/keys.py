@@ -115,6 +115,7 @@ class KeyTable:
         self._limits = limits
         self._arrivals = itertools.count(1)
         self.keys: dict[str, Key] = {}  # only those in use
+        self.on_wait: Callable[[Claim], object] | None = None  # called in the context of the request
 
     def request(self, claim: Claim) -> None:
         """Grant `claim`, refuse it or leave it waiting. A claim that asks again keeps its place."""
@@ -142,6 +143,8 @@ class KeyTable:
                 heapq.heappush(key.line, (claim.order, claim))
         self._settle(self._advance(claim, None), None)
         self._refuse_deadlock(claim)
+        if claim.waiting and self.on_wait is not None:
+            self.on_wait(claim)
 
     def release(self, claim: Claim) -> None:
         """Give up the keys, or the place in line."""

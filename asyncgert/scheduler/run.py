@@ -67,6 +67,9 @@ class Run:
         self.idle_workers = 0  # those that will look at the ready list without waiting for a kernel
         self._finished: asyncio.Future[None] = self.loop.create_future()
         self.settle: Callable[[], Awaitable[None]] | None = None  # waits out what kernels queued elsewhere
+        # Wraps an attempt that may be replaced, and is told which errors lead to that.
+        self.isolate: Callable[[Awaitable[None], Callable[[Exception], bool]], Awaitable[None]] | None = None
+        self.on_idle: Callable[[], object] | None = None  # called when `idle_workers` rises
         self._max_workers = max_workers
         self._failures = Failures(info.graph)
         self._stages: Iterator[Stage] | None = None

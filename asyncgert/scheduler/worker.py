@@ -114,6 +114,8 @@ class Worker:
         """Let the loop turn, and absorb any cancellation that would otherwise hit the next kernel."""
         run = self.run
         run.idle_workers += is_idle
+        if run.on_idle is not None and is_idle:
+            run.on_idle()
         try:
             yield
         except asyncio.CancelledError as error:
