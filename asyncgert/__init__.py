@@ -25,7 +25,9 @@ from asyncgert.ordering.findings import Finding, Report
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import current_session, to_thread
 from asyncgert.runtime.session import Session
-from asyncgert.trace import Span, Trace, TracedRun
+from asyncgert.runtime.snapshot import Snapshot
+from asyncgert.runtime.tracing import span
+from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
 
 __all__ = [
     "LAUNCH",
@@ -55,10 +57,12 @@ __all__ = [
     "ModelError",
     "Notify",
     "Observer",
+    "OpenTelemetrySubscriber",
     "Report",
     "Retry",
     "RunInfo",
     "Session",
+    "Snapshot",
     "Span",
     "StateError",
     "Stream",
@@ -71,5 +75,6 @@ __all__ = [
     "kernel",
     "load_onnx",
     "lower",
+    "span",
     "to_thread",
 ]

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
+
+Outcome = Literal["unfinished", "ok", "failed", "cancelled"]
+
+
+def outcome_of(error: BaseException | None) -> Outcome:
+    return "ok" if error is None else "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
 
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
@@ -49,7 +56,7 @@ class Execution:
     attempt: int = 1  # a fallback counts as one more
     start: float = 0.0  # by time.perf_counter; 0 until it has its keys and its thread
     end: float | None = None
-    outcome: Literal["unfinished", "ok", "failed", "cancelled"] = "unfinished"
+    outcome: Outcome = "unfinished"
     thread: int = 0  # as threading.get_ident gives it
 
 
@@ -61,7 +68,7 @@ class UserSpan:
     execution: Execution
     start: float
     end: float | None = None
-    outcome: Literal["unfinished", "ok", "failed", "cancelled"] = "unfinished"
+    outcome: Outcome = "unfinished"
 
 
 class KeyRequest(Protocol):

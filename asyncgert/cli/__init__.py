@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from asyncgert.cli import demo, graph, run
+from asyncgert.cli import demo, graph, run, trace
 from asyncgert.cli.terminal import reporting_bad_input
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Callable[..., None]] = [demo.demo, run.run, graph.graph]
+_COMMANDS: list[Callable[..., None]] = [demo.demo, run.run, graph.graph, trace.trace]
 for command in _COMMANDS:
     app.command()(reporting_bad_input(command))
 

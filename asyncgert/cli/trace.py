@@ -16,6 +16,22 @@ TraceFile = Annotated[
 ]
 
 
+def trace(
+    path: Annotated[Path, typer.Argument(metavar="FILE.json", help="A saved trace.", show_default=False)],
+    run: Annotated[str | None, typer.Option(metavar="LABEL", help="Summarise only this run.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Also save it as one page.")
+    ] = None,
+) -> None:
+    """Show where the time went in a saved trace."""
+    if output is not None:
+        _check_target(output)
+    loaded = ag.Trace.load(path)
+    say(loaded.summary(run))
+    if output is not None:
+        _save(loaded, output)
+
+
 @contextmanager
 def tracing_to(path: Path | None) -> Iterator[ag.Trace | None]:
     """Yield a Trace if there is a path, and save it afterwards, also if the work failed."""

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
 from numbers import Real
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from asyncgert.errors import DeadlockError, GraphError, StateError
@@ -21,11 +22,13 @@ from asyncgert.runtime import binding
 from asyncgert.runtime.device_work import DeviceWork
 from asyncgert.runtime.scope import Scope, current_scope, live_scope, running_kernel
 from asyncgert.runtime.streaming import Emit, streaming, with_emitters
+from asyncgert.runtime.tracing import recorder_of
 from asyncgert.scheduler.control import Stage
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.plan import Activation, Plan
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job
+from asyncgert.trace import Trace
 
 if TYPE_CHECKING:
     from asyncgert.runtime.session import Session
@@ -36,6 +39,7 @@ T = TypeVar("T")
 
 
 class RunOptions(TypedDict, total=False):
+    trace: Trace | None  # gets this run, its nested runs and the device work that they enqueue
     label: str | None  # for subscribers and traces
     detached: bool  # the kernel that starts this run will not wait for it
     priority: float | None  # higher goes first at every key; by default the enclosing run's, or 0
@@ -178,6 +182,7 @@ class Executor:
         part: Literal["init", "main", "deinit"],
         stages: Iterable[Stage],
         *,
+        trace: Trace | None = None,
         label: str | None = None,
         detached: bool = False,
         priority: float | None = None,
@@ -194,9 +199,13 @@ class Executor:
             next(session._run_numbers), self.graph.name, part, label, running_kernel() if parent else None
         )
         context = contextvars.copy_context()
-        audience = resources.audience if resources.audience.subscribers else None
+        recorders = parent.recorders if parent else ()
+        if trace is not None and (recorder := recorder_of(trace)) not in recorders:
+            recorders += (recorder,)
+        everyone = resources.audience.extended(recorders) if recorders else resources.audience
+        audience = everyone if everyone.subscribers else None
         run = Run(resources, info, context, audience, self._max_workers, priority)
-        scope = Scope(session, self, parent, run)
+        scope = Scope(session, self, parent, run, recorders, perf_counter())
         context.run(current_scope.set, scope)
         context.run(holding.detach if detached else holding.delegate)
         work = None
@@ -205,6 +214,8 @@ class Executor:
             if part == "init":
                 self._init_work = work
         self._scopes[scope] = session._scopes[scope] = None
+        if recorders:
+            session._taps.open(recorders)
         if audience is not None:
             context.run(audience.tell, "model_start", info)
         try:
@@ -217,6 +228,8 @@ class Executor:
             if audience is not None:
                 audience.tell("model_end", info, None)
         finally:
+            if recorders:
+                session._taps.close(recorders)
             del self._scopes[scope], session._scopes[scope]
             scope.run = scope.parent = None
             session._work_ended.set()

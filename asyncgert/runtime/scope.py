@@ -15,6 +15,7 @@ from asyncgert.scheduler.failure import logger
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.scheduler.threads import Job
+from asyncgert.trace.recorder import Recorder
 
 if TYPE_CHECKING:
     from asyncgert.runtime.executor import Executor
@@ -30,6 +31,8 @@ class Scope:
     executor: Executor
     parent: Scope | None  # the run whose kernel waits for this one
     run: Run | None  # None once it has ended
+    recorders: tuple[Recorder, ...]  # of the traces that it or an enclosing run was given
+    started: float
 
     def lineage(self) -> Iterator[Scope]:
         """This run and those that wait for it, as far as they are still going."""

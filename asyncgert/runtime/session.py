@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import itertools
+import threading
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Self
@@ -19,11 +20,14 @@ from asyncgert.ordering.waiting import wait_out
 from asyncgert.runtime.device_work import SharedDevice
 from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.scope import Scope, live_scope, running_kernel
+from asyncgert.runtime.snapshot import Snapshot, take_snapshot
+from asyncgert.runtime.tracing import DeviceTaps, recorder_of
 from asyncgert.scheduler.failure import add_note, logger, summary
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.run import Resources
 from asyncgert.scheduler.subscribers import Audience
 from asyncgert.scheduler.threads import Threads
+from asyncgert.trace import Trace
 
 DEFAULT_THREADS = 32
 
@@ -31,8 +35,9 @@ DEFAULT_THREADS = 32
 class Session:
     """An async context manager, tied to the loop that enters it.
 
-    `limits` gives the keys that admit more than one holder. Leaving the session cancels its runs, whose
-    callers get a StateError, and unloads its executors, the newest first.
+    `limits` gives the keys that admit more than one holder. `trace` gets every run and all device work.
+    Leaving the session cancels its runs, whose callers get a StateError, and unloads its executors, the
+    newest first.
     """
 
     def __init__(
@@ -41,7 +46,7 @@ class Session:
         limits: Mapping[str, int] | None = None,
         threads: int | None = None,
         pool: concurrent.futures.Executor | None = None,
-        *,
+        trace: Trace | None = None,
         subscribers: Iterable[Subscriber] = (),
     ) -> None:
         limits = dict(limits or {})
@@ -50,10 +55,15 @@ class Session:
         threads = DEFAULT_THREADS if threads is None else _check_count("threads", threads)
         self.device = device
         self._shared_device = None if device is None else SharedDevice(device)
+        self._taps = DeviceTaps(device)
+        if trace is not None:
+            subscribers = [*subscribers, recorder_of(trace)]
+            self._taps.observe_all(recorder_of(trace))
         self.variables = Variables()
         self._resources = Resources(KeyTable(limits), Threads(threads), pool, Audience(subscribers))
         self._state: Literal["new", "open", "closing", "closed"] = "new"
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread = 0
         self._run_numbers = itertools.count(1)
         self._scopes: dict[Scope, None] = {}
         self._executors: dict[Executor, None] = {}
@@ -67,7 +77,7 @@ class Session:
             raise StateError(
                 f"this session is {self._state}, and can be entered only once; make a new Session"
             )
-        self._loop = _running_loop()
+        self._loop, self._loop_thread = _running_loop(), threading.get_ident()
         if self.device is not None:
             await self.device.__aenter__()
         self._state = "open"
@@ -128,6 +138,13 @@ class Session:
             finally:
                 self._implicit_loads.pop(graph).set_result(None)
         return await self._implicit[graph].run(feeds, **options)
+
+    def snapshot(self) -> Snapshot:
+        """What each run is doing now, and who holds and waits for each key.
+
+        Any thread may call it, so a watchdog can see which kernel is blocking the loop.
+        """
+        return take_snapshot(self._scopes, self._resources.keys, self._loop_thread)
 
     def critical_section(self, *keys: str, detached: bool = False) -> AbstractAsyncContextManager[None]:
         """Hold the same keys that kernels do, all at once.

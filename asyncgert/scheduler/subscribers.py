@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from threading import get_ident
 from time import perf_counter
 from typing import Any
+from weakref import WeakValueDictionary
 
-from asyncgert.hooks import Execution, Subscriber
+from asyncgert.hooks import Execution, Subscriber, outcome_of
 
 logger = logging.getLogger("asyncgert")
 
@@ -21,8 +21,18 @@ _EVENTS = [name for name in vars(Subscriber) if not name.startswith("_")]
 
 
 class Audience:
-    def __init__(self, subscribers: Iterable[Subscriber]) -> None:
+    def __init__(self, subscribers: Iterable[Subscriber], base: Audience | None = None) -> None:
+        self._base = base
+        self._extensions: WeakValueDictionary[tuple[Subscriber, ...], Audience] = WeakValueDictionary()
         self._listen(tuple(subscribers))
+
+    def extended(self, others: tuple[Subscriber, ...]) -> Audience:
+        """This audience and some more, for certain runs. Whoever is disabled in one is disabled in all."""
+        audience = self._extensions.get(others)
+        if audience is None:
+            new = [other for other in others if all(other is not each for each in self.subscribers)]
+            audience = self._extensions[others] = Audience([*self.subscribers, *new], self)
+        return audience
 
     def _listen(self, subscribers: tuple[Subscriber, ...]) -> None:
         self.subscribers = subscribers
@@ -50,16 +60,15 @@ class Audience:
 
     def end(self, execution: Execution, error: BaseException | None) -> None:
         execution.end = perf_counter()
-        if error is None:
-            execution.outcome = "ok"
-        else:
-            execution.outcome = "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
+        execution.outcome = "ok" if error is None else outcome_of(error)
         if self._listeners["execute_end"]:
             self.tell("execute_end", execution, error)
 
     def _disable(self, subscriber: Subscriber, event: str) -> None:
         logger.exception("The subscriber %r failed in %s and is disabled", subscriber, event)
-        self._listen(tuple(other for other in self.subscribers if other is not subscriber))
+        base = self._base or self
+        for audience in base, *base._extensions.values():
+            audience._listen(tuple(other for other in audience.subscribers if other is not subscriber))
 
 
 def _override(subscriber: Subscriber, event: str) -> Callable[..., None] | None:

@@ -16,7 +16,7 @@ Event = dict[str, Any]
 
 
 def write(timeline: Timeline, file: TextIO) -> None:
-    header = {"format": FORMAT, "findings": timeline.findings}
+    header = {"format": FORMAT, "spans": len(timeline.spans), "findings": timeline.findings}
     file.write(f'{{"asyncgert": {json.dumps(header)},\n"traceEvents": [\n')
     events, separator = _events(timeline), ""
     encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=float).encode
@@ -54,9 +54,9 @@ def _events(timeline: Timeline) -> Iterator[Event]:
 
 
 def _span_events(spans: list[Span], places: list[tuple[int, int]]) -> Iterator[Event]:
-    """A flow event binds to the slice on top at its time, so each comes straight after the slice that it means.
+    """A flow event binds to the slice on top at its time, so each comes straight after the slice it means.
 
-    The slices are in the order into which Perfetto sorts them. A flow ends once both of its slices have begun.
+    The slices are in the order that Perfetto sorts them in. A flow ends once both of its slices have begun.
     """
     sources: dict[int, list[tuple[int, int]]] = {}
     for flow, (source, target) in enumerate(_flows(spans), 1):

@@ -5,7 +5,6 @@ Records refer to each other by number, or else one that is kept would keep all o
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import os
 import sys
@@ -15,7 +14,16 @@ from dataclasses import dataclass
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
-from asyncgert.hooks import DeviceOperation, Execution, KeyRequest, Observer, RunInfo, Subscriber, UserSpan
+from asyncgert.hooks import (
+    DeviceOperation,
+    Execution,
+    KeyRequest,
+    Observer,
+    RunInfo,
+    Subscriber,
+    UserSpan,
+    outcome_of,
+)
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {
@@ -110,7 +118,7 @@ class Recorder(Subscriber):
 
     def model_end(self, run: RunInfo, error: BaseException | None) -> None:
         record = self.runs[run]
-        record.end, record.outcome = self._now(), _outcome(error)
+        record.end, record.outcome = self._now(), outcome_of(error)
         if self.bound is not None:
             del self.kept_runs[run]
 
@@ -144,18 +152,15 @@ class Recorder(Subscriber):
 class DeviceRecorder(Observer):
     """Records all of one device's operations, or only those of the runs that its Recorder hears of."""
 
-    def __init__(self, recorder: Recorder, *, runs_only: bool) -> None:
+    def __init__(self, recorder: Recorder, *, runs_only: bool, number: int | None = None) -> None:
         self.recorder = recorder
-        self.number = recorder.devices = recorder.devices + 1
+        if number is None:
+            number = recorder.devices = recorder.devices + 1
+        self.number = number
         self.now: float = 0
         self._runs_only = runs_only
         self._gate = 0
         self._live: dict[int, int] = {}  # the size of each allocation
-        self._in_use = 0
-
-    def forget_memory(self) -> None:
-        """Call this when it stops observing, since it will miss frees."""
-        self._live.clear()
         self._in_use = 0
 
     def submitted(self, op: DeviceOperation) -> None:
@@ -185,7 +190,7 @@ class DeviceRecorder(Observer):
         record = recorder.open.get(op)
         if isinstance(record, DeviceRecord):
             record.after = tuple([other.id for other in op.after])
-            record.start, record.end, record.outcome = op.start, op.end, _outcome(op.error)
+            record.start, record.end, record.outcome = op.start, op.end, outcome_of(op.error)
             (recorder.markers if record.kind in _MARKERS else recorder.records).append(record)
             del recorder.open[op]
 
@@ -202,7 +207,3 @@ def source(site: tuple[str, int]) -> str:
 
 def _party(request: KeyRequest) -> Execution | str:
     return request.execution or str(request.owner)
-
-
-def _outcome(error: BaseException | None) -> str:
-    return "ok" if error is None else "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"

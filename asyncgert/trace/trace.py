@@ -4,38 +4,93 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
+from typing import get_args
 
+from asyncgert.errors import TraceError
 from asyncgert.files import replacing
-from asyncgert.hooks import Observer
-from asyncgert.trace import perfetto
+from asyncgert.trace import page, perfetto, reading
 from asyncgert.trace.assemble import assemble
-from asyncgert.trace.model import Span, Timeline, TracedRun
+from asyncgert.trace.critical import critical_path, find_run, spans_by_run
+from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
 from asyncgert.trace.recorder import DeviceRecorder, Recorder
+from asyncgert.trace.summary import summarise
 
 
 class Trace:
+    """Collects the spans of any number of runs. With `max_spans`, it keeps the newest.
+
+    It holds no kernel's values or exceptions, and may be read or saved at any time, from any thread. A `run`
+    argument is one of `runs`, its id or its label.
+    """
+
     def __init__(self, max_spans: int | None = None) -> None:
-        self._recorder = Recorder(max_spans)
+        if max_spans is not None and (not isinstance(max_spans, int) or max_spans < 1):
+            raise TraceError(f"max_spans must be a positive integer or None, not {max_spans!r}")
+        self._source: Recorder | Timeline = Recorder(max_spans)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trace:
+        """Read a trace that was saved as JSON. Raises TraceError for any other file."""
+        trace = cls()
+        trace._source = reading.read(path)
+        return trace
 
     @property
     def spans(self) -> list[Span]:
-        return self._timeline().spans
+        """The wall clock's in order of start, then the virtual clock's. Each access makes a new list."""
+        return list(self._timeline().spans)
 
     @property
     def runs(self) -> list[TracedRun]:
-        return self._timeline().runs
+        """In order of start. A bounded trace has those that are under way or still have a span."""
+        return list(self._timeline().runs)
+
+    def critical_path(
+        self, run: TracedRun | str | int | None = None, clock: Clock | None = None
+    ) -> list[Span]:
+        """The spans that decided the end time, in order; by the virtual clock if there is device work.
+
+        The path goes through a wait to the work that ended it. If that work is not in the trace, or not part
+        of `run`, the wait stands in for it.
+        """
+        if clock not in (None, *get_args(Clock)):
+            raise TraceError(f"clock must be 'wall', 'virtual' or None, not {clock!r}")
+        timeline = self._timeline()
+        spans = timeline.spans if run is None else spans_by_run(timeline)[find_run(timeline, run).id]
+        return critical_path(spans, clock)
+
+    def summary(self, run: TracedRun | str | int | None = None) -> str:
+        """Where the time went, as text."""
+        timeline = self._timeline()
+        return str(summarise(timeline, None if run is None else find_run(timeline, run)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page if `path` ends in .html, or else JSON for Perfetto and `load`."""
+        write = page.write if Path(path).suffix.lower() in (".html", ".htm") else perfetto.write
         with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-            perfetto.write(self._timeline(), file)
+            write(self._timeline(), file)
+
+    def _repr_html_(self) -> str:
+        return page.inline(self._timeline())
+
+    def __repr__(self) -> str:
+        timeline = self._timeline()
+        return f"<Trace: {len(timeline.spans)} spans, {len(timeline.runs)} runs>"
 
     def _timeline(self) -> Timeline:
-        return assemble(self._recorder)
+        return assemble(self._source) if isinstance(self._source, Recorder) else self._source
 
-    def _observer(self) -> Observer:
+    def _subscriber(self) -> Recorder:
+        if not isinstance(self._source, Recorder):
+            raise TraceError("a loaded trace cannot record more; pass a new ag.Trace()")
+        return self._source
+
+    def _observer(self) -> DeviceRecorder:
         """A new observer, for all the operations of one device."""
-        return DeviceRecorder(self._recorder, runs_only=False)
+        return DeviceRecorder(self._subscriber(), runs_only=False)
 
     def _mark(self, op_ids: Iterable[int], text: str) -> None:
         """Show a finding, and mark these operations of the device that was observed last."""
-        self._recorder.findings.append((self._recorder.devices, tuple(op_ids), text))
+        recorder = self._subscriber()
+        recorder.findings.append((recorder.devices, tuple(op_ids), text))
