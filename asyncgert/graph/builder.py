@@ -40,6 +40,11 @@ class GraphBuilder:
         self._kernels: dict[int, Kernel[..., Any]] = {}  # by id, as a callable need not be hashable
         self._names = Names()
 
+    @property
+    def _draft(self) -> DraftFrame:
+        """The main frame, whose parent is Init, for the passes of lowering to edit."""
+        return self._main
+
     def feed(
         self, name: str, default: Any = MISSING, *, convert: Callable[[Any], Any] | None = None
     ) -> Holder:
@@ -59,9 +64,9 @@ class GraphBuilder:
         """A value given at load."""
         return self._source(Source("const_data", name), self._init)
 
-    def output_data(self, name: str) -> Holder:
-        """The caller's `out[name]`."""
-        return self._source(Source("output_data", name), self._main)
+    def output_data(self, name: str, *, required: bool = True) -> Holder:
+        """The caller's `out[name]`. One that is not required names an output, and is None if not given."""
+        return self._source(Source("output_data" if required else "optional_output_data", name), self._main)
 
     def device(self) -> Holder:
         return self._source(Source("session", "device"), self._init)

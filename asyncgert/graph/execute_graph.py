@@ -108,7 +108,7 @@ class Feed:
 class Source(NamedTuple):
     """A value that comes from outside the graph."""
 
-    kind: Literal["feed", "output_data", "const_data", "session"]
+    kind: Literal["feed", "output_data", "optional_output_data", "const_data", "session"]
     name: str
 
 

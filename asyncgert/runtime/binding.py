@@ -40,6 +40,8 @@ def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[st
     for kind, name in graph.run_sources:
         if kind == "output_data":
             arguments.append(out[name])
+        elif kind == "optional_output_data":
+            arguments.append(out.get(name))
         elif name not in feeds:
             arguments.append(graph.feeds[name].default)
         else:
@@ -53,7 +55,7 @@ def deliver(graph: ExecuteGraph, results: dict[str, Any], out: Mapping[str, Any]
     copies = {
         name: np.asarray(results[name])
         for name in out
-        if name in results and ("output_data", name) not in graph.run_sources
+        if results.get(name, out[name]) is not out[name] and ("output_data", name) not in graph.run_sources
     }
     for name, result in copies.items():
         if (result.shape, result.dtype) != (out[name].shape, out[name].dtype):
