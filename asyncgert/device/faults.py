@@ -62,6 +62,8 @@ class Faults:
             list_deadlock(self._engine, cause, [op.stream])
         fatal = self._engine.profile.on_fault != "continue"
         message = f"{_describe(op)} failed: {type(cause).__name__}: {cause}\n{_origin(op)}"
+        if (arguments := getattr(op.subject, "launched_with", None)) is not None:
+            message += f"\nit was launched with {arguments}"
         if fatal:
             message += "\nunder this profile a fault ends all work on the device; make a new Device"
         fault = Fault(message, cause, op.owner)
@@ -71,6 +73,7 @@ class Faults:
             self._spoil(op, fault)
         elif self.fatal is None:
             self.fatal = fault
+            self._engine.stop_checking()
             self._engine.drop(lambda other: other is not op)
 
     def spoil_dropped(self, op: Operation) -> None:

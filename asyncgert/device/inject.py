@@ -43,6 +43,7 @@ class FailurePlan(list[_Planned]):
         def fail(*arrays: object) -> None:
             raise error
 
+        vars(fail).update(getattr(fn, "__dict__", {}))  # what the error says about the launch
         return fail
 
 
