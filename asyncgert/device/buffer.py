@@ -27,11 +27,12 @@ class Buffer:
     Indexing follows NumPy, except that the result always names the same memory, also for index arrays.
     """
 
-    __slots__ = ("__weakref__", "_base", "_layout", "allocation")
+    __slots__ = ("__weakref__", "_base", "_layout", "_ranges", "allocation")
 
     def __init__(self, allocation: Allocation, layout: Layout, base: Buffer | None = None) -> None:
         self.allocation = allocation
         self._layout = layout
+        self._ranges: Ranges | None = None
         self._base = base  # a view keeps the whole buffer from counting as abandoned
 
     @property
@@ -63,7 +64,9 @@ class Buffer:
 
     def byte_ranges(self) -> Ranges:
         """Exactly the bytes of its allocation that it names, as sorted, separate `(start, stop)` pairs."""
-        return self._layout.ranges(self.allocation.dtype.itemsize)
+        if self._ranges is None:
+            self._ranges = self._layout.ranges(self.allocation.dtype.itemsize)
+        return self._ranges
 
     def record_stream(self, stream: Stream) -> None:
         """Once this is freed, keep its block out of use until `stream` has ended what is queued by then."""

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from asyncgert.device.buffer import Buffer, HostBuffer
 from asyncgert.device.callback import Callback
+from asyncgert.device.checking import Checking
 from asyncgert.device.engine import Engine
 from asyncgert.device.events import Event, EventKind, Notify
 from asyncgert.device.inject import Injector
@@ -86,10 +87,10 @@ class Device:
         self._stream_ids = itertools.count()
         self._marker_ids = itertools.count(1)
         self.inject = Injector(self)
-        self.default_stream = self._add_stream("default", engine.host_call("create"))
         if check:
-            engine.checker = Checker()
-            self.add_observer(engine.checker)
+            engine.checking = Checking(engine.host_lane)
+            self.add_observer(engine.checking)
+        self.default_stream = self._add_stream("default", engine.host_call("create"))
         if trace is not None:
             self.add_observer(trace._observer())
         engine.bind()
@@ -97,12 +98,12 @@ class Device:
     @property
     def findings(self) -> list[Finding]:
         """The ordering bugs so far, each listed once."""
-        return list(self._checker().findings)
+        return self._checker().findings
 
     @property
     def warnings(self) -> list[Finding]:
         """What is suspect or wasteful so far, though it may be harmless."""
-        return list(self._checker().warnings)
+        return self._checker().warnings
 
     @property
     def now(self) -> float:
@@ -199,9 +200,7 @@ class Device:
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
         """Wait for the work that is queued now on every stream. See `Stream.synchronize`."""
-        return synchronize(
-            self._engine, None, "the device", lambda: [lane.last for lane in self._engine.lanes]
-        )
+        return synchronize(self._engine, None, "the device", self._last_operations)
 
     def add_observer(self, observer: Observer) -> None:
         self._engine.observers += (observer,)
@@ -244,6 +243,7 @@ class Device:
                 raise
         finally:
             end_all_waits(engine.driver)
+            engine.stop_checking()
             callbacks = engine.drop(lambda op: True)
             self._memory.close()
             if callbacks:
@@ -253,9 +253,19 @@ class Device:
             raise fault.error()
 
     def _checker(self) -> Checker:
-        if self._engine.checker is None:
+        checking = self._engine.checking
+        if checking is None:
             raise StateError("this device is not being checked; make it with `ag.Device(check=True)`")
-        return self._engine.checker
+        if checking not in self._engine.observers:
+            raise StateError(
+                "the checker failed, so there is no verdict; please report the error that it logged"
+            )
+        return checking.checker
+
+    def _last_operations(self) -> list[Operation | None]:
+        engine = self._engine
+        closed = () if engine.checking is None else engine.checking.last_of_closed_streams()
+        return [*(lane.last for lane in engine.lanes), *closed]
 
     def _no_call_can_come(self, lane: Lane) -> bool:
         """At close only a running callback is still worth waiting for, and not if it has timed out before."""
@@ -269,12 +279,16 @@ class Device:
         number = next(self._stream_ids)
         lane = Lane(self._engine, number, f"stream{number}" if name is None else name)
         self._engine.lanes[lane] = None
+        if self._engine.checking is not None:
+            self._engine.checking.opened(lane)
         stream = Stream(self, lane, made)
         self._streams.holders[stream._title] = None
         return stream
 
     def _retire(self, lane: Lane, title: Title) -> None:
         lane.closed = title.ended
+        if self._engine.checking is not None:
+            self._engine.checking.closed(lane)
 
         def forget() -> None:
             del self._engine.lanes[lane]

@@ -23,10 +23,10 @@ from asyncgert.errors import StateError
 from asyncgert.ordering.waitfor import Party
 
 if TYPE_CHECKING:
+    from asyncgert.device.checking import Checking
     from asyncgert.device.profile import DeviceProfile
     from asyncgert.device.timing import Timing
     from asyncgert.hooks import Observer
-    from asyncgert.ordering.checker import Checker
 
 _log = logging.getLogger("asyncgert")
 Entry = tuple[float, int, Operation]  # when it would end, and its id to break ties
@@ -51,7 +51,9 @@ class Engine:
         self.horizon: float = 0
         self.budget = 0
         self.observers: tuple[Observer, ...] = ()
-        self.checker: Checker | None = None  # also one of the observers
+        self.checking: Checking | None = None  # also one of the observers
+        # By a call's code and instruction. Each entry holds its code, so that no other can take that id.
+        self.sites: dict[tuple[int, int], tuple[object, tuple[str, int]]] = {}
         self.host = Owner(self, None)
         self.faults = Faults(self)
         self.driver = Driver(self, wait_timeout)
@@ -269,7 +271,13 @@ class Engine:
     def _disarm(self, op: Operation) -> None:
         if op.kind not in ("record", "reset"):  # other work may be waiting for these
             self.faults.spoil_dropped(op)
+            if self.checking is not None:
+                self.checking.dropped(op)
             op.action, op.duration = None, 0
+
+    def stop_checking(self) -> None:
+        if self.checking is not None:
+            self.checking.stopped = True
 
     def host_call(self, kind: str, subject: Any = None, depth: int = 2) -> Work:
         """Record something that the host does at once."""

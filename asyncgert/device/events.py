@@ -14,6 +14,8 @@ from asyncgert.errors import DeviceArgumentError, StateError
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
+    from asyncgert.ordering.checker import Bit
+    from asyncgert.ordering.clocks import Step
 
 EventKind = Literal["default", "strict", "flag"]
 
@@ -29,6 +31,8 @@ class Marker:
         self._title = Title(self, made, None if quota is None else quota.release)
         self._latest: Operation | None = None
         self._signal: Signal | None = None
+        self._bit: Bit | None = None  # these two are the checker's
+        self._unheeded: Step | None = None  # the latest record, while nobody has waited for it or asked
         if kind in ("flag", "notify"):
             self._signal = Signal(f"{kind} {name!r}", made.owner, wait_clears=kind == "notify")
         if quota is not None:
@@ -56,11 +60,11 @@ class Event(Marker):
         self._engine.admit()
         if self._latest is None and self.kind != "default":
             return False
-        return poll(self._engine, self, self._latest)
+        return poll(self._engine, self, self._heed())
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
         """Wait for the record that is the latest now, if there is one. See `Stream.synchronize`."""
-        return synchronize(self._engine, self, f"event {self.name!r}", lambda: [self._latest])
+        return synchronize(self._engine, self, f"event {self.name!r}", lambda: [self._heed()])
 
     def elapsed_time(self, end: Event) -> float:
         """Virtual milliseconds from this event's latest record to that of `end`."""
@@ -69,7 +73,12 @@ class Event(Marker):
         begin = self._time()
         return (end._time() - begin) / 1000
 
+    def _heed(self) -> Operation | None:
+        self._unheeded = None
+        return self._latest
+
     def _time(self) -> float:
+        self._heed()
         if self._latest is None:
             raise DeviceArgumentError(f"event {self.name!r} was never recorded; record it on a stream first")
         if self._latest.end is None:

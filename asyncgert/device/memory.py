@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from asyncgert.device.device import Device
     from asyncgert.device.faults import Fault
     from asyncgert.device.stream import Stream
+    from asyncgert.ordering import reuse
 
 Shape = int | Sequence[int]
 
@@ -43,6 +44,8 @@ class MemoryStats:
 
 class Allocation:
     """One `alloc` or `alloc_host`, which all of its views share. Observers see a `hooks.DeviceAllocation`."""
+
+    checked: reuse.Memory  # on a checked device
 
     def __init__(self, memory: Memory, shape: Shape, dtype: DTypeLike, name: str | None, pool: Lane) -> None:
         self.shape, self.dtype = _parse(shape, dtype)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
     from asyncgert.device.owner import Owner
     from asyncgert.hooks import RunInfo
+    from asyncgert.ordering.clocks import Step, Track
 
 # What an operation does when its turn comes. It returns False if it has parked or restarted its lane instead.
 Action = Callable[["Operation"], bool]
@@ -34,6 +35,7 @@ class Operation:
         "kind",
         "label",
         "owner",
+        "step",
         "stream",
         "subject",
         "watchers",
@@ -54,6 +56,7 @@ class Operation:
     enqueued: float
     end: float | None
     watchers: list[Callable[[], object]] | None
+    step: Step  # on a checked device
 
     # A million operations may be queued, so only those of the subclass pay for these.
     reads: tuple[Operand, ...] = ()
@@ -78,11 +81,15 @@ class Operation:
 
     @property
     def site(self) -> tuple[str, int]:
-        if isinstance(self.code, tuple):
-            return self.code
+        code = self.code
+        if isinstance(code, tuple):
+            return code
         # Finding the line costs more than the whole of enqueueing, so it waits until someone asks.
-        lines = (line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
-        return self.code.co_filename, next(lines, None) or self.code.co_firstlineno
+        sites, key = self.stream.engine.sites, (id(code), self.instruction)
+        if key not in sites:
+            lines = (line for start, end, line in code.co_lines() if start <= self.instruction < end)
+            sites[key] = code, (code.co_filename, next(lines, None) or code.co_firstlineno)
+        return sites[key][1]
 
     @property
     def where(self) -> str:
@@ -126,7 +133,10 @@ class Lane(Party):
         "queue",
         "slots",
         "time",
+        "track",
     )
+
+    track: Track  # on a checked device
 
     def __init__(self, engine: Engine, id: int, name: str) -> None:
         self.engine = engine

@@ -158,7 +158,7 @@ def _fail(driver: Driver, wait: HostWait, error: DeadlockError) -> None:
 
 def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]) -> None:
     """On a checked device, make `error` a finding that names the operations at which `parties` stand."""
-    if engine.checker is None:
+    if engine.checking is None:
         return
     ops: list[Operation] = []
     for party in parties:
@@ -167,16 +167,15 @@ def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]
         elif isinstance(party, Signal) and party.absorbed is not None:
             ops.append(party.absorbed)
     message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
-    error.finding = engine.checker.report(
-        Finding(
-            "deadlock",
-            tuple(op.name for op in ops),
-            remedy,
-            message=message,
-            sites=tuple(op.site for op in ops),
-            op_ids=tuple(op.id for op in ops),
-        )
+    error.finding = Finding(
+        "deadlock",
+        ops=tuple(op.name for op in ops),
+        fix=remedy,
+        message=message,
+        sites=tuple(op.site for op in ops),
+        op_ids=tuple(op.id for op in ops),
     )
+    engine.checking.checker.report(error.finding)
 
 
 def end_all_waits(driver: Driver) -> None:

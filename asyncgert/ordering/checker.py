@@ -1,17 +1,156 @@
-"""Judges the order of a device's operations, from the side."""
+"""Judges the order of a program's steps. It knows nothing of the device that runs them."""
 
 from __future__ import annotations
 
-from asyncgert.hooks import Observer
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from asyncgert.ordering import wording
+from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.findings import Finding
+from asyncgert.ordering.history import Conflict, Ranges
+from asyncgert.ordering.ledger import Ledger, NeededWaits
+from asyncgert.ordering.reuse import Leftover, Memory, Pools
+from asyncgert.ordering.timeline import Timeline
+
+# The memory, its bytes, whether they are written, and whether this may be their track's first use of it.
+Access = tuple[Memory, Ranges, bool, bool]
 
 
-class Checker(Observer):
+class Bit:
+    """A notify or a flag: its latest record, and the steps that have cleared the bit after that."""
+
+    __slots__ = ("cleared_by", "clears", "name", "record")
+
+    def __init__(self, name: str, cleared_by: str) -> None:
+        self.name = name
+        self.cleared_by = cleared_by
+        self.record: Step | None = None
+        self.clears: dict[Track, Step] = {}  # the first on each track
+
+
+class Checker:
+    """Tell it of each step in the host's order, and of each held step once more, when it has run."""
+
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
-        self.warnings: list[Finding] = []
+        self.timeline = Timeline(self._judge)
+        self.pools = Pools()
+        self._findings = Ledger()
+        self._warnings = Ledger()
+        self._needed = NeededWaits()
+        self._suspects: list[tuple[Leftover, Memory, Step]] = []  # of reuse that `record_stream` may cover
+        self.saw_bits = False
 
-    def report(self, finding: Finding) -> Finding:
-        if all(finding.key != known.key for known in self.findings):
-            self.findings.append(finding)
-        return finding
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.entries.values())
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [
+            warning
+            for warning in self._warnings.entries.values()
+            if warning.kind != "needless-wait" or not self._needed.include(warning.ops[0], warning.sites[0])
+        ]
+
+    def touch(self, step: Step, memory: Memory, ranges: Ranges, writes: bool) -> None:
+        """Add an access to a step that is about to be enqueued, or to a callback that is running."""
+        if not ranges:
+            return
+        free = memory.freed
+        if free is None or step.index < free.index:
+            is_first = memory.pool is not None and memory.note_use(step)
+            if not isinstance(step.accesses, list):
+                step.accesses = []
+            step.accesses.append((memory, ranges, writes, is_first))
+        else:
+            self._find("use-after-free", (free, step), partial(wording.use_of_freed, memory, free, step))
+
+    def release(self, step: Step, after: Sequence[Step]) -> None:
+        self.timeline.release(step, after)
+        suspects, self._suspects = self._suspects, []
+        for suspect in suspects:
+            self._judge_reuse(*suspect)
+        self.timeline.settle()
+
+    def free(self, memory: Memory, step: Step, marked: Iterable[Track]) -> None:
+        """`marked` are the streams that `record_stream` named."""
+        self.timeline.host_acts(step)
+        memory.freed = step
+        self.pools.free(memory, step, tuple(track.last for track in marked if track.last is not None))
+
+    def empty_wait(self, event: str, wait: Step) -> None:
+        wait.track.empty_wait = wait
+        self._needed.add(wait.name, wait.site)
+        self._warn("empty-wait", (wait,), partial(wording.empty_wait, event, wait))
+
+    def replaced_record(self, event: str, first: Step, second: Step) -> None:
+        self._warn("replaced-record", (first, second), partial(wording.replaced_record, event, first, second))
+
+    def report(self, finding: Finding) -> None:
+        self._findings.add(finding.kind, finding.ops, finding.sites, lambda: finding)
+
+    def _judge(self, step: Step, implied: bool) -> None:
+        if step.role == "work":
+            accesses, step.accesses = step.accesses, ()
+            for memory, ranges, writes, is_first in accesses:
+                conflicts = (
+                    memory.history.write(ranges, step) if writes else memory.history.read(ranges, step)
+                )
+                if conflicts:
+                    self._report_races(memory, step, writes, conflicts)
+                if is_first and memory.inherited:
+                    self._check_reuse(memory, step)
+        elif implied:
+            if not self._needed.include(step.name, step.site):
+                self._warn("needless-wait", (step,), partial(wording.needless_wait, step))
+        elif step.role == "wait":
+            if step.track.empty_wait is not step:
+                step.track.empty_wait = None
+            self._needed.add(step.name, step.site)
+        elif step.role != "record":
+            self._judge_bit(step.bit, step)
+
+    def _report_races(self, memory: Memory, step: Step, writes: bool, conflicts: list[Conflict]) -> None:
+        by_step: defaultdict[Step, list[Conflict]] = defaultdict(list)
+        for conflict in conflicts:
+            by_step[conflict[2]].append(conflict)
+        for other, overlap in by_step.items():
+            self._find(
+                "race", (other, step), partial(wording.race, memory, step, writes, overlap, self.saw_bits)
+            )
+
+    def _check_reuse(self, memory: Memory, step: Step) -> None:
+        for leftovers, count in memory.inherited:
+            for leftover in leftovers[:count]:
+                if not step.follows(leftover.use):
+                    self._judge_reuse(leftover, memory, step)
+
+    def _judge_reuse(self, old: Leftover, new: Memory, step: Step) -> None:
+        if old.is_covered:
+            return
+        if old.may_yet_be_covered:
+            self._suspects.append((old, new, step))
+        else:
+            word = partial(wording.early_reuse, old, new, step, self.saw_bits)
+            self._find("use-after-free", (old.use, old.free, step), word)
+
+    def _judge_bit(self, bit: Bit, step: Step) -> None:
+        # If a clear lies between each two records in a row, one lies between any two.
+        previous = bit.record
+        if step.role == "clear":
+            if previous is not None and step.follows(previous):
+                bit.clears.setdefault(step.track, step)
+            return
+        if previous is not None and not any(map(step.follows, bit.clears.values())):
+            first, second = sorted((previous, step), key=lambda record: record.index)
+            word = partial(wording.lost_signal, bit.name, bit.cleared_by, first, second)
+            self._find("lost-signal", (first, second), word)
+        bit.record, bit.clears = step, {}
+
+    def _find(self, kind: str, steps: Sequence[Step], word: Callable[[], Finding]) -> None:
+        self._findings.add(kind, [step.name for step in steps], [step.site for step in steps], word)
+
+    def _warn(self, kind: str, steps: Sequence[Step], word: Callable[[], Finding]) -> None:
+        self._warnings.add(kind, [step.name for step in steps], [step.site for step in steps], word)

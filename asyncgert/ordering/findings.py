@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncgert.ordering.edits import Edit, Site
 from asyncgert.text import printable
 
-Site = tuple[str, int]
+Key = tuple[str, tuple[str, ...], tuple[Site, ...]]
 
 
-@dataclass(frozen=True)
-class Edit:
-    """A fix as data, so that a front end can put it in its own words.
-
-    | `action` | Meaning |
-    |---|---|
-    | `wait_stream` | before the operation, `stream` waits for the stream `target` |
-    | `synchronize` | before the operation, the host waits for the stream `target` |
-    | `record_stream` | before the free, the buffer `target` is marked as used on `stream` |
-    | `record` | before the wait, the event `target` is recorded |
-    | `move_free` | the free of the buffer `target` moves to after the operation |
-    | `second_notify` | the record, and the wait that is meant for it, use another notify than `target` |
-    | `remove` | the operation goes |
-    """
-
-    action: str
-    stream: str
-    target: str
-    op_name: str
-    op_id: int
-    site: Site
+def key_of(kind: str, names: Iterable[str], sites: Iterable[Site]) -> Key:
+    return kind, tuple(sorted(names)), tuple(sorted(sites))
 
 
 @dataclass(frozen=True)
@@ -45,12 +28,12 @@ class Finding:
     message: str = ""
     sites: tuple[Site, ...] = ()
     op_ids: tuple[int, ...] = ()
-    edit: Edit | None = None
+    edit: Edit | None = None  # the fix as data
 
     @property
-    def key(self) -> tuple[object, ...]:
+    def key(self) -> Key:
         """Findings with equal keys are one bug. Which operation came first does not matter."""
-        return self.kind, tuple(sorted(self.ops)), tuple(sorted(self.sites))
+        return key_of(self.kind, self.ops, self.sites)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,64 @@
+"""Fixes as data, so that a front end can put them in its own words."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+Site = tuple[str, int]
+
+WORDING: Mapping[str, str] = MappingProxyType(
+    {
+        "wait_stream": "put `{stream}.wait_stream({target})` before {before}",
+        "wait_event": "put `done = device.event(); {target}.record(done)` after {after}, "
+        "and `{stream}.wait(done)` before {before}",
+        "synchronize_stream": "put `await {target}.synchronize()` before {before}",
+        "synchronize_event": "put `done = device.event(); {target}.record(done)` after {after}, "
+        "and `await done.synchronize()` before {before}",
+        "record_stream": "put `{target}.record_stream({stream})` between {after} and {before}",
+        "move_free": "move `device.free({target})` from {before} to after {after}",
+        "second_notify": "give {before} and its wait a notify or a flag of their own, "
+        "or let `{stream}` first wait for an answer from the stream that clears `{target}`",
+        "record": "record `{target}` before {before}; if another task records it, wait for that task first",
+        "remove": "remove {before}",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An operation of the program."""
+
+    name: str
+    op_id: int
+    site: Site
+
+    def __str__(self) -> str:
+        return "{!r} ({}:{})".format(self.name, *self.site)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change to the program. `action` is a key of `WORDING`, which shows what the other fields mean."""
+
+    action: str
+    stream: str
+    target: str
+    before: Place
+    after: Place | None = None
+
+    def render(self, wording: Mapping[str, str] = WORDING) -> str:
+        return wording[self.action].format(
+            stream=_variable(self.stream), target=_variable(self.target), before=self.before, after=self.after
+        )
+
+
+def _variable(name: str) -> str:
+    """What the user's variable for the thing of that name is likely to be called."""
+    if name == "default":
+        return "device.default_stream"
+    name = re.sub(r"\W+", "_", name)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"

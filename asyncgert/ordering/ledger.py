@@ -1,0 +1,46 @@
+"""The findings so far, each listed once, and few even for a loop that never ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from asyncgert.ordering.edits import Site
+from asyncgert.ordering.findings import Finding, Key, key_of
+
+MOST_PER_PLACE = 50  # of one kind at the same source lines, which then differ only in their names
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.entries: dict[Key, Finding] = {}
+        self._per_place: Counter[tuple[str, frozenset[Site]]] = Counter()
+
+    def add(
+        self, kind: str, names: Sequence[str], sites: Sequence[Site], word: Callable[[], Finding]
+    ) -> None:
+        """`word` is called only for a new finding, since wording costs more than checking."""
+        key, place = key_of(kind, names, sites), (kind, frozenset(sites))
+        if key not in self.entries and self._per_place[place] < MOST_PER_PLACE:
+            self._per_place[place] += 1
+            self.entries[key] = word()
+
+
+class NeededWaits:
+    """The waits, by line and name, that were needed at least once. Such a call cannot be removed."""
+
+    _MOST_NAMES = 4096  # on one line; beyond that the whole line counts as needed
+
+    def __init__(self) -> None:
+        self._names: dict[Site, set[str]] = {}
+
+    def add(self, name: str, site: Site) -> None:
+        names = self._names.get(site)
+        if names is None:
+            self._names[site] = {name}
+        elif len(names) < self._MOST_NAMES:
+            names.add(name)
+
+    def include(self, name: str, site: Site) -> bool:
+        names = self._names.get(site, ())
+        return name in names or len(names) == self._MOST_NAMES
