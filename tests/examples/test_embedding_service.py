@@ -21,13 +21,13 @@ TEXTS = [
 ]
 
 
-def reference_embeddings():
+def embed_with_onnxruntime(texts):
     """onnxruntime, one text at a time, so without any padding."""
     run, tokenizer = oracle(minilm_path()), Tokenizer.from_file(str(minilm_path("tokenizer.json")))
     tokenizer.no_padding()
     tokenizer.no_truncation()
     embeddings = {}
-    for text in TEXTS:
+    for text in texts:
         ids = np.array([tokenizer.encode(text).ids])
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = run(feeds)["last_hidden_state"][0].mean(axis=0)
@@ -82,7 +82,7 @@ async def serving():
 
 
 async def test_concurrent_and_dropped_requests_agree_with_onnxruntime(tmp_path, monkeypatch):
-    expected = reference_embeddings()
+    expected = embed_with_onnxruntime(TEXTS)
     monkeypatch.setenv("EMBEDDING_CACHE", str(tmp_path / "cache.db"))
     monkeypatch.setattr(service, "Statistics", Observed)
 
