@@ -42,6 +42,12 @@ class Operator:
     def subgraphs(self) -> list[ComputeGraph]:
         return [value for value in self.attrs.values() if isinstance(value, ComputeGraph)]
 
+    @property
+    def reads(self) -> list[Value]:
+        """Its inputs, and what its subgraphs capture."""
+        captured = [value for subgraph in self.subgraphs for value in subgraph.captures()]
+        return [value for value in self.inputs if value is not None] + captured
+
 
 @dataclass(frozen=True, slots=True)
 class Output:
@@ -58,6 +64,7 @@ class ComputeGraph:
         self.opset = opset
         self.inputs: dict[str, Value] = {}
         self.constants: list[Value] = []
+        self.variables: dict[str, Value] = {}
         self.nodes: list[Operator] = []
         self.outputs: dict[str, Output] = {}
         self._scopes: tuple[ComputeGraph, ...] = (self,)
@@ -90,6 +97,13 @@ class ComputeGraph:
         name = name or f"constant_{len(self.constants)}"
         self.constants.append(Value(name, self, TensorType(array.dtype, array.shape), array))
         return self.constants[-1]
+
+    def variable(
+        self, name: str, dtype: DTypeLike | ValueType = None, shape: Iterable[Dim] | None = None
+    ) -> Value:
+        """The session's variable of that name, bound at load and read in place. A type only guides costs."""
+        model = self._scopes[0]
+        return model.variables.setdefault(name, Value(name, model, _declared(name, dtype, shape)))
 
     @overload
     def op(
@@ -183,6 +197,12 @@ class ComputeGraph:
                         f"{self.name!r}. Make it with that graph's `subgraph()`."
                     )
                 yield from subgraph.walk()
+
+    def captures(self) -> list[Value]:
+        """The values of the graphs around this one that it reads, also in its own subgraphs."""
+        read = [value for node in self.nodes for value in node.reads]
+        read += [output.value for output in self.outputs.values()]
+        return [value for value in dict.fromkeys(read) if value.graph is not self]
 
     def unused_name(self, stem: str) -> str:
         """Return `stem`, with a number added if a node has that name."""

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from asyncgert.device import Buffer, Stream
 from asyncgert.graph.kernel import USE_MEMORY, kernel
+from asyncgert.kernels.tiling import LaunchArgs
 
 
 @kernel(name="AllocMemory", keys=[USE_MEMORY])
@@ -24,3 +25,18 @@ async def free_memory(buffer: Buffer, *used_on: Stream) -> None:
     for stream in used_on:
         buffer.record_stream(stream)
     buffer.allocation.memory.device.free(buffer)
+
+
+@kernel(name="AllocBatchHbm", keys=[USE_MEMORY])
+async def alloc_workspaces(stream: Stream, args: LaunchArgs) -> list[Buffer]:
+    """If one of them cannot be had the run fails, which gives back the others."""
+    return [
+        await stream.device.alloc_when_ready(size, "uint8", stream, f"{args.op.name} workspace {index}")
+        for index, size in enumerate(args.tiling.workspaces)
+    ]
+
+
+@kernel(name="FreeBatchHbm", keys=[USE_MEMORY])
+async def free_workspaces(buffers: Sequence[Buffer]) -> None:
+    for buffer in buffers:
+        await free_memory(buffer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from asyncgert.device import Device, Event, Notify, Stream
+from asyncgert.device import Device, Event, Lease, Notify, Stream
 from asyncgert.graph.kernel import LAUNCH, kernel
 
 
@@ -14,6 +14,28 @@ async def lease_streams(device: Device, streams: int, events: int = 0) -> Any:
     lease = await device.lease(streams, events)
     leased = (*lease.streams, *lease.events)
     return leased[0] if len(leased) == 1 else leased
+
+
+@kernel(name="LeaseResources")
+async def lease_resources(device: Device, streams: int, events: int) -> Lease:
+    """The same as one value, for a builder that learns only at the end how many it needs."""
+    return await device.lease(streams, events)
+
+
+@kernel(name="SelectStream")
+async def select_stream(lease: Lease, index: int) -> Stream:
+    return lease.streams[index]
+
+
+@kernel(name="SelectEvent")
+async def select_event(lease: Lease, index: int) -> Event:
+    return lease.events[index]
+
+
+@kernel(name="NoOp")
+async def no_op(value: Any = None, *others: object) -> Any:
+    """A point for other nodes to wait at. It hands on its first input."""
+    return value
 
 
 @kernel(name="SendEvents", keys=[LAUNCH])
@@ -30,6 +52,7 @@ async def wait_events(stream: Stream, *events: Event | Notify) -> None:
 
 
 @kernel(name="SyncStream")
-async def sync_stream(stream: Stream) -> None:
-    """It holds no key, so other runs go on launching while it waits."""
+async def sync_stream(stream: Stream, result: Any = None) -> Any:
+    """It holds no key, so other runs go on launching while it waits. Then it hands on `result`."""
     await stream.synchronize()
+    return result

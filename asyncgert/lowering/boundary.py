@@ -1,18 +1,36 @@
 """Where the caller's values enter a model, and where its results leave."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from asyncgert.errors import FeedError
+from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.compute import Value
 from asyncgert.graph.compute_types import OptionalType, SequenceType, TensorType, ValueType
+from asyncgert.graph.draft import Holder, Placement
+from asyncgert.graph.kernel import Kernel
 from asyncgert.ops.spec import Array
 
 
-def feed_converter(name: str, declared: ValueType) -> Callable[[Any], Any]:
-    return functools.partial(_convert, f"The feed {name!r}", declared)
+def add_feed(g: GraphBuilder, value: Value) -> Holder:
+    convert = functools.partial(_convert, f"The feed {value.name!r}", value.type)
+    if value.data is not None or isinstance(value.type, OptionalType):
+        return g.feed(value.name, value.data, convert=convert)
+    return g.feed(value.name, convert=convert)
+
+
+def add_variable(g: GraphBuilder, name: str, placement: Placement) -> tuple[Holder, Holder]:
+    """Its spec as the model sees it, and its storage."""
+    storage = g.variable(name, placement)
+    with g.init(), g.compute_node(name):
+        return g.call("VariableSpec", g.variable_shape(name), storage), storage
+
+
+def add_output_copy(g: GraphBuilder, name: str, result: Holder) -> Holder:
+    with g.compute_node(name):
+        return g.call(_COPY_OUTPUT, result)
 
 
 def copy_output(value: Any) -> Any:
@@ -20,6 +38,9 @@ def copy_output(value: Any) -> Any:
     if isinstance(value, list):
         return [copy_output(item) for item in value]
     return value.copy() if isinstance(value, np.ndarray | dict) else value
+
+
+_COPY_OUTPUT = Kernel(copy_output, type="CopyOutput", runs_on="compute")
 
 
 def _convert(what: str, declared: ValueType, value: Any) -> Any:

@@ -156,3 +156,7 @@ CONTROL_FLOW = {
     "Scan": _Rule(_lower_scan, 9),  # Scan-8, with its batch axis and sequence lengths, is another operator
     "SequenceMap": _Rule(_lower_sequence_map, 17),
 }
+
+
+def is_control_flow(node: Operator) -> bool:
+    return not node.domain and node.type in CONTROL_FLOW

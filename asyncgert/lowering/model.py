@@ -1,18 +1,34 @@
 """`lower`, and the checks that come before it."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from asyncgert import ops
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.execute_graph import ExecuteGraph
+from asyncgert.lowering import attributes, passes
 from asyncgert.lowering.control import CONTROL_FLOW
+from asyncgert.lowering.device import DeviceLowering
 from asyncgert.lowering.host import HostLowering
+from asyncgert.lowering.launch import Options
 from asyncgert.ops.spec import OLDEST_OPSET
 
 
-def lower(model: ComputeGraph, placement: str = "host") -> ExecuteGraph:
+def lower(
+    model: ComputeGraph,
+    placement: str = "host",
+    *,
+    streams: int = 1,
+    trust_shape_on_out_tensor: bool = False,
+    deterministic: bool = False,
+    memcheck: bool = False,
+    dump: Callable[[passes.PassDump], object] | None = None,
+) -> ExecuteGraph:
     """Return a graph that takes the model's inputs as feeds and gives its outputs. `model` is left unchanged.
+
+    `placement` is "host" or "device". All of the options but `dump`, which is called with the graph before
+    the passes and after each of them, are for the device.
 
     Raises:
         ModelError: An operator is unknown, or does not fit its inputs, outputs or attributes.
@@ -21,10 +37,26 @@ def lower(model: ComputeGraph, placement: str = "host") -> ExecuteGraph:
         raise ModelError(
             f"lower() takes a ComputeGraph, not {type(model).__name__}. Read a model with load_onnx()."
         )
-    if placement != "host":
-        raise ModelError(f"The placement {placement!r} is not supported. Use 'host'.")
+    if placement not in ("host", "device"):
+        raise ModelError(f"The placement {placement!r} is not supported. Use 'host' or 'device'.")
+    if not attributes.COUNT[1](streams) or streams < 1:
+        raise ModelError(f"streams must be an integer, 1 or more, not {streams!r}.")
+    options = Options(int(streams), trust_shape_on_out_tensor, deterministic, memcheck)
+    if placement == "host" and options != Options():
+        raise ModelError("Streams and the other options are for the device. Pass placement='device' too.")
     check_operators(model)
-    return HostLowering(model.name).build(model)
+    if placement == "host":
+        host = HostLowering(model)
+        return passes.run(host.g, host.outputs(), [passes.hoist_constants], dump)
+    for node in model.walk():
+        attributes.check(node)
+    device = DeviceLowering(model, options)
+    chosen = [
+        passes.hoist_constants,
+        passes.zero_copy,
+        *[passes.trust_out_tensor] * trust_shape_on_out_tensor,
+    ]
+    return passes.run(device.g, device.outputs(), chosen, dump)
 
 
 def check_operators(model: ComputeGraph) -> None:

@@ -13,7 +13,27 @@ from asyncgert.ops import (  # noqa: F401
     resize,
     spatial,
 )
-from asyncgert.ops.registry import bind, is_random, is_supported, operator
+from asyncgert.ops.legacy_tiling import LegacyTiling, OpRunInfo
+from asyncgert.ops.registry import bind, is_random, is_supported, on_device, operator
+from asyncgert.ops.rule import LaunchContext, TensorSpec, Tiling, TilingContext, Work
 from asyncgert.ops.spec import Body, OpSpec
 
-__all__ = ["Body", "OpSpec", "bind", "is_random", "is_supported", "operator"]
+# isort: split
+from asyncgert.ops import shapes  # noqa: F401 (rules come after the bodies that they describe)
+
+__all__ = [
+    "Body",
+    "LaunchContext",
+    "LegacyTiling",
+    "OpRunInfo",
+    "OpSpec",
+    "TensorSpec",
+    "Tiling",
+    "TilingContext",
+    "Work",
+    "bind",
+    "is_random",
+    "is_supported",
+    "on_device",
+    "operator",
+]

@@ -37,6 +37,7 @@ _BINARY: dict[str, np.ufunc] = {
     "Sub": np.subtract,
 }
 _VARIADIC: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
+UFUNCS = _UNARY | _BINARY
 
 
 # A bare ufunc would take one input too many as the array to write to.

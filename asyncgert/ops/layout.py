@@ -60,6 +60,11 @@ def shape(x: Array, /, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
+@operator("Size")
+def size(x: Array, /) -> Array:
+    return np.array(x.size, np.int64)
+
+
 @operator("Reshape")
 def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
     dims = shape.tolist()

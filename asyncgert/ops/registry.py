@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from asyncgert.errors import ModelError
 from asyncgert.ops import reference
+from asyncgert.ops.legacy_tiling import LegacyTiling, adapted
+from asyncgert.ops.rule import DeviceRule
 from asyncgert.ops.spec import OLDEST_OPSET, Body, OpSpec
 
 F = TypeVar("F", bound=Body)
@@ -35,11 +38,13 @@ class _Definition:
 
 
 _definitions: dict[tuple[str, str], list[_Definition]] = {}
+_device_rules: dict[tuple[str, str], DeviceRule] = {}
 
 
 def adapter(type: str, adapt: Adapter, *, since: int, until: int | None = None, domain: str = "") -> None:
     """Have `adapt` make the bodies for the opsets from `since` up to, but not including, `until`."""
     _definitions.setdefault((domain, type), []).insert(0, _Definition(adapt, since, until or math.inf))
+    _device_rules.pop((domain, type), None)  # it described another body
 
 
 def operator(
@@ -59,6 +64,32 @@ def operator(
         return body
 
     return register
+
+
+def on_device(
+    type: str,
+    *,
+    domain: str = "",
+    tiling_v3: LegacyTiling | None = None,
+    tiling_v4: LegacyTiling | None = None,
+    **rule: Any,
+) -> None:
+    """Let the device launch an operator whose body is registered. `rule` has the fields of a DeviceRule."""
+    if (domain, type) not in _definitions:
+        raise ModelError(f"{type!r} has no body yet. Register one with asyncgert.ops.operator first.")
+    if (legacy := tiling_v4 or tiling_v3) and not rule.get("tiling"):
+        rule |= adapted(legacy)
+    _device_rules[domain, type] = DeviceRule(**rule)
+
+
+def device_rule(spec: OpSpec) -> DeviceRule | None:
+    rule = _device_rules.get((spec.domain, spec.type))
+    return rule if rule and rule.applies(spec) else None
+
+
+def quietly(function: Body, *args: Any) -> Any:
+    """Call `function` as bodies are called, with NumPy's warnings off."""
+    return _QUIET.copy().run(function, *args)
 
 
 def is_supported(type: str, opset: int, domain: str = "") -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ class _Axis:
 
 
 def _axes(
-    x: Array,
+    shape: tuple[int, ...],
     kernel: Sequence[int],
     strides: Ints,
     dilations: Ints,
@@ -61,16 +61,14 @@ def _axes(
     ceil_mode: int = 0,
 ) -> list[_Axis]:
     rank = len(kernel)
-    if x.ndim != rank + 2:
-        raise ValueError(
-            f"a kernel of shape {tuple(kernel)} needs an input of rank {rank + 2}, not {x.shape}"
-        )
+    if len(shape) != rank + 2:
+        raise ValueError(f"a kernel of shape {tuple(kernel)} needs an input of rank {rank + 2}, not {shape}")
     ones = [1] * rank
     if not pads or auto_pad == "VALID":
         pads = [0] * 2 * rank
     axes = []
     for size, width, stride, dilation, before, after in zip(
-        x.shape[2:], kernel, strides or ones, dilations or ones, pads[:rank], pads[rank:], strict=True
+        shape[2:], kernel, strides or ones, dilations or ones, pads[:rank], pads[rank:], strict=True
     ):
         span = (width - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
@@ -82,9 +80,16 @@ def _axes(
             count += rest > 0
             count -= (count - 1) * stride >= before + size  # no window starts in the trailing padding
         if count < 1:
-            raise ValueError(f"a kernel of shape {tuple(kernel)} does not fit in an input of shape {x.shape}")
+            raise ValueError(f"a kernel of shape {tuple(kernel)} does not fit in an input of shape {shape}")
         axes.append(_Axis(size, width, stride, dilation, count, before, after))
     return axes
+
+
+def window_counts(shape: tuple[int, ...], kernel: Sequence[int], attrs: Mapping[str, Any]) -> list[int]:
+    """The spatial sizes of a convolution's or a pool's output."""
+    strides, dilations, pads = map(attrs.get, ("strides", "dilations", "pads"))
+    rounding = attrs.get("auto_pad", "NOTSET"), attrs.get("ceil_mode", 0)
+    return [axis.count for axis in _axes(shape, kernel, strides, dilations, pads, *rounding)]
 
 
 def _taps(x: Array, axes: list[_Axis], fill: Any) -> Iterator[Array]:
@@ -118,7 +123,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    axes = _axes(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    axes = _axes(x.shape, weight.shape[2:], strides, dilations, pads, auto_pad)
     if x.shape[1] != weight.shape[1] * group:
         raise ValueError(
             f"the weights expect {weight.shape[1] * group} channels, but the input has {x.shape[1]}"
@@ -192,7 +197,7 @@ def max_pool(
     strides: Ints = None,
     outputs: int,
 ) -> Any:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _axes(x.shape, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     peaks = _pool(np.maximum, _taps(x, axes, lowest(x)))
     if outputs == 1:
         return peaks
@@ -220,7 +225,7 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _axes(x.shape, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     sums = _pool(np.add, _taps(widen(x), axes, 0))
     sums /= math.prod(np.ix_(*(axis.covered(bool(count_include_pad)) for axis in axes)))
     return like(sums, x)
@@ -239,5 +244,5 @@ def lp_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Array:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = _axes(x.shape, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return like(_pool(np.add, _taps(np.abs(widen(x)) ** p, axes, 0)) ** (1 / p), x)

@@ -1,0 +1,203 @@
+"""Built-in kernels that work out a launch on the host: its blocks, its workspaces and its duration."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from asyncgert.device import Device, DeviceProfile
+from asyncgert.errors import FeedError, KernelError, ModelError
+from asyncgert.graph.kernel import kernel
+from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency
+from asyncgert.ops.blocks import default_tiling
+from asyncgert.ops.rule import DeviceOperator, TensorSpec, Tiling, TilingContext
+
+WORKSPACE_ALIGNMENT = 512
+MOST_WORKSPACES = 16
+_LARGEST_SIZE = 2**63 - WORKSPACE_ALIGNMENT
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchArgs:
+    """All of a launch but its buffers."""
+
+    op: DeviceOperator
+    inputs: tuple[Any, ...]
+    outputs: tuple[TensorSpec, ...]
+    tiling: Tiling
+    duration: float
+    number: int  # of the tilings that its node has worked out
+    is_fallback: bool = False
+    record: tuple[int, ...] = ()  # with memcheck: the sizes, each input's rank and dims, 0 for each output
+
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        """What the launch needs a buffer for."""
+        return [x for x in (*self.inputs, *self.outputs) if type(x) is TensorSpec]
+
+    def __str__(self) -> str:
+        tiling = self.tiling
+        record = f", argument record {list(self.record)}" if self.record else ""
+        return (
+            f"tiling key {tiling.key:d}, block dim {tiling.block_dim}, "
+            f"tiling data {tiling.data.hex() or 'empty'}{record}"
+        )
+
+
+class Tiler:
+    """One node's parsed compile info and its cache."""
+
+    def __init__(
+        self,
+        op: DeviceOperator,
+        profile: DeviceProfile,
+        compile_info: Any = None,
+        deterministic: bool = False,
+    ) -> None:
+        self.op = op
+        self.cache: TilingCache[LaunchArgs] = TilingCache()
+        self._profile, self._compile_info, self._deterministic = profile, compile_info, deterministic
+        self._inputs = len(op.spec.inputs)
+        self._dependency = data_dependency(self._inputs, op.rule.value_inputs) if op.rule.cacheable else None
+        self._count = 0
+
+    def tile(self, specs: Sequence[Any], fallible: bool = False) -> LaunchArgs:
+        """`specs` are of the inputs and then the outputs, where an array is one of the caller's own."""
+        inputs, outputs = specs[: self._inputs], specs[self._inputs :]
+        key = cache_key(inputs, self._dependency)
+        args = self.cache.get(key)
+        if args is None:
+            is_inferred = all(type(spec) is TensorSpec for spec in outputs)
+            args = self._work_out(inputs, tuple(outputs) if is_inferred else self.op.infer(inputs), fallible)
+            if not args.is_fallback:
+                self.cache.add(key, args)
+        for given, spec in zip(outputs, args.outputs, strict=True):
+            if type(given) is not TensorSpec and (given.size, given.dtype) != (spec.size, spec.dtype):
+                raise FeedError(
+                    f"an out array is {TensorSpec(given.shape, given.dtype)}, but {self.op!r} "
+                    f"writes {spec}; pass an array like that"
+                )
+        return args
+
+    def _work_out(self, inputs: Sequence[Any], outputs: tuple[TensorSpec, ...], fallible: bool) -> LaunchArgs:
+        op, described = self.op, self.op.described(inputs)
+        context = TilingContext(
+            op, described, outputs, self._compile_info, self._profile.cores, self._deterministic
+        )
+        is_fallback = False
+        try:
+            tiling = (op.rule.tiling or default_tiling)(context)
+        except Exception:
+            if not fallible:
+                raise
+            tiling, is_fallback = Tiling(atomic_clean=False), True
+        tiling = _checked(op, tiling)
+        self._count += 1
+        time = _duration(context, tiling.block_dim, self._profile)
+        return LaunchArgs(op, described, outputs, tiling, time, self._count, is_fallback)
+
+
+def estimate(op: DeviceOperator, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> float:
+    """A launch's duration on the default profile. A tiling function with compile info runs only at load."""
+    profile = DeviceProfile.named("ascend")
+    context = TilingContext(op, op.described(inputs), outputs, None, profile.cores, False)
+    tile = default_tiling if op.spec.domain else op.rule.tiling or default_tiling
+    return _duration(context, tile(context).block_dim, profile)
+
+
+def _duration(context: TilingContext, block_dim: int, profile: DeviceProfile) -> float:
+    cores = min(block_dim, profile.cores)
+    traffic = sum(x.nbytes for x in (*context.inputs, *context.outputs) if x is not None)
+    arithmetic = context.op.rule.flops(context) / (cores * profile.core_flops)
+    moving: float = traffic / (profile.memory_bandwidth * cores / profile.cores)
+    return profile.launch_overhead + max(arithmetic, moving)
+
+
+def _checked(op: DeviceOperator, tiling: Tiling) -> Tiling:
+    if not isinstance(tiling, Tiling) or tiling.block_dim < 1:
+        raise KernelError(f"the tiling function of {op!r} must return a Tiling with blocks, not {tiling!r}")
+    if len(tiling.workspaces) > MOST_WORKSPACES or not all(
+        0 <= n <= _LARGEST_SIZE for n in tiling.workspaces
+    ):
+        raise KernelError(
+            f"the tiling function of {op!r} asks for the workspaces {list(tiling.workspaces)}; "
+            f"ask for at most {MOST_WORKSPACES}, each of a size that an int64 holds"
+        )
+    aligned = tuple(_round_up(size, WORKSPACE_ALIGNMENT) for size in tiling.workspaces)
+    return replace(tiling, data=bytes(tiling.data), workspaces=aligned)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-int(size) // multiple) * multiple
+
+
+@kernel(name="TilingParse")
+async def tiling_parse(op: DeviceOperator, device: Device, compile_info: str | None, exact: bool) -> Tiler:
+    try:
+        parsed = None if compile_info is None else op.rule.parse(compile_info)
+    except Exception as error:
+        raise ModelError(
+            f"Node {op.name!r}: the attribute '_compile_info_json' cannot be parsed: {error}"
+        ) from error
+    return Tiler(op, device.profile, parsed, exact)
+
+
+@kernel(name="Tiling")
+async def tiling(tiler: Tiler, *specs: Any) -> LaunchArgs:
+    return tiler.tile(specs)
+
+
+@kernel(name="FallibleTiling")
+async def fallible_tiling(tiler: Tiler, *specs: Any) -> tuple[LaunchArgs, int]:
+    """The status is 1 if the tiling function raised. The arguments are then those of the fallback."""
+    args = tiler.tile(specs, fallible=True)
+    return args, int(args.is_fallback)
+
+
+@kernel(name="TilingAppendWorkspace")
+async def tiling_append_workspace(args: LaunchArgs, compiled: Sequence[int]) -> LaunchArgs:
+    """Lay tiling's sizes over those known at compile time, where -1 is one that tiling was to decide."""
+    own = args.tiling.workspaces
+    if len(own) > len(compiled):
+        raise KernelError(
+            f"the tiling of {args.op!r} asks for {len(own)} workspaces, but its `_workspace_bytes` "
+            f"lists {len(compiled)}; add a -1 for each"
+        )
+    sizes = (*own, *(max(size, 0) for size in compiled[len(own) :]))
+    return replace(args, tiling=replace(args.tiling, workspaces=sizes))
+
+
+@kernel(name="TilingAppendDfxInfo")
+async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> LaunchArgs:
+    """Append the size of every buffer to the tiling data, and the number of the argument record."""
+    data = args.tiling.data
+    if 0 < original_size < len(data):
+        raise KernelError(
+            f"the tiling data of {args.op!r} has {len(data)} bytes, but its `_ori_op_para_size` is "
+            f"{original_size}; raise that"
+        )
+    sizes = [*(_padded(spec.nbytes) for spec in args.tensors), *args.tiling.workspaces]
+    data = data.ljust(original_size or _round_up(len(data), 8), b"\0")
+    data += struct.pack(f"<{len(sizes) + 1}q", *sizes, args.number)
+    dims = [n for x in args.inputs if type(x) is TensorSpec for n in (len(x.shape), *x.shape)]
+    record = (*sizes, *dims, *[0] * len(args.outputs))
+    return replace(args, tiling=replace(args.tiling, data=data), record=record)
+
+
+def check_sizes(args: LaunchArgs, buffers: Sequence[Any]) -> None:
+    """Memcheck: compare the buffers of a launch with the sizes at the end of its tiling data."""
+    sizes = struct.unpack_from(f"<{len(buffers)}q", args.tiling.data, -8 * (len(buffers) + 1))
+    tensors = len(args.tensors)
+    for index, (buffer, size) in enumerate(zip(buffers, sizes, strict=True)):
+        if (_padded(buffer.nbytes) if index < tensors else buffer.nbytes) < size:
+            needed = args.tensors[index].nbytes if index < tensors else size
+            raise KernelError(
+                f"memcheck: argument {index} of {args.op!r} has {buffer.nbytes} bytes, but the launch uses "
+                f"{needed}; give it a buffer of that size ({args})"
+            )
+
+
+def _padded(nbytes: int) -> int:
+    return _round_up(nbytes, 32) + 32

@@ -1,0 +1,77 @@
+"""The kernels of one operator on the device: InferShape, sizes, allocation, Tiling and the launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.compute import Operator
+from asyncgert.graph.draft import Holder
+from asyncgert.ops.rule import DeviceOperator
+
+
+@dataclass(frozen=True)
+class Options:
+    streams: int = 1
+    trust_shape_on_out_tensor: bool = False
+    deterministic: bool = False
+    memcheck: bool = False
+
+
+class Launch(NamedTuple):
+    outputs: list[Holder]  # their allocations come before anything else on the stream
+    tiling: Holder
+    tail: Holder
+
+
+def add_infer_shape(g: GraphBuilder, op: DeviceOperator, inputs: Sequence[Holder]) -> Sequence[Holder]:
+    with g.init():
+        function = g.call("FindInferShapeFunc", op)
+    specs = g.call("InferShape", function, *inputs, outputs=op.spec.outputs)
+    return specs if isinstance(specs, tuple) else (specs,)
+
+
+def add_launch(
+    g: GraphBuilder,
+    node: Operator,
+    op: DeviceOperator,
+    specs: Sequence[Holder],
+    inputs: Sequence[Holder],
+    stream: Holder,
+    events: Sequence[Holder],
+    options: Options,
+) -> Launch:
+    """`specs` are of the inputs and then the outputs, and `inputs` are the buffers to read."""
+    outputs = []
+    for spec, value in zip(specs[len(node.inputs) :], node.outputs, strict=True):
+        size = g.call("CalcTensorSizeFromShape", spec)
+        outputs.append(g.call("AllocMemory", stream, size, "uint8", value.name, placement="device"))
+    compiled = tuple(node.attrs.get("_workspace_bytes", ()))
+    compile_info = node.attrs.get("_compile_info_json")
+    with g.init():
+        tiler = g.call("TilingParse", op, g.device(), compile_info, options.deterministic)
+
+    def finish(kernel: str, args: Holder, has_workspaces: bool) -> Holder:
+        if has_workspaces and compiled:
+            args = g.call("TilingAppendWorkspace", args, compiled)
+        if options.memcheck:
+            args = g.call("TilingAppendDfxInfo", args, node.attrs.get("_ori_op_para_size", 0))
+        workspaces: Any = ()
+        if has_workspaces:
+            workspaces = g.call("AllocBatchHbm", stream, args, after=outputs)
+            g.guard(workspaces, "FreeBatchHbm")
+        return g.call(kernel, stream, args, workspaces, tuple(events), *inputs, *outputs)
+
+    has_workspaces = bool(compiled or (op.rule.tiling and op.rule.uses_workspaces))
+    if not op.rule.fallible:
+        args = g.call("Tiling", tiler, *specs)
+        return Launch(outputs, args, finish("LaunchKernelWithHandle", args, has_workspaces))
+    args, failed = g.call("FallibleTiling", tiler, *specs, outputs=2)
+    branch = g.cond(
+        failed,
+        lambda: finish("AicpuLaunchKernel", args, False),
+        lambda: finish("LaunchKernelWithHandle", args, has_workspaces),
+    )
+    return Launch(outputs, args, branch)

@@ -1,0 +1,18 @@
+"""Taking an event wait out of a lowered graph, to see that the checker misses it."""
+
+from dataclasses import replace
+
+from asyncgert.graph.execute_graph import ExecuteGraph, Node
+from asyncgert.graph.kernel import registered
+
+
+def waits(graph: ExecuteGraph) -> list[Node]:
+    return [node for node in graph.nodes if node.type == "WaitEvents"]
+
+
+def without(graph: ExecuteGraph, wait: Node) -> ExecuteGraph:
+    """The host keeps its order, and only the stream no longer waits."""
+    idle = replace(wait, type="NoOp", action=registered("NoOp"))
+    return replace(
+        graph, main=replace(graph.main, nodes=tuple(idle if n is wait else n for n in graph.nodes))
+    )

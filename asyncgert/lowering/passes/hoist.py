@@ -1,0 +1,32 @@
+"""Constant folding: kernels that would give the same result in every run move to Init."""
+
+from asyncgert.graph.draft import DraftNode, Holder
+from asyncgert.graph.execute_graph import MISSING
+from asyncgert.kernels.transfer import PureKernel
+from asyncgert.lowering.passes.editor import Editor
+
+
+def hoist_constants(editor: Editor) -> bool:
+    """Their guarders go with them, and so run at unload. Subgraphs, which may never run, are left alone."""
+    init, main = editor.init, editor.main
+
+    def is_constant(value: Holder) -> bool:
+        if value.node is None:
+            return value.constant is not MISSING or value.frame is init
+        return value.frame is init and isinstance(value.node.action, PureKernel)  # a variable is not
+
+    moved: dict[DraftNode, None] = {}
+    for node in main.nodes:
+        may_move = node.inputs[0].node in moved if node.is_guarder else isinstance(node.action, PureKernel)
+        if may_move and all(map(is_constant, node.inputs)) and not node.after:
+            moved[node] = None
+            node.frame = init
+            for value in node.outputs:
+                value.frame = init
+    if not moved:
+        return False
+    init.nodes += moved
+    main.nodes = [node for node in main.nodes if node not in moved]
+    for node in main.nodes:
+        node.after = [before for before in node.after if before not in moved]
+    return True

@@ -1,0 +1,73 @@
+"""ZeroCopy and TrustOutTensor. Both start from EnsureTensorAtOutMemory(shape, data, stream, out, name)."""
+
+from asyncgert.graph.draft import DraftNode, Holder
+from asyncgert.lowering.passes.editor import Editor
+from asyncgert.lowering.passes.pruner import prune
+
+_ENSURE, _SPLIT = "EnsureTensorAtOutMemory", "SplitTensorForOutputData"
+
+
+def zero_copy(editor: Editor) -> bool:
+    """Have a launch write into the caller's array, unless the check of those arrays needs that launch."""
+    copies = [copy for copy in editor.of_type(_ENSURE) if _producer(copy.inputs[1], "AllocMemory")]
+    checks = editor.of_type("CheckOutputs")
+    too_early = editor.ancestors(checks) if copies else set()
+    changed = False
+    for copy in copies:
+        _, data, _, out, _ = copy.inputs
+        if (alloc := _producer(data, "AllocMemory")) and alloc not in too_early:
+            stream, size, _, name = alloc.inputs
+            editor.set_kernel(alloc, _SPLIT, [out, stream, name, size])
+            editor.order(checks, alloc)
+            for free in editor.readers(data):
+                if free.is_guarder:
+                    editor.set_kernel(free, "FreeOwnMemory", [data, out, *free.inputs[1:]])
+            changed = True
+    return changed
+
+
+def trust_out_tensor(editor: Editor) -> bool:
+    """Take the outputs' shapes from the caller's arrays, and drop what then has nothing to do."""
+    copies = editor.of_type(_ENSURE)
+    outs: dict[Holder, Holder] = {}
+    for copy in copies:
+        outs.setdefault(copy.inputs[0], copy.inputs[3])
+    changed = False
+    for copy in copies:
+        changed |= _drop_infer_shape(editor, copy, outs)
+        changed |= _drop_copy_and_size(editor, copy)
+    return changed
+
+
+def _drop_infer_shape(editor: Editor, copy: DraftNode, outs: dict[Holder, Holder]) -> bool:
+    infer = _producer(copy.inputs[0], "InferShape")
+    used = [shape for shape in infer.outputs if editor.is_used(shape)] if infer else []
+    if infer is None or not all(shape in outs for shape in used):
+        return False
+    for shape in used:
+        editor.replace(shape, outs[shape])
+    prune(editor, infer)
+    return True
+
+
+def _drop_copy_and_size(editor: Editor, copy: DraftNode) -> bool:
+    shape, data, _, out, _ = copy.inputs
+    split = _producer(data, _SPLIT)
+    if split is None or split.inputs[0] is not out:
+        return False
+    if shape is out:
+        for reader in editor.readers(copy.outputs[0]):
+            editor.order([copy], reader)
+        editor.replace(copy.outputs[0], out)
+        prune(editor, copy)
+    size = _producer(split.inputs[-1], "CalcTensorSizeFromShape")
+    if size is None or size.inputs != (out,) or editor.readers(size.outputs[0]) != [split]:
+        return shape is out
+    editor.set_inputs(split, split.inputs[:-1])
+    editor.order([size], split)
+    prune(editor, size)
+    return True
+
+
+def _producer(value: Holder, type: str) -> DraftNode | None:
+    return value.node if value.node is not None and value.node.type == type else None
