@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import random
 from collections.abc import Coroutine
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from operator import index
 from typing import Any, Protocol, Self, get_args
@@ -77,8 +79,9 @@ class Device:
             raise DeviceArgumentError(f"`check` must be True or False, not {check!r}")
         if trace is not None and not hasattr(trace, "_observer"):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
+        self._seed = None if seed is None else index(seed)
         self._engine = engine = Engine(
-            self.profile, None if seed is None else SeededTiming(index(seed)), wait_timeout
+            self.profile, None if self._seed is None else SeededTiming(self._seed), wait_timeout
         )
         self._streams = Quota("streams", self.profile.max_streams)
         self._notifies = Quota("notifies", self.profile.max_notifies)
@@ -94,6 +97,11 @@ class Device:
         if trace is not None:
             self.add_observer(trace._observer())
         engine.bind()
+
+    @cached_property
+    def rng(self) -> random.Random:
+        """Random numbers that follow from the `seed`, or under `explore` from the schedule."""
+        return random.Random(self._seed)
 
     @property
     def findings(self) -> list[Finding]:

@@ -161,8 +161,14 @@ class Lane(Party):
         return f"stream {self.name!r}, at {self.queue[0]}" if self.queue else f"stream {self.name!r}"
 
 
-def unfinished(operations: Iterable[Operation | None]) -> list[Operation]:
-    return [op for op in operations if op is not None and op.end is None]
+def unfinished(operations: Iterable[Operation | None], *, to_wait: bool = False) -> list[Operation]:
+    pending = []
+    for op in filter(None, operations):
+        if (timing := op.stream.engine.timing) is not None:
+            timing.consulted(op, to_wait)
+        if op.end is None:
+            pending.append(op)
+    return pending
 
 
 def when_finished(operations: Iterable[Operation | None], then: Callable[[], object]) -> None:

@@ -20,6 +20,9 @@ class Timing(Protocol):
     def runs_ahead(self) -> bool:
         """Whether the device ends one more operation before the host goes on."""
 
+    def consulted(self, op: Operation, to_wait: bool) -> None:
+        """What happens next depends on whether `op` has ended; if `to_wait`, only in when it happens."""
+
 
 class SeededTiming:
     """Runs the ready stream of highest random priority.
@@ -50,3 +53,6 @@ class SeededTiming:
 
     def runs_ahead(self) -> bool:
         return self._random.random() < self._eagerness
+
+    def consulted(self, op: Operation, to_wait: bool) -> None:
+        return

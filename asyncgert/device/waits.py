@@ -43,7 +43,8 @@ class HostWait(Party):
         self._driver = engine.driver
         self._what = what
         self._any_one = any_one
-        self._pending = {op: partial(self._finished, op) for op in unfinished(operations)}
+        pending = unfinished(operations, to_wait=not any_one)
+        self._pending = {op: partial(self._finished, op) for op in pending}
         self.hopeless = hopeless
         self.timer: asyncio.TimerHandle | None = None
 
@@ -178,12 +179,18 @@ def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]
     engine.checking.checker.report(error.finding)
 
 
+def fail_stuck_waits(driver: Driver, why: str) -> bool:
+    """End the waits that only a later call of the host could end. False if there are none."""
+    stuck = [wait for wait in driver.waits if _stuck_heads(wait)]
+    for wait in stuck:
+        _fail(driver, wait, _stuck_error(wait, why))
+    return bool(stuck)
+
+
 def end_all_waits(driver: Driver) -> None:
+    fail_stuck_waits(driver, "the device was closed, so nothing can end this wait")
     for wait in list(driver.waits):
-        if _stuck_heads(wait):
-            _fail(driver, wait, _stuck_error(wait, "the device was closed, so nothing can end this wait"))
-        else:
-            wait.end(StateError("the device was closed, and the work that this call waited for was dropped"))
+        wait.end(StateError("the device was closed, and the work that this call waited for was dropped"))
 
 
 def synchronize(
@@ -217,7 +224,7 @@ def poll(engine: Engine, subject: object, op: Operation | None) -> bool:
         engine.run_ahead()
     if engine.faults.fatal is not None:
         raise engine.faults.fatal.error()
-    if op is None or op.end is not None:
+    if op is None or not unfinished([op]):
         if engine.observers:
             call = engine.host_call("query", subject, depth=3)
             call.after = () if op is None else (op,)
