@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -131,6 +132,19 @@ class Subscriber(Protocol):
     def loop_blocked(self, execution: Execution, seconds: float) -> None:
         """A kernel kept the event loop for over a millisecond. This may come after its end."""
         return
+
+
+class Chooser(Protocol):
+    """Decides what the scheduler otherwise leaves to chance. A loop offers one as `asyncgert_chooser`."""
+
+    def pick_node(self, count: int) -> int:
+        """Which of `count` ready nodes goes next. Without a chooser it would be number 0."""
+
+    def should_yield(self) -> bool:
+        """Whether a worker lets the loop turn before its next node."""
+
+    def stand_in(self, pool: Executor) -> Executor:
+        """What runs `pool`'s work instead. The loop's own `run_in_executor` covers the session's threads."""
 
 
 class DeviceStream(Protocol):

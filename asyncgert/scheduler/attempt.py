@@ -88,6 +88,8 @@ class Attempt:
     async def _call_on_pool(self) -> None:
         call, pool = self.call, self._run.resources.pool
         assert pool is not None and isinstance(call.node.action, Kernel)
+        if self._run.chooser is not None:
+            pool = self._run.chooser.stand_in(pool)
         inputs = call.gather(self._values)
         args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
         kernel = call.node.action

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from asyncgert.graph import MISSING, Node, Phase
-from asyncgert.hooks import Execution, RunInfo
+from asyncgert.hooks import Chooser, Execution, RunInfo
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.control import Container, Stage
@@ -58,6 +58,7 @@ class Run:
         self.priority = priority
         self.numbers = itertools.count(1)  # of executions
         self.loop = asyncio.get_running_loop()
+        self.chooser: Chooser | None = getattr(self.loop, "asyncgert_chooser", None)
         self.ready: list[Item] = []  # a stack, so consumers go before new roots
         self.parked: dict[
             Item, Attempt
@@ -149,6 +150,17 @@ class Run:
         """Start a worker if there are ready steps that no other is about to take."""
         if self.ready and not self.idle_workers and len(self.workers) < self._max_workers:
             Worker(self)
+
+    def let_choose(self, chooser: Chooser) -> None:
+        """Put the step that `chooser` picks on top. A root still does not pass a consumer."""
+        ready = self.ready
+        places = [
+            place
+            for place in reversed(range(len(ready)))
+            if ready[-1][0].is_root or not ready[place][0].is_root
+        ]
+        if len(places) > 1:
+            ready.append(ready.pop(places[chooser.pick_node(len(places))]))
 
     def retire(self, worker: Worker) -> None:
         del self.workers[worker]

@@ -8,6 +8,7 @@ each kernel what its own task would have: a private context and a clean cancella
 from __future__ import annotations
 
 import asyncio
+import math
 import types
 from collections.abc import Callable, Generator
 from contextvars import Context
@@ -62,10 +63,14 @@ class Worker:
         yield from self._pause(is_idle=first is None)
         if first is not None:
             run.ready.append(first)
+        elif run.chooser is not None:
+            run.let_choose(run.chooser)
+        # Under a chooser every step is past its deadline, so the hot path needs no test of its own.
+        chooser, time_slice = run.chooser, TIME_SLICE if run.chooser is None else -math.inf
         self.consumer = consumer = self._consume()
         send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
         self.since = resumed = perf_counter()
-        deadline = resumed + TIME_SLICE
+        deadline = resumed + time_slice
         while True:
             context = new_context()
             signal = context.run(send, None)
@@ -93,15 +98,18 @@ class Worker:
                     resume, value = consumer.throw, error
                 self.is_suspended = False
                 resumed = perf_counter()
-                deadline = resumed + TIME_SLICE
+                deadline = resumed + time_slice
                 signal = context.run(resume, value)
                 value = None
             now = perf_counter()
             if now > deadline or cancelling():
                 self._report_blocking(context, now - max(resumed, self.since))
-                yield from self._pause(is_idle=True)
+                if chooser is None or cancelling() or (run.ready and chooser.should_yield()):
+                    yield from self._pause(is_idle=True)
+                if chooser is not None:
+                    run.let_choose(chooser)
                 now = perf_counter()
-                deadline = now + TIME_SLICE
+                deadline = now + time_slice
             self.since = now
 
     def _report_blocking(self, context: Context, seconds: float) -> None:
