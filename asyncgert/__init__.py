@@ -12,6 +12,8 @@ from asyncgert.errors import (
     GraphError,
     KernelError,
     ModelError,
+    ScenarioError,
+    ScheduleError,
     StateError,
     TraceError,
 )
@@ -27,6 +29,7 @@ from asyncgert.runtime.scope import current_session, to_thread
 from asyncgert.runtime.session import Session
 from asyncgert.runtime.snapshot import Snapshot
 from asyncgert.runtime.tracing import span
+from asyncgert.stress import explore, replay
 from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
 
 __all__ = [
@@ -61,6 +64,8 @@ __all__ = [
     "Report",
     "Retry",
     "RunInfo",
+    "ScenarioError",
+    "ScheduleError",
     "Session",
     "Snapshot",
     "Span",
@@ -72,9 +77,11 @@ __all__ = [
     "TracedRun",
     "ValueHolder",
     "current_session",
+    "explore",
     "kernel",
     "load_onnx",
     "lower",
+    "replay",
     "span",
     "to_thread",
 ]

@@ -58,3 +58,11 @@ class DeviceArgumentError(DeviceError, ValueError):
 
 class TraceError(Error, ValueError):
     """A file is not a trace that can be read, or a trace lacks what was asked of it."""
+
+
+class ScenarioError(Error, ValueError):
+    """A scenario cannot be explored as asked: it is not deterministic, does real I/O or never ends."""
+
+
+class ScheduleError(Error, ValueError):
+    """A schedule string is garbled, is of another version, or does not fit the scenario."""

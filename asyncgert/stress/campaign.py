@@ -1,0 +1,250 @@
+"""`explore` and `replay`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import inspect
+import random
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal, NoReturn, get_args
+
+from asyncgert import remote
+from asyncgert.device import DeviceProfile
+from asyncgert.errors import ScenarioError, ScheduleError
+from asyncgert.ordering.findings import Finding, Report
+from asyncgert.stress.choices import SEEDS, Follow, Strategy
+from asyncgert.stress.exhaustive import Exhaustive
+from asyncgert.stress.schedule import Schedule
+from asyncgert.stress.shrink import Shrinker
+from asyncgert.stress.strategies import Priorities, Uniform
+from asyncgert.stress.trial import Outcome, Scenario, Subject
+from asyncgert.trace import Trace
+
+StrategyName = Literal["random", "pct", "exhaustive"]
+MAX_STEPS = 200_000
+_BATCHES = 64  # for a pool
+_Found = dict[object, tuple[bool, Outcome]]  # by a finding's key: whether it is a warning, and its first run
+
+
+def explore(
+    scenario: Scenario,
+    schedules: int = 100,
+    seed: int = 0,
+    strategy: StrategyName = "pct",
+    profile: str | DeviceProfile = "ascend",
+    pool: concurrent.futures.Executor | None = None,
+    *,
+    max_steps: int = MAX_STEPS,
+    progress: Callable[[int], object] | None = None,
+) -> Report:
+    """Run `scenario(device)` under up to `schedules` schedules, and give each finding one that shows it.
+
+    A `pool` shares out the runs and does not change the result. `progress` is told how many have ended.
+
+    Raises:
+        ScenarioError: The scenario is not deterministic, does real I/O or never ends.
+    """
+    subject = _subject(scenario, profile, max_steps)
+    _check_count("schedules", schedules)
+    if not hasattr(seed, "__index__"):
+        raise ScenarioError(f"`seed` must be an integer, not {seed!r}")
+    if strategy not in get_args(StrategyName):
+        raise ScenarioError(f"there is no strategy {strategy!r}; use one of {get_args(StrategyName)}")
+    if pool is not None and not hasattr(pool, "submit"):
+        raise ScenarioError(f"`pool` must be a concurrent.futures.Executor, not {pool!r}")
+    campaign = _Campaign(subject, progress or (lambda count: None))
+    if strategy == "exhaustive":
+        return campaign.search(schedules, Exhaustive())
+    return campaign.sample(schedules, int(seed), strategy, pool)
+
+
+def replay(
+    scenario: Scenario,
+    schedule: str,
+    profile: str | DeviceProfile = "ascend",
+    *,
+    max_steps: int = MAX_STEPS,
+) -> Report:
+    """Run the one schedule again. The report's `trace` marks its findings.
+
+    Raises:
+        ScheduleError: The schedule is garbled, is of another version, or does not fit the scenario.
+    """
+    subject, wanted = _subject(scenario, profile, max_steps), Schedule.parse(schedule)
+    trace = Trace()
+    outcome = subject.run(Follow(wanted.departures), trace)
+    if outcome.schedule != wanted:
+        raise ScheduleError(
+            f"the schedule {schedule!r:.200} does not fit the scenario {subject.name}: the scenario has "
+            "changed, is not deterministic, or was explored under another profile; explore it again"
+        )
+    findings, warnings = (
+        list({finding.key: _stamped(finding, outcome) for finding in reversed(listed)}.values())[::-1]
+        for listed in (outcome.findings, outcome.warnings)
+    )
+    for finding in findings:
+        trace._mark(finding.op_ids, str(finding))
+    return Report(findings, warnings, trace=trace)
+
+
+class _Campaign:
+    def __init__(self, subject: Subject, progress: Callable[[int], object]) -> None:
+        self._subject, self._progress = subject, progress
+        self._found: _Found = {}
+        self._count = 0
+
+    def sample(
+        self, schedules: int, seed: int, strategy: str, pool: concurrent.futures.Executor | None
+    ) -> Report:
+        default = self._subject.run(Strategy())
+        self._add(1, _found_in(default))
+        if schedules > 2:  # the second run is the first again
+            _confirm(self._subject, default)
+            self._add(1, {})
+        sampler = _Sampler(self._subject, default, seed, strategy)
+        numbers = range(self._count, schedules)
+        if pool is None:
+            for number in numbers:
+                self._add(1, sampler.run([number]))
+        else:
+            with closing(_spread(sampler, numbers, pool)) as batches:
+                for count, found in batches:
+                    self._add(count, found)
+        return self._report(default, exhausted=False)
+
+    def search(self, schedules: int, search: Exhaustive) -> Report:
+        default, is_complete, has_more = None, True, True
+        while has_more and self._count < schedules:
+            outcome = self._subject.run(search)
+            default = default or outcome
+            is_complete &= outcome.is_complete and all(
+                choice.options is not SEEDS for choice in outcome.choices
+            )
+            has_more = search.advance()
+            if search.has_diverged:
+                _refuse_as_not_deterministic(self._subject)
+            self._add(1, _found_in(outcome))
+        assert default is not None
+        if self._count == 1 < schedules:
+            _confirm(self._subject, default)
+        return self._report(default, exhausted=is_complete and not has_more)
+
+    def _add(self, count: int, found: _Found) -> None:
+        for key, first in found.items():
+            self._found.setdefault(key, first)
+        self._count += count
+        self._progress(self._count)
+
+    def _report(self, default: Outcome, exhausted: bool) -> Report:
+        report = Report(schedules=self._count, exhausted=exhausted)
+        for key, (is_warning, outcome) in self._found.items():
+            if outcome is not default:
+                outcome = Shrinker(self._subject, default, outcome, key).shrink()
+                _confirm(self._subject, outcome)
+            finding = next(each for each in (*outcome.findings, *outcome.warnings) if each.key == key)
+            (report.warnings if is_warning else report.findings).append(_stamped(finding, outcome))
+        return report
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sampler:
+    """A run depends on its number alone, so it does not matter where it is made."""
+
+    subject: Subject
+    default: Outcome
+    seed: int
+    strategy: str
+
+    def run(self, numbers: Iterable[int]) -> _Found:
+        found: _Found = {}
+        for number in numbers:
+            rng = random.Random((self.seed << 32) + number)
+            strategy = (
+                Uniform(rng) if self.strategy == "random" else Priorities(rng, len(self.default.choices))
+            )
+            outcome = self.subject.run(strategy)
+            if not _starts_alike(outcome, self.default):
+                _refuse_as_not_deterministic(self.subject)
+            for key, first in _found_in(outcome).items():
+                found.setdefault(key, first)
+        return found
+
+
+def _spread(
+    sampler: _Sampler, numbers: range, pool: concurrent.futures.Executor
+) -> Generator[tuple[int, _Found], None, None]:
+    size = len(numbers) // _BATCHES + 1
+    batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+    futures: list[concurrent.futures.Future[remote.Outcome]] = []
+    what = f"the scenario {sampler.subject.name}"
+    try:
+        futures += (remote.submit(pool, what, partial(sampler.run, batch)) for batch in batches)
+        for batch, future in zip(batches, futures, strict=True):
+            yield len(batch), remote.unpack(future.result())
+    except ScenarioError:
+        raise
+    except Exception as error:
+        raise ScenarioError(f"the pool could not run {what}: {error}") from error
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _found_in(outcome: Outcome) -> _Found:
+    return {
+        finding.key: (is_warning, outcome)
+        for is_warning, listed in ((False, outcome.findings), (True, outcome.warnings))
+        for finding in listed
+    }
+
+
+def _stamped(finding: Finding, outcome: Outcome) -> Finding:
+    return dataclasses.replace(finding, schedule=str(outcome.schedule))
+
+
+def _starts_alike(outcome: Outcome, default: Outcome) -> bool:
+    """Up to its first departure, every run must be the default one."""
+    first = next(iter(outcome.schedule.departures), None)
+    if first is None:
+        return outcome.schedule == default.schedule and _found_in(outcome).keys() == _found_in(default).keys()
+    return (
+        first < len(default.choices)
+        and outcome.choices[first].fingerprint == default.choices[first].fingerprint
+    )
+
+
+def _confirm(subject: Subject, outcome: Outcome) -> None:
+    again = subject.run(Follow(outcome.schedule.departures))
+    if again.schedule != outcome.schedule or _found_in(again).keys() != _found_in(outcome).keys():
+        _refuse_as_not_deterministic(subject)
+
+
+def _refuse_as_not_deterministic(subject: Subject) -> NoReturn:
+    raise ScenarioError(
+        f"the scenario {subject.name} is not deterministic: it did something else on the same schedule; "
+        "draw from `device.rng`, read the time from the loop, make its state inside it, and do not let the "
+        "order of a set or an `id` decide anything"
+    )
+
+
+def _subject(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Subject:
+    if inspect.iscoroutine(scenario):
+        scenario.close()
+        raise ScenarioError("the scenario has been called already; pass the function, without parentheses")
+    try:
+        inspect.signature(scenario).bind(None)
+    except TypeError:
+        raise ScenarioError(
+            f"a scenario is an async function of one argument, the device, and {scenario!r} is not; "
+            "write `async def scenario(device)`"
+        ) from None
+    _check_count("max_steps", max_steps)
+    return Subject(scenario, profile, max_steps)
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+        raise ScenarioError(f"`{name}` must be a positive integer, not {value!r}")

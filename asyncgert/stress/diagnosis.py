@@ -1,0 +1,77 @@
+"""Findings for what the checker cannot see: exceptions, deadlocks over keys, and hangs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from asyncgert.errors import DeadlockError
+from asyncgert.ordering.findings import Finding, quote
+from asyncgert.stress.loop import DeterministicLoop
+
+Site = tuple[str, int]
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
+_MOST_LISTED = 12
+
+
+def from_error(error: BaseException) -> Iterator[Finding]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from from_error(member)
+        return
+    if isinstance(error, DeadlockError) and error.finding is not None:
+        yield error.finding
+        return
+    frames = traceback.extract_tb(error.__traceback__)
+    sites = _users((frame.filename, frame.lineno or 0) for frame in frames)[-_MOST_LISTED:]
+    if isinstance(error, DeadlockError):
+        message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
+        yield Finding("deadlock", ("keys",), remedy, message=message or remedy, sites=tuple(sites[-1:]))
+        return
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    yield Finding(
+        "exception",
+        (type(error).__name__,),
+        "mend the findings beside it, if any; or replay the schedule under a debugger",
+        message="\n".join([summary, *(f"at {quote(site)}" for site in reversed(sites))]),
+        sites=tuple(sites[-1:]),
+    )
+
+
+def from_hang(loop: DeterministicLoop) -> Finding:
+    stacks = [("a task", _awaits(task)) for task in loop.tasks if not task.done()]
+    stacks += [
+        ("a thread", [(frame.filename, frame.lineno or 0) for frame in job.stack()])
+        for job in loop.threads.jobs.values()
+    ]
+    waiting = list(dict.fromkeys((who, sites[-1]) for who, stack in stacks if (sites := _users(stack))))
+    lines = [f"{who} waits at {quote(site)}" for who, site in waiting[:_MOST_LISTED]]
+    return Finding(
+        "deadlock",
+        tuple(who for who, _ in waiting),
+        "make sure that what each of them waits for happens in every order, and take locks in one order",
+        message="\n".join(["nothing is left to run, and the scenario has not ended", *lines]),
+        sites=tuple(site for _, site in waiting),
+    )
+
+
+def _awaits(task: asyncio.Task[Any]) -> list[Site]:
+    sites = []
+    awaited: Any = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        assert isinstance(frame, FrameType)
+        sites.append((frame.f_code.co_filename, frame.f_lineno))
+        # A scheduler's worker steps its kernels by hand, so they are not in its chain of awaits.
+        consumer = frame.f_locals.get("consumer") if frame.f_code.co_filename.startswith(_OURS) else None
+        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None) or consumer
+    return sites
+
+
+def _users(sites: Iterable[Site]) -> list[Site]:
+    return [site for site in sites if not site[0].startswith(_LIBRARIES)]

@@ -1,0 +1,151 @@
+"""Depth-first search of every schedule, less those that differ only in the order of independent steps.
+
+This is source-set partial-order reduction with sleep sets (Abdulla et al., POPL 2014). Each stream is a
+process, and the host is one more, all of whose own choices are tried.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from asyncgert.stress.choices import Kind, Strategy
+from asyncgert.stress.footprints import Footprint, Step
+
+_HOST = 0
+
+
+@dataclass(eq=False)
+class _Fork:
+    kind: Kind
+    options: Sequence[int]
+    taken: int
+    # For a turn:
+    asleep: dict[int, Footprint] = field(default_factory=dict)  # actors that have been tried from here
+    tried: dict[int, Footprint] = field(default_factory=dict)
+    processes: set[int] = field(default_factory=set)  # those that must be
+
+
+class Exhaustive(Strategy):
+    """Makes the choices of one run after another, with `advance` in between."""
+
+    sees_every_turn = True
+
+    def __init__(self, reduces: bool = True) -> None:
+        self.steps: list[Step] = []
+        self.has_diverged = False  # a run did not meet the choices that the one before it did
+        self._reduces = reduces
+        self._path: list[_Fork] = []
+        self._depth = 0
+        self._is_redundant = False  # whatever this run does from here, another has done
+
+    def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
+        if self._is_redundant or self.has_diverged:
+            return 0
+        if self._depth == len(self._path):
+            fork = self._new_fork(kind, options)
+            if fork is None:
+                self._is_redundant = True
+                return 0
+            self._path.append(fork)
+        fork = self._path[self._depth]
+        self._depth += 1
+        self.has_diverged = (fork.kind, fork.options) != (kind, options)
+        return 0 if self.has_diverged else fork.taken
+
+    def advance(self) -> bool:
+        """Take in the run that has ended, and set up the next. False if there is none."""
+        self.has_diverged |= self._depth < len(self._path)
+        turns = [fork for fork in self._path if fork.kind is Kind.TURN]
+        del self.steps[len(turns) :]
+        for fork, step in zip(turns, self.steps, strict=False):
+            fork.tried.setdefault(step.actor, Footprint()).include(step.footprint)
+        if self._reduces and not self.has_diverged:
+            self._reverse_races(turns)
+        self.steps.clear()
+        self._depth, self._is_redundant = 0, False
+        while self._path:
+            fork = self._path[-1]
+            if (following := next(self._untried(fork), None)) is not None:
+                fork.taken = following
+                return True
+            self._path.pop()
+        return False
+
+    def _untried(self, fork: _Fork) -> Iterator[int]:
+        if fork.kind is not Kind.TURN or not self._reduces:
+            return iter(range(fork.taken + 1, len(fork.options)))
+        return (
+            index
+            for index, actor in enumerate(fork.options)
+            if _process(actor) in fork.processes and actor not in fork.tried and actor not in fork.asleep
+        )
+
+    def _new_fork(self, kind: Kind, options: Sequence[int]) -> _Fork | None:
+        fork = _Fork(kind, options, 0)
+        if kind is not Kind.TURN or not self._reduces:
+            return fork
+        if self.steps:
+            last = self.steps[-1]
+            before = next(fork for fork in reversed(self._path) if fork.kind is Kind.TURN)
+            fork.asleep = {
+                actor: footprint
+                for actor, footprint in (before.asleep | before.tried).items()
+                if actor != last.actor and not footprint.conflicts(last.footprint)
+            }
+        awake = [index for index, actor in enumerate(options) if actor not in fork.asleep]
+        if not awake:
+            return None
+        fork.taken = awake[0]
+        fork.processes.add(_process(options[fork.taken]))
+        return fork
+
+    def _reverse_races(self, turns: list[_Fork]) -> None:
+        steps = self.steps
+        pasts: list[int] = []  # for each step, a bit for itself and for each that happens before it
+        own: dict[int, list[int]] = {}  # each process's steps
+        for late, step in enumerate(steps):
+            process = _process(step.actor)
+            past = 1 << late
+            for cause in *step.causes, *own.get(process, ())[-1:]:
+                past |= pasts[cause]
+            rivals = [_latest_conflict(steps, positions, step, past) for positions in own.values()]
+            races = []
+            for early in sorted((rival for rival in rivals if rival is not None), reverse=True):
+                if not past >> early & 1:
+                    races.append(early)
+                    past |= pasts[early]
+            pasts.append(past)
+            own.setdefault(process, []).append(late)
+            for early in races:
+                _plan_reversal(turns[early], steps, pasts, early, late)
+            # A step that moves the device from inside a host call takes away the streams' own turns.
+            if step.footprint.is_everything:
+                turns[late].processes.update(map(_process, turns[late].options))
+
+
+def _process(actor: int) -> int:
+    return min(actor, _HOST)
+
+
+def _latest_conflict(steps: list[Step], positions: list[int], step: Step, past: int) -> int | None:
+    for position in reversed(positions):
+        if past >> position & 1:
+            break
+        if steps[position].footprint.conflicts(step.footprint):
+            return position
+    return None
+
+
+def _plan_reversal(fork: _Fork, steps: list[Step], pasts: list[int], early: int, late: int) -> None:
+    """See that some process goes at `fork` that can start a run with `late` ahead of `early`."""
+    movable = 0
+    starters = []
+    for position in range(early + 1, late + 1):
+        if position == late or not pasts[position] >> early & 1:
+            if not pasts[position] & movable:
+                starters.append(_process(steps[position].actor))
+            movable |= 1 << position
+    able = [process for process in starters if process in map(_process, fork.options)]
+    if able and fork.processes.isdisjoint(able):
+        fork.processes.add(able[0])

@@ -1,0 +1,153 @@
+"""One run of a scenario, from a new loop and device to nothing left behind."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from asyncgert.device import Device, DeviceProfile
+from asyncgert.device.waits import fail_stuck_waits
+from asyncgert.errors import ScenarioError
+from asyncgert.ordering.findings import Finding
+from asyncgert.stress import diagnosis
+from asyncgert.stress.choices import Choice, Choices, ChosenRandom, Strategy
+from asyncgert.stress.exhaustive import Exhaustive
+from asyncgert.stress.footprints import Footprints
+from asyncgert.stress.loop import DeterministicLoop
+from asyncgert.stress.schedule import Schedule
+from asyncgert.stress.turns import Turns
+
+Scenario = Callable[[Device], Awaitable[object]]
+_CLEAN_UP_STEPS = 10_000
+_SECONDS_FOR_OTHER_THREADS = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    schedule: Schedule
+    choices: list[Choice]
+    is_complete: bool
+    findings: list[Finding]
+    warnings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All that a run depends on besides its choices."""
+
+    scenario: Scenario
+    profile: str | DeviceProfile
+    max_steps: int
+
+    @property
+    def name(self) -> str:
+        return repr(getattr(self.scenario, "__qualname__", self.scenario))
+
+    def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
+        loop = DeterministicLoop()
+        with loop.running():
+            return _Trial(self, loop, strategy, trace).run()
+
+
+class _Trial:
+    def __init__(self, subject: Subject, loop: DeterministicLoop, strategy: Strategy, trace: Any) -> None:
+        self._subject, self._loop = subject, loop
+        self._choices = Choices(strategy)
+        self._device = device = Device(subject.profile, check=True, trace=trace, wait_timeout=None)
+        device.rng = ChosenRandom(self._choices)
+        self._turns = turns = Turns(loop, device._engine, self._choices, subject.max_steps)
+        if isinstance(strategy, Exhaustive):
+            turns.footprints = Footprints(device._engine, strategy.steps, turns.has_host_work)
+            device.add_observer(turns.footprints)
+        self._findings: list[Finding] = []
+        self._ended_in_time: list[asyncio.Task[Any]] = []
+        self._threads_before = threading.enumerate()
+
+    def run(self) -> Outcome:
+        loop, device = self._loop, self._device
+        try:
+            self._run_to_end(loop.create_task(self._main()))
+            self._choices.note(device._engine.count)
+            unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
+            errors = [error for error in (*loop.errors, *unheard) if error is not None]
+            findings = [
+                *device.findings,
+                *self._findings,
+                *(f for e in errors for f in diagnosis.from_error(e)),
+            ]
+            choices = self._choices
+            return Outcome(choices.close(), choices.made, choices.is_complete, findings, device.warnings)
+        except ScenarioError as error:
+            if self._choices.close().departures:
+                error.add_note(f"it does so on the schedule {self._choices.close()}")
+            raise
+        finally:
+            self._clean_up()
+
+    async def _main(self) -> None:
+        device = self._device
+        try:
+            async with device:
+                try:
+                    await self._start()
+                finally:
+                    self._ended_in_time = [task for task in self._loop.tasks if task.done()]
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # pytest's failures are not Exceptions
+            self._findings += diagnosis.from_error(error)
+
+    def _start(self) -> Awaitable[object]:
+        started = self._subject.scenario(self._device)
+        if not inspect.isawaitable(started):
+            self._loop.refuse(
+                f"the scenario {self._subject.name} is not async; write `async def scenario(device)`"
+            )
+        return started
+
+    def _run_to_end(self, main: asyncio.Task[None]) -> None:
+        loop = self._loop
+        while not self._turns.run(main.done) and not self._hears_from_another_thread():
+            if not fail_stuck_waits(
+                self._device._engine.driver, "nothing is left to run that could end this wait"
+            ):
+                # A task that died unheard is the likely reason.
+                self._ended_in_time = [task for task in loop.tasks if task.done()]
+                self._findings.append(diagnosis.from_hang(loop))
+                break
+            if self._turns.footprints is not None:
+                self._turns.footprints.touch_everything()
+        if loop.refusal is not None:
+            raise loop.refusal
+
+    def _hears_from_another_thread(self) -> bool:
+        ours = [*self._threads_before, *(job.thread for job in self._loop.threads.jobs.values())]
+        others = any(thread not in ours for thread in threading.enumerate())
+        return self._loop.disturbed.acquire(timeout=_SECONDS_FOR_OTHER_THREADS if others else 0)
+
+    def _clean_up(self) -> None:
+        """End what is left, as `asyncio.run` would, but never wait for what refuses to end."""
+        loop, turns = self._loop, self._turns
+        self._choices.close()
+        refusal, loop.refusal = loop.refusal, None
+        turns.footprints, turns.steps_left = None, _CLEAN_UP_STEPS
+        with suppress(ScenarioError):
+            loop.threads.close(wait=refusal is None)
+            if left := [task for task in loop.tasks if not task.done()]:
+                for task in left:
+                    task.cancel()
+                turns.run(lambda: all(task.done() for task in left))
+            if loop._asyncgens:  # type: ignore[attr-defined]
+                turns.run(loop.create_task(loop.shutdown_asyncgens()).done)
+        for task in list(loop.tasks):
+            task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
+            if not task.done():
+                with suppress(Exception, asyncio.CancelledError):
+                    task.get_coro().close()
+        loop.threads.close(wait=False)
+        loop.tasks.clear()
