@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo models test lint bench
 
 demo: $(VENV)/.has-core
-	$(BIN)/asyncgert demo
+	$(BIN)/asyncgert demo --trace demo-trace.html
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -rs
@@ -15,6 +15,10 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The real models on every stream count and many seeds, of which `make test` runs a part.
+models: $(VENV)/.has-test
+	$(BIN)/python -m tests.lowering.sweep
 
 # `make bench ONLY=scheduler` runs one suite.
 bench: $(VENV)/.has-bench
