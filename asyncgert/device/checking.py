@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from asyncgert.device.buffer import Array, Buffer, Operand
+from asyncgert.device.buffer import Array, Buffer
 from asyncgert.device.layout import Ranges, Strided
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import Observer
@@ -61,7 +61,7 @@ class Checking(Observer):
 
     def dropped(self, op: Operation) -> None:
         if not self.stopped:
-            op.step.accesses = ()
+            op.step.accesses.clear()
 
     def submitted(self, op: Any) -> None:
         if self.stopped:
@@ -134,14 +134,15 @@ class Checking(Observer):
         self.checker.pools.allocate(allocation.checked)
 
     def _touch(self, step: Step, op: Operation) -> None:
-        for operand in op.writes:
-            self.checker.touch(step, *self._locate(operand), True)
-        for operand in op.reads:
-            self.checker.touch(step, *self._locate(operand), False)
+        touch = self.checker.touch
+        for operands, writes in (op.writes, True), (op.reads, False):
+            for operand in operands:
+                if isinstance(operand, Buffer):
+                    touch(step, operand.allocation.checked, operand.byte_ranges(), writes)
+                else:
+                    touch(step, *self._locate(operand), writes)
 
-    def _locate(self, operand: Operand) -> tuple[Memory, Ranges]:
-        if isinstance(operand, Buffer):
-            return operand.allocation.checked, operand.byte_ranges()
+    def _locate(self, operand: Array) -> tuple[Memory, Ranges]:
         whole = _outermost(operand)
         key, arrays = id(whole), self._arrays
         if key not in arrays:

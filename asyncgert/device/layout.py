@@ -26,6 +26,12 @@ class Strided:
         return cls(offset, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def index(self, key: Any) -> Layout:
+        if self.shape and all(self.shape):  # rows, which are most views, without NumPy's help
+            if type(key) is int and 0 <= key < self.shape[0]:
+                return Strided(self.offset + key * self.strides[0], self.shape[1:], self.strides[1:])
+            if type(key) is slice and key.step is None and (rows := range(self.shape[0])[key]):
+                shape = len(rows), *self.shape[1:]
+                return Strided(self.offset + rows.start * self.strides[0], shape, self.strides)
         parts = key if isinstance(key, tuple) else (key,)
         # Indexing an array that takes no memory leaves the rules, and the error messages, to NumPy.
         shape = np.broadcast_to(False, self.shape)[key].shape
@@ -74,19 +80,25 @@ class Strided:
     def ranges(self, itemsize: int) -> Ranges:
         if not all(self.shape):
             return []
-        axes = [
-            (stride, length) for stride, length in zip(self.strides, self.shape, strict=True) if length > 1
-        ]
-        first = self.offset + sum(stride * (length - 1) for stride, length in axes if stride < 0)
+        first, axes = self.offset, []
+        for stride, length in zip(self.strides, self.shape, strict=True):
+            if length > 1:
+                first += min(stride, 0) * (length - 1)
+                axes.append((abs(stride), length))
         run, outer = 1, []
-        for stride, length in sorted((abs(stride), length) for stride, length in axes):
+        for stride, length in sorted(axes):
             if stride == run:
                 run *= length
             else:
-                outer.append(np.arange(length) * stride)
+                outer.append((stride, length))
         if not outer:
             return [(first * itemsize, (first + run) * itemsize)]
-        return _merge(np.ravel(first + sum(np.ix_(*outer))), run, itemsize)
+        if len(outer) == 1 and outer[0][0] > run:  # evenly spaced, and so already sorted and separate
+            [(stride, length)] = outer
+            starts = range(first * itemsize, (first + stride * length) * itemsize, stride * itemsize)
+            return [(start, start + run * itemsize) for start in starts]
+        steps = np.ix_(*(np.arange(length) * stride for stride, length in outer))
+        return _merge(np.ravel(first + sum(steps)), run, itemsize)
 
 
 @dataclass(slots=True)

@@ -60,10 +60,7 @@ class Checker:
             return
         free = memory.freed
         if free is None or step.index < free.index:
-            is_first = memory.pool is not None and memory.note_use(step)
-            if not isinstance(step.accesses, list):
-                step.accesses = []
-            step.accesses.append((memory, ranges, writes, is_first))
+            step.accesses.append((memory, ranges, writes, memory.pool is not None and memory.note_use(step)))
         else:
             self._find("use-after-free", (free, step), partial(wording.use_of_freed, memory, free, step))
 
@@ -93,15 +90,12 @@ class Checker:
 
     def _judge(self, step: Step, implied: bool) -> None:
         if step.role == "work":
-            accesses, step.accesses = step.accesses, ()
-            for memory, ranges, writes, is_first in accesses:
-                conflicts = (
-                    memory.history.write(ranges, step) if writes else memory.history.read(ranges, step)
-                )
-                if conflicts:
+            for memory, ranges, writes, is_first in step.accesses:
+                if conflicts := memory.history.access(ranges, step, writes):
                     self._report_races(memory, step, writes, conflicts)
                 if is_first and memory.inherited:
                     self._check_reuse(memory, step)
+            step.accesses.clear()
         elif implied:
             if not self._needed.include(step.name, step.site):
                 self._warn("needless-wait", (step,), partial(wording.needless_wait, step))

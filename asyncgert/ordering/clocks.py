@@ -71,7 +71,7 @@ class Step:
         self.op_id = op_id
         self.index = sys.maxsize  # in the host's order, once it is enqueued
         self.role: Role = "work"
-        self.accesses: Sequence[Access] = ()
+        self.accesses: list[Access] = []  # until it is placed
         self.after: Sequence[Step] = ()
         self.missing = 0  # how many things it needs before it can be placed
         self.followers: list[Step] | None = None

@@ -1,0 +1,149 @@
+"""The checker against PyTorch's stream sanitizer, and how its cost grows."""
+
+import asyncio
+import gc
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+from torch.cuda._sanitizer import EventHandler
+
+import asyncgert as ag
+from benchmarks.harness import Figure, interleave, ratio, timed
+
+STREAMS = 4
+LAUNCHES = 4000
+PER_STAGE = 4  # launches on one stream before the next takes over
+SYNC_EVERY = 1000  # operations
+
+
+def stages() -> Iterator[tuple[int, range]]:
+    """A relay: each launch reads the previous one's output and shared weights, and writes the next buffer."""
+    for stage, first in enumerate(range(0, LAUNCHES, PER_STAGE)):
+        yield stage % STREAMS, range(first, first + PER_STAGE)
+
+
+async def relay_on_device(check: bool) -> None:
+    async with ag.Device(check=check) as device:
+        streams, event = [device.stream() for _ in range(STREAMS)], device.event()
+        weights, buffers = device.alloc(64), [device.alloc(64) for _ in range(8)]
+        streams[0].record(event)
+        for number, launches in stages():
+            stream = streams[number]
+            stream.wait(event)
+            for i in launches:
+                stream.launch(None, reads=[buffers[i % 8], weights], writes=[buffers[(i + 1) % 8]])
+            stream.record(event)
+            if launches.stop % SYNC_EVERY == 0:
+                await device.synchronize()
+    assert not check or not device.findings
+
+
+async def relay_on_sanitizer() -> None:
+    """Its analysis alone, without the dispatch mode that feeds it. It walks the stack, so this is as deep."""
+    handler, event, weights = EventHandler(), 1, 8
+    aliases = {buffer: ["argument"] for buffer in range(9)}
+    for stream in range(1, STREAMS):
+        handler._handle_stream_creation(stream)
+    for buffer in aliases:
+        handler._handle_memory_allocation(buffer)
+    handler._handle_event_creation(event)
+    handler._handle_event_record(event, 0)
+    for stream, launches in stages():
+        handler._handle_event_wait(event, stream)
+        for i in launches:
+            errors = handler._handle_kernel_launch(
+                stream, {i % 8, weights}, {(i + 1) % 8}, set(), "op", aliases
+            )
+            assert not errors
+        handler._handle_event_record(event, stream)
+        if launches.stop % SYNC_EVERY == 0:
+            handler._handle_device_synchronization()
+
+
+def against_sanitizer() -> Iterator[Figure]:
+    samples = interleave(
+        {
+            "checked": timed(lambda: asyncio.run(relay_on_device(True))),
+            "unchecked": timed(lambda: asyncio.run(relay_on_device(False))),
+            "sanitizer": timed(lambda: asyncio.run(relay_on_sanitizer())),
+        },
+        rounds=11,
+    )
+    samples["checking"] = [a - b for a, b in zip(samples["checked"], samples["unchecked"], strict=True)]
+    yield Figure(
+        "checking a launch / PyTorch's sanitizer", ratio(samples, "checking", "sanitizer"), at_most=1
+    )
+    yield Figure("simulating and checking it / PyTorch's sanitizer", ratio(samples, "checked", "sanitizer"))
+    yield Figure("a checked launch", 1e6 * min(samples["checked"]) / LAUNCHES, "us")
+
+
+async def hand_over(device: ag.Device, operations: int, sliced: bool) -> None:
+    """Rounds of six operations: one stream writes, another reads, and each waits for the other."""
+    a, b, written, read = device.stream(), device.stream(), device.event(), device.event()
+    whole = device.alloc(1 << 20)
+    for i in range(operations // 6):
+        part = whole[2 * i : 2 * i + 1] if sliced else whole
+        a.launch(None, writes=[part])
+        a.record(written)
+        b.wait(written)
+        b.launch(None, reads=[part])
+        b.record(read)
+        a.wait(read)
+        if i % (SYNC_EVERY // 6) == 0:
+            await a.synchronize()
+
+
+async def lease_ahead(device: ag.Device, leases: int) -> None:
+    """Each short-lived stream forks from one stream and joins another, and the host never waits."""
+    first, last = device.stream(), device.stream()
+    weights, results = device.alloc(64), device.alloc(leases)
+    for i in range(leases):
+        with await device.lease(streams=1) as lease:
+            [stream] = lease.streams
+            scratch = device.alloc(64, stream=stream)
+            stream.wait_stream(first)
+            stream.launch(None, reads=[weights], writes=[scratch])
+            stream.launch(None, reads=[scratch], writes=[results[i : i + 1]])
+            device.free(scratch)
+            last.wait_stream(stream)
+
+
+def measure(program: Callable[[ag.Device], Awaitable[None]]) -> tuple[float, int]:
+    """The seconds taken, and the memory blocks that the open device still holds at the end."""
+
+    async def main() -> tuple[float, int]:
+        gc.collect()
+        blocks, start = sys.getallocatedblocks(), time.perf_counter()
+        async with ag.Device(check=True) as device:
+            await program(device)
+            await device.synchronize()
+            seconds = time.perf_counter() - start
+            gc.collect()
+            assert not device.findings
+            return seconds, sys.getallocatedblocks() - blocks
+
+    return asyncio.run(main())
+
+
+def growth(what: str, program: Callable[..., Awaitable[None]], size: int) -> tuple[Figure, float]:
+    """The large run lies between small ones, so that the machine's drift hits both."""
+    small, large = (
+        partial(measure, lambda d: program(d, size)),
+        partial(measure, lambda d: program(d, 10 * size)),
+    )
+    before, (seconds, blocks), after = [small(), small()], large(), [small(), small()]
+    small_seconds, small_blocks = (sum(column) / 4 for column in zip(*before, *after, strict=True))
+    return Figure(f"{what}: time", seconds / small_seconds, at_most=12), blocks - small_blocks
+
+
+def figures() -> Iterator[Figure]:
+    yield from against_sanitizer()
+    for what, sliced in ("whole buffer", False), ("a new slice each time", True):
+        title = f"1,000,000 operations / 100,000, {what}"
+        figure, more_blocks = growth(title, partial(hand_over, sliced=sliced), 100_000)
+        yield figure
+        # What is kept between two sweeps comes to some thousands of blocks. A leak would be 150,000 or more.
+        yield Figure(f"{title}: more memory", more_blocks, "blocks", at_most=5000)
+    yield growth("5,000 leases / 500, the host running ahead", lease_ahead, 500)[0]

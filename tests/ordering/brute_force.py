@@ -1,0 +1,130 @@
+"""The rules of docs/stream-bugs.md, applied to every pair of calls. It shares no code with the checker."""
+
+import itertools
+import math
+
+import numpy as np
+
+from tests.ordering.programs import SHAPE, VIEWS, Call, is_bit
+
+ELEMENTS = [frozenset(np.arange(math.prod(SHAPE)).reshape(SHAPE)[view].flat) for view in VIEWS]
+
+
+class Truth:
+    """Every bug of a program, given which record released each wait on a bit and which queries were true."""
+
+    def __init__(self, program, released_by, true_queries):
+        self.calls = program.calls
+        self.position = {call: i for i, call in enumerate(self.calls)}
+        self.edges = {}  # from each call to those directly before it
+        self.last_at = {}  # for each free and close: the last call on each stream at that moment
+        self.empty_waits = set()
+        self._build(program, released_by, true_queries)
+        self._close_transitively()
+        self.frees = {call.target: call for call in self.calls if call.verb == "free"}
+        self.uses, self.late_uses = {}, set()
+        for call in self.calls:
+            for buffer, view, writes in call.accesses:
+                if not ELEMENTS[view]:
+                    continue
+                if buffer in self.frees and self.position[self.frees[buffer]] < self.position[call]:
+                    self.late_uses.add((self.frees[buffer], call))
+                else:
+                    self.uses.setdefault(buffer, []).append((call, ELEMENTS[view], writes))
+        self.bugs = {
+            "race": set(self._races()),
+            "late use": self.late_uses,
+            "early reuse": set(self._early_reuses()),
+            "lost-signal": set(self._lost_signals()),
+        }
+
+    def before(self, first, second):
+        return first is second or bool(self.ancestors[second] & self.bit[first])
+
+    def _build(self, program, released_by, true_queries):
+        host, last, recorded = None, {}, {}
+        blocking = [
+            name for name in program.streams if name.startswith("blocking") and program.profile == "cuda"
+        ]
+
+        def enqueue(call, stream, *after):
+            also = blocking if stream == "default" else ["default"] if stream in blocking else []
+            self.edges[call] = [host, *map(last.get, [stream, *also]), *after]
+            last[stream] = call
+            return call
+
+        for call in self.calls:
+            verb, target = call.verb, call.target
+            if verb == "wait_stream":
+                enqueue(call, call.stream, enqueue(Call("record"), target))
+            elif verb == "wait" and is_bit(target):
+                enqueue(call, call.stream, released_by.get(call))
+            elif verb == "wait":
+                enqueue(call, call.stream, recorded.get(target))
+                if target not in recorded:
+                    self.empty_waits.add(call)
+            elif verb == "record":
+                recorded[target] = enqueue(call, call.stream)
+            elif verb in ("launch", "callback", "reset"):
+                enqueue(call, call.stream)
+            elif verb in ("free", "close"):
+                self.last_at[call] = dict(last)
+            elif verb in ("host", "synchronize") or call in true_queries:
+                waited = last.values() if target == "device" else [last.get(target), recorded.get(target)]
+                self.edges[call] = [host, *waited]
+                host = call
+
+    def _close_transitively(self):
+        self.bit = {call: 1 << i for i, call in enumerate(self.edges)}
+        self.ancestors = dict.fromkeys(self.edges, 0)
+        changed = True
+        while changed:
+            changed = False
+            for call, earlier_calls in self.edges.items():
+                found = 0
+                for earlier in earlier_calls:
+                    if earlier in self.bit:
+                        found |= self.bit[earlier] | self.ancestors[earlier]
+                changed |= found != self.ancestors[call]
+                self.ancestors[call] = found
+
+    def _races(self):
+        for uses in self.uses.values():
+            for (a, a_elements, a_writes), (b, b_elements, b_writes) in itertools.combinations(uses, 2):
+                conflict = (a_writes or b_writes) and a_elements & b_elements
+                if conflict and not self.before(a, b) and not self.before(b, a):
+                    yield a, b
+
+    def _early_reuses(self):
+        if not self.frees:
+            return
+        allocs = {call.target: call for call in self.calls if call.verb == "alloc"}
+        closes = {call.stream: call for call in self.calls if call.verb == "close"}
+        for (old, free), (new, alloc) in itertools.product(self.frees.items(), allocs.items()):
+            if self.position[alloc] < self.position[free]:
+                continue
+            pool = allocs[old].stream
+            marks = [
+                call.stream for call in self.calls if call.verb == "record_stream" and call.target == old
+            ]
+            held_for = [self.last_at[free].get(stream) for stream in marks if stream != pool]
+            if pool in closes and self.position[closes[pool]] < self.position[alloc]:
+                held_for.append(self.last_at[closes[pool]].get(pool))
+            elif pool != alloc.stream:
+                continue
+            for (use, _, _), (access, _, _) in itertools.product(
+                self.uses.get(old, ()), self.uses.get(new, ())
+            ):
+                if not any(self.before(use, later) for later in (access, *filter(None, held_for))):
+                    yield use, free, access
+
+    def _lost_signals(self):
+        records = [call for call in self.calls if call.verb == "record" and is_bit(call.target)]
+        for a, b in itertools.combinations(records, 2):
+            if a.target == b.target:
+                verb = "reset" if a.target == "flag" else "wait"
+                clears = [call for call in self.calls if (call.verb, call.target) == (verb, a.target)]
+                if not any(
+                    self.before(x, c) and self.before(c, y) for c in clears for x, y in ((a, b), (b, a))
+                ):
+                    yield a, b
