@@ -115,6 +115,7 @@ class HostBuffer(Buffer):
     def read(self) -> Array:
         """A copy of the present contents."""
         self._access("read")
+        self.allocation.engine.faults.refuse_spoiled(self)
         return self._load().copy()
 
     def write(self, value: ArrayLike) -> None:

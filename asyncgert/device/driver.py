@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextvars import Context
 from typing import TYPE_CHECKING
 
@@ -57,12 +57,15 @@ class Driver:
             self._grace = _GRACE_TURNS
             loop.call_soon(self._turn, loop, context=self._context)
 
-    def horizon(self, lanes: Iterable[Lane]) -> float | None:
+    def horizon(self, lanes: Collection[Lane]) -> float | None:
         """A time that the clock must reach for unfinished work on `lanes`; None if time would not help."""
+        ready = self.engine.ready
         if not self.engine.parked:
             return math.inf
+        if ready and ready[0][2].stream in lanes:  # which spares the search
+            return ready[0][0]
         needed = reachable(lanes)
-        return min((end for end, _, op in self.engine.ready if op.stream in needed), default=None)
+        return min((end for end, _, op in ready if op.stream in needed), default=None)
 
     def _turn(self, loop: asyncio.AbstractEventLoop) -> None:
         again = True

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from asyncgert.device.buffer import Buffer
 from asyncgert.device.operation import Operation, Work
+from asyncgert.device.owner import Owner, current_owner
 from asyncgert.device.waits import list_deadlock
 from asyncgert.errors import DeadlockError, DeviceError, Error
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
-    from asyncgert.device.owner import Owner
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +90,16 @@ class Faults:
             op.owner.charge(fault)
         self._spoil(op, fault)
 
+    def refuse_spoiled(self, buffer: Buffer) -> None:
+        """Raise if the caller is a run, and `buffer` has bytes that another's failed work was to write."""
+        fault, caller = buffer._spoiled_by(), current_owner()
+        if fault is not None and caller is not None:
+            owner = caller.heir(self._engine)
+            if owner.run is not None and owner is not fault.owner:
+                raise Fault(
+                    f"{buffer!r} holds what failed work left:\n{fault.message}", fault.cause, owner
+                ).error()
+
     def _spoil(self, op: Operation, fault: Fault | None) -> None:
         for buffer in op.writes:
             if isinstance(buffer, Buffer):
@@ -98,7 +108,7 @@ class Faults:
 
     def raise_first(self, owner: Owner, latest_before_wait: Fault | None) -> None:
         """Raise the owner's first unreported fault. Every wait that it happened during raises it."""
-        fault, owner.unreported = owner.unreported, None
+        fault = owner.take_fault()
         if fault is None and owner.latest_fault is not latest_before_wait:
             fault = owner.latest_fault
         if fault := self.fatal or fault:

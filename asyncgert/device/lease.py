@@ -4,39 +4,52 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import itertools
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Self
 
 from asyncgert.device.events import Event
 from asyncgert.device.operation import Operation
 from asyncgert.device.owner import Owner
+from asyncgert.device.quota import Quota
 from asyncgert.device.stream import Stream
-from asyncgert.errors import DeviceArgumentError, ExhaustedError, StateError
+from asyncgert.device.waits import list_deadlock, reachable
+from asyncgert.errors import DeviceArgumentError, StateError
+from asyncgert.ordering.holding import Holder, blocked_holders, blocking, hold
+from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle, find_stuck
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
+
+_REMEDY = (
+    "Lease all that a run needs in one call, and before it takes keys. "
+    "A run keeps a lease until it ends, unless it uses `with`."
+)
 
 
 class Lease:
     """`streams` and `events`, the holder's alone until `release`, the end of a `with`, or of its run."""
 
-    def __init__(
-        self, lender: Lender, owner: Owner, streams: tuple[Stream, ...], events: tuple[Event, ...]
-    ) -> None:
-        self.streams = streams
-        self.events = events
-        self._lender = lender
-        self._owner = owner
+    def __init__(self, loan: Loan) -> None:
+        self.streams = loan.streams
+        self.events = loan.events
+        self._loan = loan
 
     def release(self) -> None:
         """Close the streams and events. Their queued work still runs."""
-        if not self._owner.engine.closed:
-            self._owner.engine.admit()
-            self._lender.take_back(self)
+        loan = self._loan
+        if not loan.owner.engine.closed:
+            loan.owner.engine.admit()
+            loan.lender.take_back(loan)
 
     def __enter__(self) -> Self:
+        loan = self._loan
+        loan.owner.engine.admit()
+        loan.active = loan in loan.lender.loans
+        hold(loan, this_task_only=loan.owner.run is None)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -46,110 +59,187 @@ class Lease:
         return f"<Lease of {len(self.streams)} streams and {len(self.events)} events>"
 
 
-@dataclass(frozen=True, eq=False)
-class _Request:
-    streams: int
-    events: int
-    call: Operation
-    granted: asyncio.Future[Lease]
+class Loan(Holder):
+    """A lease in the wait-for graph: a request at first, and then what was granted.
+
+    Inside `with` it is `active`, and waits for whatever that block does; otherwise, for its whole run.
+    """
+
+    def __init__(self, lender: Lender, needs: dict[Quota, int], call: Operation) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self.lender = lender
+        self.needs = needs
+        self.call = call
+        self.owner = call.owner
+        self.granted: asyncio.Future[None] = self.loop.create_future()
+        self.is_delivered = False  # until then, nobody knows whether a `with` will follow
+        self.streams: tuple[Stream, ...] = ()
+        self.events: tuple[Event, ...] = ()
+        self.numbers: list[int] = []  # in its streams' names
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self.granted.done()
+
+    def shortages(self) -> list[Quota]:
+        return [quota for quota, count in self.needs.items() if count > quota.free]
+
+    def pass_to(self, owner: Owner) -> None:
+        self.owner.loans.pop(self, None)
+        self.owner = owner
+        owner.loans[self] = None
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        if self.is_waiting:
+            return [loans for quota in self.shortages() if (loans := list(self.lender.returning(quota)))]
+        if self.active or not self.is_delivered or self.owner.holder is None:
+            return super().blockers()
+        return self.owner.holder.blockers()
+
+    @property
+    def what(self) -> str:
+        return "a lease of " + " and ".join(f"{count} {quota.plural}" for quota, count in self.needs.items())
+
+    def __str__(self) -> str:
+        return f"{self.owner} {'wants' if self.is_waiting else 'holds'} {self.what} ({self.call.where})"
 
 
 class Lender:
-    """Grants each request whole, in order of arrival. A request that no release could meet fails."""
+    """Grants each request whole, in order of arrival. As at a key, those who hold something go first."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._streams, self._events = device._streams, device._engine.event_slots
         self._streams.on_release = self._events.on_release = self.serve
-        self.by_owner: dict[Owner, dict[Lease, list[int]]] = {}  # each with its streams' numbers
-        self._queue: deque[_Request] = deque()
-        self._nested: list[
-            _Request
-        ] = []  # of runs that hold a lease already, which others may be waiting for
+        self.loans: dict[Loan, None] = {}
+        self._nested: deque[Loan] = deque()
+        self._queue: deque[Loan] = deque()
         self._spare_numbers: list[int] = []  # reused, so that a trace has no more tracks than were needed
-        self._numbers = 0
-        self._taking_back = False
+        self._new_numbers = itertools.count()
+        self._pauses = 0
 
     async def lend(self, streams: int, events: int, call: Operation) -> Lease:
-        for count, what in (streams, "streams"), (events, "events"):
+        needs = {self._streams: streams, self._events: events}
+        for quota, count in needs.items():
             if not isinstance(count, Integral) or count < 0:
-                raise DeviceArgumentError(f"cannot lease {count!r} {what}; give an integer, 0 or more")
-        request = _Request(streams, events, call, asyncio.get_running_loop().create_future())
-        is_nested = any(owner.run and owner in self.by_owner for owner in call.owner.lineage())
-        (self._nested if is_nested else self._queue).append(request)
-        self.serve()
+                raise DeviceArgumentError(
+                    f"cannot lease {count!r} {quota.plural}; give an integer, 0 or more"
+                )
+        loan = Loan(self, needs, call)
+        is_nested = blocked_holders() or any(owner.run and owner.loans for owner in call.owner.lineage())
+        holders = call.owner.holders()
+        for holder in holders:
+            holder.waits[loan] = None
         try:
-            return await request.granted
+            with blocking(loan):
+                if is_nested and not loan.shortages():
+                    self._grant(loan)
+                else:
+                    (self._nested if is_nested else self._queue).append(loan)
+                    self.serve()
+                await loan.granted
         except asyncio.CancelledError:
-            if not request.granted.cancelled() and request.granted.exception() is None:
-                self.take_back(request.granted.result())
-            self.serve()
+            if loan.granted.cancelled() or loan.granted.exception() is None:
+                self.take_back(loan)
             raise
+        finally:
+            for holder in holders:
+                del holder.waits[loan]
+        loan.is_delivered = True
+        if self._nested or self._queue:
+            loan.loop.call_soon(self.serve)  # by then it has been entered, if it is going to be
+        return Lease(loan)
 
-    def take_back(self, lease: Lease) -> None:
-        leases = self.by_owner.get(lease._owner, {})
-        if lease not in leases:
-            return
-        for number in leases.pop(lease):
-            heapq.heappush(self._spare_numbers, number)
-        if not leases:
-            del self.by_owner[lease._owner]
-        self._taking_back = True  # half returned, it would look like a shortage that nothing can end
-        items: tuple[Stream | Event, ...] = (*lease.streams, *lease.events)
-        for item in items:
-            item._title.end("its lease is over")
-        self._taking_back = False
-        self.serve()
+    def take_back(self, loan: Loan) -> None:
+        with self.paused():
+            if loan in self.loans:
+                del self.loans[loan], loan.owner.loans[loan]
+                loan.active = False
+                for number in loan.numbers:
+                    heapq.heappush(self._spare_numbers, number)
+                items: tuple[Stream | Event, ...] = (*loan.streams, *loan.events)
+                for item in items:
+                    item._title.end("its lease is over")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Serve only after the block. What is half returned looks like a shortage that nothing can end."""
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self.serve()
+
+    def returning(self, quota: Quota) -> Iterator[Loan]:
+        """The loans that will give back some of `quota`. An Init that has ended keeps its own."""
+        return (loan for loan in self.loans if loan.needs[quota] and not loan.owner.ended)
 
     def serve(self) -> None:
-        if self._taking_back:
-            return
-        self._nested = [request for request in self._nested if not self._grant(request)]
-        while self._nested and self._refuse(self._nested[-1]):
-            self._nested.pop()
-        while (
-            self._queue and not self._nested and (self._grant(self._queue[0]) or self._refuse(self._queue[0]))
-        ):
-            self._queue.popleft()
+        """Grant what can be granted, and refuse what never can."""
+        while not self._pauses and (line := self._nested or self._queue):
+            first = line[0]
+            if not first.is_waiting:
+                line.popleft()
+            elif not first.shortages():
+                self._grant(first)
+            elif not (self._refuse_impossible(first) or self._break_cycle(first)):
+                return
 
     def close(self) -> None:
-        for request in (*self._nested, *self._queue):
-            if not request.granted.done():
-                request.granted.set_exception(StateError("the device was closed while a lease was awaited"))
+        for loan in (*self._nested, *self._queue):
+            if loan.is_waiting:
+                loan.granted.set_exception(StateError("the device was closed while a lease was awaited"))
 
-    def _grant(self, request: _Request) -> bool:
-        if request.granted.done():
-            return True
-        if request.streams > self._streams.free or request.events > self._events.free:
-            return False
-        device, call = self._device, request.call
-        numbers = [self._next_number() for _ in range(request.streams)]
-        streams = tuple(device._add_stream(f"leased{number}", call) for number in numbers)
-        events = tuple(
+    def _grant(self, loan: Loan) -> None:
+        device, call = self._device, loan.call
+        call.owner = call.owner.heir(device._engine)
+        loan.pass_to(call.owner)
+        loan.numbers = [self._next_number() for _ in range(loan.needs[self._streams])]
+        loan.streams = tuple(device._add_stream(f"leased{number}", call) for number in loan.numbers)
+        loan.events = tuple(
             Event(device._engine, f"leased event {index}", "default", self._events, call)
-            for index in range(request.events)
+            for index in range(loan.needs[self._events])
         )
-        lease = Lease(self, call.owner, streams, events)
-        self.by_owner.setdefault(call.owner, {})[lease] = numbers
-        request.granted.set_result(lease)
-        return True
+        self.loans[loan] = None
+        loan.granted.set_result(None)
 
-    def _refuse(self, request: _Request) -> bool:
-        waiting = {owner for nested in self._nested for owner in nested.call.owner.lineage()}
-        streams, events = request.streams - self._streams.free, request.events - self._events.free
-        for owner, leases in self.by_owner.items():
-            if not owner.ended and owner not in waiting:  # an Init that has ended keeps its leases
-                streams -= sum(len(lease.streams) for lease in leases)
-                events -= sum(len(lease.events) for lease in leases)
-                if streams <= 0 and events <= 0:
-                    return False
-        problem = f"a lease of {request.streams} streams and {request.events} events can never be granted"
-        error: ExhaustedError = (self._streams if streams > 0 else self._events).exhausted(problem)
-        request.granted.set_exception(error)
-        return True
+    def _refuse_impossible(self, first: Loan) -> bool:
+        for quota in first.shortages():
+            returned = itertools.accumulate(loan.needs[quota] for loan in self.returning(quota))
+            if not any(quota.free + count >= first.needs[quota] for count in returned):
+                first.granted.set_exception(quota.exhausted(f"{first.what} can never be granted"))
+                return True
+        return False
+
+    def _break_cycle(self, first: Loan) -> bool:
+        # A short cut past the full search: nearly always, the oldest loan needs no other in order to end.
+        if not any(all(map(_needs_a_lease, self.returning(quota))) for quota in first.shortages()):
+            return False
+
+        def blockers_in_line(party: Party) -> Iterable[Collection[Party]]:
+            return [(first,)] if party is not first and _is_request(party) else party.blockers()
+
+        # A cycle that only the order of the line makes is no deadlock: let one of its requests jump.
+        for party in find_stuck(first, blockers_in_line):
+            if isinstance(party, Loan) and party.is_waiting and not party.shortages():
+                party.lender._grant(party)
+                return True
+        cycle = find_cycle(first)
+        requests = [party for party in cycle if isinstance(party, Loan) and party.is_waiting]
+        if requests:
+            error = deadlock_error(cycle, _REMEDY)
+            list_deadlock(self._device._engine, error, cycle)
+            max(requests, key=lambda loan: loan.call.id).granted.set_exception(error)
+        return bool(requests)
 
     def _next_number(self) -> int:
-        if self._spare_numbers:
-            return heapq.heappop(self._spare_numbers)
-        self._numbers += 1
-        return self._numbers - 1
+        return heapq.heappop(self._spare_numbers) if self._spare_numbers else next(self._new_numbers)
+
+
+def _is_request(party: Party) -> bool:
+    return isinstance(party, Loan) and party.is_waiting
+
+
+def _needs_a_lease(loan: Loan) -> bool:
+    return any(map(_is_request, reachable([loan])))

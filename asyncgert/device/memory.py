@@ -91,7 +91,7 @@ class Memory:
         while not self._try_place(allocation):
             pending = self._pending(allocation)
             while all(op.end is None for op in pending):
-                if engine.driver.horizon(op.stream for op in pending) is None:
+                if engine.driver.horizon([op.stream for op in pending]) is None:
                     raise self._out_of_memory(allocation)
                 engine.run_now(engine.ready[0][0])
         return self._announce(allocation)
@@ -120,9 +120,8 @@ class Memory:
             )
         if buffer.nbytes != allocation.nbytes:
             raise DeviceArgumentError(f"{buffer!r} is only a part of its allocation; free the whole buffer")
-        if call.owner.is_stopping:
-            for lane in call.owner.last:
-                self._mark(allocation, lane)
+        for lane in call.owner.lanes_at_risk():
+            self._mark(allocation, lane)
         self._release(allocation, f"it was freed at {call.where}", call)
 
     def _release(self, allocation: Allocation, why: str, call: Operation) -> None:
@@ -174,8 +173,7 @@ class Memory:
 
     def _try_place(self, allocation: Allocation) -> bool:
         if allocation.nbytes:
-            lane = allocation.pool
-            block = allocation.block = self.allocator.take(round_up(allocation.nbytes), lane)
+            block = allocation.block = self.allocator.take(round_up(allocation.nbytes), allocation.pool)
             if block is None:
                 return False
             allocation.segment, allocation.address = block.segment, block.address

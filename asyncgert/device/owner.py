@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -15,15 +15,28 @@ from asyncgert.errors import DeadlockError
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
     from asyncgert.device.faults import Fault
+    from asyncgert.device.lease import Loan
     from asyncgert.device.title import Title
     from asyncgert.hooks import RunInfo
+    from asyncgert.ordering.holding import Holder
 
 owner_context: ContextVar[Owner | None] = ContextVar("asyncgert.device_owner", default=None)
 current_owner = owner_context.get
 
 
 class Owner:
-    __slots__ = ("ended", "engine", "last", "latest_fault", "parent", "run", "titles", "unreported")
+    __slots__ = (
+        "ended",
+        "engine",
+        "holder",
+        "last",
+        "latest_fault",
+        "loans",
+        "parent",
+        "run",
+        "titles",
+        "unreported",
+    )
 
     def __init__(self, engine: Engine, run: RunInfo | None, parent: Owner | None = None) -> None:
         self.engine = engine
@@ -32,13 +45,21 @@ class Owner:
         self.ended = False
         self.last: dict[Lane, Operation] = {}
         self.titles: dict[Title, None] = {}
+        self.loans: dict[Loan, None] = {}
+        self.holder: Holder | None = None  # has the keys and leases that its run is waiting for
         self.unreported: Fault | None = None
         self.latest_fault: Fault | None = None
 
-    @property
-    def is_stopping(self) -> bool:
-        """Whether it has failed or been cancelled, and so may have skipped the waits that make frees safe."""
-        return False
+    def lanes_at_risk(self) -> Iterable[Lane]:
+        """Where it has queued work, if an error may have made it skip the waits that make a free safe."""
+        return ()
+
+    def holders(self) -> tuple[Holder, ...]:
+        """Those of the runs that cannot end while code under this owner waits."""
+        return tuple({owner.holder: None for owner in self.lineage() if owner.holder and not owner.ended})
+
+    def includes(self, other: Owner) -> bool:
+        return other is self
 
     def lineage(self) -> Iterator[Owner]:
         owner: Owner | None = self
@@ -58,6 +79,7 @@ class Owner:
         )
 
     def adopt(self, title: Title) -> None:
+        title.owner.titles.pop(title, None)
         title.owner = self
         if self.run is not None:
             self.titles[title] = None
@@ -65,6 +87,11 @@ class Owner:
     def charge(self, fault: Fault) -> None:
         self.latest_fault = fault
         self.unreported = self.unreported or fault
+
+    def take_fault(self) -> Fault | None:
+        """The fault that its next synchronise raises."""
+        fault, self.unreported = self.unreported, None
+        return fault
 
     @property
     def has_work(self) -> bool:
@@ -79,14 +106,14 @@ class Owner:
                 ).wait()
         except DeadlockError as error:
             self.last.clear()
-            if callbacks := self.engine.drop(lambda op: op.owner is self):
+            if callbacks := self.engine.drop(lambda op: self.includes(op.owner)):
                 await asyncio.wait(callbacks)
             return error
         return None
 
     def _gives_up(self, lane: Lane) -> bool:
         blocker = lane.blocker
-        is_own_signal = isinstance(blocker, Signal) and blocker.owner is self and not blocker.recording
+        is_own_signal = isinstance(blocker, Signal) and self.includes(blocker.owner) and not blocker.recording
         return is_own_signal or lane.queue[0].id in self.engine.driver.reported
 
     def __str__(self) -> str:

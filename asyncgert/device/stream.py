@@ -6,8 +6,11 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from math import inf
+from numbers import Real
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from asyncgert.device.buffer import Operand, is_on_device
 from asyncgert.device.callback import Callback
@@ -49,15 +52,8 @@ class Stream:
         engine = self._engine
         if get_ident() != engine.trusted or self._lane.closed:
             self._admit()
-        try:
-            valid = 0 <= duration < inf
-        except (TypeError, ValueError):
-            valid = False
-        if not valid:
-            raise DeviceArgumentError(
-                f"a launch on stream {self.name!r} has the duration {duration!r}; "
-                "give a finite number of microseconds, 0 or more"
-            )
+        if not ((type(duration) is int or type(duration) is float) and 0 <= duration < inf):
+            duration = self._microseconds(duration)
         if fn is None and reads is _NOTHING and writes is _NOTHING and engine.trusted is not None:
             engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
             return
@@ -170,6 +166,17 @@ class Stream:
         if not self._engine.closed:
             self._engine.admit()
             self._title.end("it was closed")
+
+    def _microseconds(self, duration: object) -> float:
+        """A float, since the clock would otherwise take on a NumPy scalar's type, and round or overflow."""
+        if isinstance(duration, np.ndarray) and duration.ndim == 0:
+            duration = duration.item()
+        if isinstance(duration, Real) and 0 <= float(duration) < inf:
+            return float(duration)
+        raise DeviceArgumentError(
+            f"a launch on stream {self.name!r} has the duration {duration!r}; "
+            "give a finite number of microseconds, 0 or more"
+        )
 
     def _admit(self) -> None:
         engine = self._engine

@@ -151,10 +151,15 @@ def _stuck_error(wait: HostWait, why: str) -> DeadlockError:
 
 
 def _fail(driver: Driver, wait: HostWait, error: DeadlockError) -> None:
-    parked = driver.engine.parked
-    driver.reported.update(lane.queue[0].id for lane in parked.keys() & reachable([wait]).keys())
-    list_deadlock(driver.engine, error, reachable([wait]))
-    wait.end(error)
+    wait.end(_reported(driver.engine, wait, error))
+
+
+def _reported(engine: Engine, waiter: Party, error: DeadlockError) -> DeadlockError:
+    """Note what `waiter` is stuck on, so that nobody waits long for it again."""
+    parties = reachable([waiter])
+    engine.driver.reported.update(lane.queue[0].id for lane in engine.parked if lane in parties)
+    list_deadlock(engine, error, parties)
+    return error
 
 
 def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]) -> None:
@@ -232,4 +237,6 @@ def poll(engine: Engine, subject: object, op: Operation | None) -> bool:
         return True
     if engine.driver.horizon([op.stream]) is not None:
         engine.run_now(engine.ready[0][0])
+    elif (cycle := find_cycle(op.stream)) and not any(isinstance(party, HostWait) for party in cycle):
+        raise _reported(engine, op.stream, deadlock_error(cycle, _REMEDY))  # `review` breaks the others
     return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,14 +67,22 @@ def _execute(op: Operation, fn: Callable[..., object] | None) -> bool:
         engine.budget -= BODY_COST
         try:
             result = _call_on_arrays(fn, op) if op.reads or op.writes else fn()
-            if type(result) is CoroutineType:
-                result.close()
-                raise TypeError("a launch runs a plain function; use `stream.callback` for a coroutine")
+            if result is not None:
+                _refuse_unstarted(result)
         except BaseException as error:
             return engine.faults.caught(op, error)
     if engine.faults.any_spoiled:
         engine.faults.propagate(op)
     return True
+
+
+def _refuse_unstarted(result: object) -> None:
+    """Raise if the call that gave `result` has not run the function's body."""
+    if isinstance(result, CoroutineType):
+        result.close()
+        raise TypeError("a launch runs a plain function; use `stream.callback` for a coroutine")
+    if isinstance(result, GeneratorType | AsyncGeneratorType):
+        raise TypeError("a launch runs a plain function whole; remove its `yield`")
 
 
 def _call_on_arrays(fn: Callable[..., object], op: Operation) -> object:

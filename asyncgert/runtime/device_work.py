@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
+from typing import Any
 
 from asyncgert import kernels
 from asyncgert.device import Device
-from asyncgert.device.operation import Operation
-from asyncgert.device.owner import Owner, owner_context
+from asyncgert.device.faults import Fault
+from asyncgert.device.operation import Lane, Operation
+from asyncgert.device.owner import Owner, current_owner, owner_context
 from asyncgert.errors import DeadlockError, DeviceArgumentError
+from asyncgert.ordering.holding import Holder
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.failure import add_note, summary
+from asyncgert.scheduler.keys import Claim
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.worker import Worker
 
@@ -22,18 +28,29 @@ _BUILT_IN = os.path.dirname(kernels.__file__) + os.sep
 
 
 class SharedDevice:
-    """The session's device, and the runs that are using it."""
+    """The session's device, and what it has to know of the session's runs."""
 
     def __init__(self, device: Device) -> None:
         if not isinstance(device, Device):
             raise DeviceArgumentError(f"a session's device must be an ag.Device(), not {device!r}")
         self.device = device
-        self.runs: dict[Run, None] = {}
+        self.stirred: dict[Run, None] = {}  # the runs that use it and may have ready kernels
         device._engine.driver.host_is_busy = self._has_ready_kernels
+
+    def on_key_wait(self, claim: Claim) -> None:
+        """A run that waits for a key keeps its leases meanwhile, which may close a cycle."""
+        if (owner := current_owner()) is not None:
+            holders = owner.holders()
+            claim.blocks += holders
+            for holder in holders:
+                holder.waits[claim] = None
+        self.device._lender.serve()
 
     def _has_ready_kernels(self) -> bool:
         # The wall clock decides where a worker yields, so the device must not run then.
-        return any(run.idle_workers for run in self.runs)
+        while self.stirred and not next(reversed(self.stirred)).idle_workers:
+            self.stirred.popitem()
+        return bool(self.stirred)
 
 
 class DeviceWork(Owner):
@@ -42,27 +59,38 @@ class DeviceWork(Owner):
     __slots__ = ("_run", "_shared", "_stuck", "_worker")
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
-        super().__init__(shared.device._engine, run.info, None if detached else owner_context.get())
+        super().__init__(shared.device._engine, run.info, None if detached else current_owner())
+        self.holder = Holder(run.loop)
         self._shared = shared
         self._run: Run | None = run
         self._worker: Worker | None = None
         self._stuck: DeadlockError | None = None
         run.context.run(owner_context.set, self)
-        run.settle = self._settle_inside_run
+        run.settle, run.isolate = self._settle_inside_run, self._isolate
+        run.resources.keys.on_wait = shared.on_key_wait
         if is_expected:
-            shared.runs[run] = None
+            self._hold_clock_for(run)
 
-    @property
-    def is_stopping(self) -> bool:
-        return self._run is not None and self._run.is_stopping
+    def lanes_at_risk(self) -> Iterable[Lane]:
+        # A kernel's `finally` runs before its run hears of the error.
+        is_failing = sys.exception() is not None or (self._run is not None and self._run.is_stopping)
+        return self.last if is_failing else ()
+
+    def includes(self, other: Owner) -> bool:
+        return other.run is self.run
 
     def claim(self, op: Operation) -> Owner:
         run = self._run
         if run is not None and op.kind not in ("read", "write"):  # those may come from a thread
-            self._shared.runs[run] = None
+            if run.on_idle is None:
+                self._hold_clock_for(run)
             if not isinstance(op.code, tuple) and op.code.co_filename.startswith(_BUILT_IN):
                 self._blame_node(op, run)
         return self.heir(op.stream.engine)
+
+    def _hold_clock_for(self, run: Run) -> None:
+        run.on_idle = partial(self._shared.stirred.setdefault, run, None)
+        run.on_idle()
 
     def _blame_node(self, op: Operation, run: Run) -> None:
         """A line inside a built-in kernel tells the user nothing, so give the line that added its node."""
@@ -88,34 +116,53 @@ class DeviceWork(Owner):
                 self.engine.faults.raise_first(self, self.latest_fault)
             failed = False
         except BaseException as error:
-            if self.unreported is not None:
-                add_note(error, f"its device work also failed: {summary(self.unreported.error())}")
+            _note_fault(self, error)
             raise
         finally:
             self.ended = True
-            self._run = self._worker = self._stuck = self.unreported = self.latest_fault = run.settle = None
-            self._shared.runs.pop(run, None)
+            self._run = self._worker = self._stuck = self.unreported = self.latest_fault = None
+            run.settle = run.isolate = run.on_idle = None
+            self._shared.stirred.pop(run, None)
             self.last.clear()
             if self.run.part == "init":  # its guarders are still to come, so the executor gives back for it
                 self._shared.device._lender.serve()
-            elif self.titles:
+            elif self.titles or self.loans:
                 self.give_back(failed)
 
     def give_back(self, failed: bool) -> None:
         """Everything comes back, except what a successful run made and someone still refers to."""
-        lender = self._shared.device._lender
-        for lease in list(lender.by_owner.get(self, ())):
-            lender.take_back(lease)
         assert self.run is not None
         heir = self.heir(self.engine) if self.run.part == "main" else self.engine.host
-        for title in list(self.titles):
-            if failed or title.is_abandoned:
-                title.end(f"{self} made it and then failed; make lasting ones in `g.init()`")
-            else:
-                del self.titles[title]
-                heir.adopt(title)
+        lender = self._shared.device._lender
+        with lender.paused():
+            for loan in list(self.loans):
+                lender.take_back(loan)
+            for title in list(self.titles):
+                if failed or title.is_abandoned:
+                    title.end(f"{self} made it and then failed; make lasting ones in `g.init()`")
+                else:
+                    heir.adopt(title)
+
+    async def _isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
+        """Await an attempt. If another is going to replace it, leave nothing of its device work behind."""
+        assert self._run is not None
+        attempt = AttemptWork(self)
+        owner_context.set(attempt)
+        try:
+            await making
+        except Exception as error:
+            if attempt.heard_of_runs_fault:
+                self._run.stop()  # another attempt would find no fault, and go on with wrong bytes
+            elif not self._run.is_stopping and is_recoverable(error):
+                await attempt.discard(error)
+            raise
+        finally:
+            attempt.end()
 
     async def _settle_inside_run(self) -> None:
+        owner = current_owner()
+        if isinstance(owner, AttemptWork) and self.includes(owner):
+            owner.share_work()
         if self.last:
             with suppress(asyncio.CancelledError):  # the run is already stopping
                 await self._settle(None)
@@ -124,8 +171,77 @@ class DeviceWork(Owner):
         async def drain() -> None:
             self._stuck = await self.drain() or self._stuck
 
-        try:
-            if self.has_work:
-                await wait_out(asyncio.get_running_loop().create_task(drain(), context=context))
-        finally:
-            self.engine.tell_waited(self, self.last.values())
+        await _wait_out_work(self, drain, context)
+
+
+class AttemptWork(Owner):
+    """Owns the calls of one attempt at a node with a retry or a fallback, until the run takes them over."""
+
+    __slots__ = ("_whole", "heard_of_runs_fault")
+
+    def __init__(self, whole: DeviceWork) -> None:
+        super().__init__(whole.engine, whole.run, whole)
+        self.holder = whole.holder
+        self.heard_of_runs_fault = False
+        self._whole = whole
+
+    def lanes_at_risk(self) -> Iterable[Lane]:
+        return [*self._whole.lanes_at_risk(), *(self.last if sys.exception() is not None else ())]
+
+    def claim(self, op: Operation) -> Owner:
+        self._whole.claim(op)
+        return self.heir(op.stream.engine)
+
+    def charge(self, fault: Fault) -> None:
+        if self.ended:
+            self._whole.charge(fault)
+        else:
+            super().charge(fault)
+
+    def take_fault(self) -> Fault | None:
+        if (fault := self._whole.take_fault()) is not None:
+            self.heard_of_runs_fault = True
+        return fault or super().take_fault()
+
+    def share_work(self) -> None:
+        last = self._whole.last
+        for lane, op in self.last.items():
+            if lane not in last or last[lane].id < op.id:
+                last[lane] = op
+
+    async def discard(self, error: Exception) -> None:
+        """Wait for its work, and return its leases. A fault in that work becomes a note on its `error`."""
+        await _wait_out_work(self, self.drain, None)
+        self.last.clear()
+        _note_fault(self, error)
+        for loan in list(self.loans):
+            loan.lender.take_back(loan)
+
+    def end(self) -> None:
+        self.ended = True
+        self.share_work()
+        for title in list(self.titles):
+            self._whole.adopt(title)
+        for loan in list(self.loans):
+            loan.pass_to(self._whole)
+        if self.unreported is not None:
+            self._whole.charge(self.unreported)
+        self.last.clear()
+        self.unreported = self.latest_fault = None
+
+
+def _note_fault(owner: Owner, error: BaseException) -> None:
+    fault, owner.unreported = owner.unreported, None
+    if fault is not None:
+        add_note(error, f"its device work also failed: {summary(fault.error())}")
+
+
+async def _wait_out_work(
+    owner: Owner, drain: Callable[[], Coroutine[Any, Any, object]], context: Context | None
+) -> None:
+    try:
+        if owner.has_work:
+            await wait_out(asyncio.get_running_loop().create_task(drain(), context=context))
+    finally:
+        if owner.last:
+            owner.engine.tell_waited(owner, owner.last.values())

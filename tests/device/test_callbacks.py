@@ -106,6 +106,16 @@ async def test_a_cycle_of_notifies_is_reported_at_once_and_only_once():
     assert f"{__file__}:{at}" in str(caught.value)
 
 
+async def test_polling_a_cycle_raises_but_polling_a_wait_that_the_host_could_satisfy_does_not():
+    async with ag.Device(wait_timeout=None) as device:
+        stream, notify = device.stream(), device.notify("n")
+        stream.wait(notify)
+        assert [stream.query() for _ in range(3)] == [False] * 3
+        stream.record(notify)
+        with pytest.raises(ag.DeadlockError, match="notify 'n', whose record is queued"):
+            stream.query()
+
+
 async def test_a_cycle_is_found_while_other_work_keeps_the_device_busy():
     device = ag.Device(wait_timeout=None)
     stuck, busy, notify = device.stream(), device.stream(), device.notify()

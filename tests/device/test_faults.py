@@ -76,9 +76,10 @@ def test_an_interrupt_passes_through_and_leaves_the_stream_in_order():
     assert device.now == 2
 
 
-async def test_launching_a_coroutine_function_is_a_fault_and_not_silence():
+@pytest.mark.parametrize("body", [idle, lambda: (yield)], ids=["coroutine", "generator"])
+async def test_launching_a_function_whose_call_runs_nothing_is_a_fault_and_not_silence(body):
     device = ag.Device()
-    device.default_stream.launch(idle)
+    device.default_stream.launch(body)
     with pytest.raises(ag.DeviceError, match="plain function"):
         await device.synchronize()
 

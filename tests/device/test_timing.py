@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -146,3 +147,11 @@ async def test_a_seed_may_let_the_device_run_ahead_of_the_host():
         return (await read(device, x))[0]
 
     assert {await uploaded(seed) for seed in range(60)} == {1, 2, 3}
+
+
+@pytest.mark.parametrize("duration", [np.uint8(200), np.float16(200), np.array(200), Fraction(200)], ids=repr)
+async def test_the_clock_does_not_take_on_the_type_of_a_duration(duration):
+    async with ag.Device() as device:
+        for _ in range(400):
+            device.default_stream.launch(None, duration=duration)
+    assert (device.now, type(device.now)) == (80_000, float)

@@ -174,18 +174,3 @@ async def test_what_init_made_lasts_until_unload_or_until_init_fails(fails):
                 await session.device.lease(1)
             await executor.unload()
         assert holdings(session.device) == NOTHING_HELD
-
-
-async def test_runs_that_hold_leases_and_want_more_do_not_wait_for_each_other_for_ever():
-    both_hold = asyncio.Barrier(2)
-
-    async def greedy(device):
-        await device.lease(1)
-        await both_hold.wait()
-        return len((await device.lease(1)).streams)
-
-    g = ag.GraphBuilder("greedy")
-    graph = g.build({"got": g.call(greedy, g.device())})
-    async with ag.Session(device=ag.Device(small(max_streams=3))) as session:
-        outcomes = await asyncio.gather(session.run(graph), session.run(graph), return_exceptions=True)
-        assert sorted(type(outcome).__name__ for outcome in outcomes) == ["ExhaustedError", "dict"]

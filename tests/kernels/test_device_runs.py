@@ -243,3 +243,48 @@ async def test_a_successful_run_gives_back_all_but_what_is_still_referred_to():
         results = [await session.run(graph_of(untidy)) for _ in range(3)]
         assert holdings(session.device) == (2, 0, 0, 3 * 512, 0)
         assert len({result["result"].allocation.address for result in results}) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"fallback": lambda error, device: None}], ids=["plain", "fallback"])
+async def test_a_free_on_the_way_out_of_an_error_does_not_spoil_another_runs_result(options):
+    freed = asyncio.Event()
+
+    async def failing(device):
+        x = device.alloc(2)
+        try:
+            side.launch(fill(666), writes=[x], duration=5)
+            raise KeyError
+        finally:
+            device.free(x), freed.set()
+
+    async def innocent(device):
+        await freed.wait()
+        stream, y, out = device.default_stream, device.alloc(2), np.zeros(2, "float32")
+        stream.launch(fill(1), writes=[y]), stream.launch(None, duration=9), stream.copy(y, out)
+        return out
+
+    async with open_session() as session:
+        side = session.device.stream()
+        runs = session.run(graph_of(failing, **options)), session.run(graph_of(innocent))
+        _, result = await asyncio.gather(*runs, return_exceptions=True)
+    assert result["result"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("runs_on", ["loop", "thread"])
+async def test_a_run_cannot_read_pinned_bytes_that_another_failed_to_write(runs_on):
+    async def failing(device):
+        device.default_stream.launch(boom, writes=[host[0]])
+
+    def reading(row):
+        return session.run(graph_of(lambda device: host[row].read(), runs_on=runs_on))
+
+    async with open_session() as session:
+        host = session.device.alloc_host(2)
+        host.write(0)
+        with pytest.raises(ag.DeviceError, match="boom"):
+            await session.run(graph_of(failing))
+        with pytest.raises(ag.DeviceError, match=r"(?s)holds what failed work left.*boom"):
+            await reading(0)
+        assert (await reading(1), host.read().tolist()) == ({"result": 0}, [0, 0])
+        host.write(4)
+        assert await reading(0) == {"result": 4}
