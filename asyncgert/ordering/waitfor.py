@@ -22,9 +22,18 @@ class Party:
         """Groups of parties. This one can finish once some member of every group has."""
         return ()
 
+    def delayers(self) -> Iterable[Collection[Party]]:
+        """As `blockers`, but also counting those who are merely ahead of it in a line."""
+        return self.blockers()
+
+    def jump(self) -> bool:
+        """Get what it waits for out of turn, if only a line keeps it from that."""
+        return False
+
 
 Blockers = Callable[[Party], Iterable[Collection[Party]]]
 _own_blockers: Blockers = methodcaller("blockers")
+delayers: Blockers = methodcaller("delayers")
 
 
 def find_stuck(start: Party, blockers: Blockers = _own_blockers) -> dict[Party, Party]:

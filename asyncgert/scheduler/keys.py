@@ -15,7 +15,7 @@ from operator import attrgetter
 from asyncgert.errors import DeadlockError
 from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.holding import Holder, blocked_holders, holds_anything
-from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle, find_stuck
+from asyncgert.ordering.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
 from asyncgert.scheduler.subscribers import Audience
 
 Order = tuple[int, float, int]  # (0 under held keys and else 1, -priority, arrival)
@@ -73,8 +73,11 @@ class Claim(Holder):
         "on_decided",
         "order",
         "owner",
+        "table",
         "waiting",
     )
+
+    table: KeyTable  # once it has waited
 
     def __init__(
         self,
@@ -106,6 +109,18 @@ class Claim(Holder):
             return [key.holders for key in self.keys if len(key.holders) >= key.limit]
         return super().blockers()
 
+    def delayers(self) -> Iterable[Collection[Party]]:
+        if self.waiting:
+            unreserved = [key for key in self.keys if self not in key.reservers and not key.has_room]
+            return [[*key.holders, *key.reservers] for key in unreserved]
+        return self.blockers()
+
+    def jump(self) -> bool:
+        if not self.waiting or self.blockers():
+            return False
+        self.table._settle(self.table._grant_out_of_turn(self, None), None)
+        return True
+
     def __str__(self) -> str:
         return f"{self.owner} {'wants' if self.waiting else 'holds'} {', '.join(map(repr, self.names))}"
 
@@ -125,7 +140,7 @@ class KeyTable:
             self._hold(claim)
             return
 
-        claim.waiting = True
+        claim.waiting, claim.table = True, self
         _, rank, arrival = claim.order
         claim.order = (0 if holds_anything() else 1, rank, arrival or next(self._arrivals))
         if claim.audience is not None:
@@ -195,16 +210,20 @@ class KeyTable:
         freed: list[Key] = []
         # Reservations alone can close a cycle, when a holder waits behind someone who waits for it.
         # That is no deadlock, since the slots are free: let one claim of the cycle jump the line.
-        while claim.blocks and (stuck := find_stuck(claim, _blockers_with_reservations)):
+        may_close_cycle = claim.blocks or any(claim in key.reservers for key in claim.keys)
+        while may_close_cycle and claim.waiting and (stuck := find_stuck(claim, delayers)):
             able = [party for party in stuck if isinstance(party, Claim) and party.waiting]
             jumper = min((party for party in able if not party.blockers()), key=_by_order, default=None)
             if jumper is None:
                 break
-            for key in jumper.keys:
-                if jumper not in key.reservers:
-                    key.reserve(jumper)
-            freed += self._grant(jumper, released_by)
+            freed += self._grant_out_of_turn(jumper, released_by)
         return freed
+
+    def _grant_out_of_turn(self, claim: Claim, released_by: Claim | None) -> list[Key]:
+        for key in claim.keys:
+            if claim not in key.reservers:
+                key.reserve(claim)
+        return self._grant(claim, released_by)
 
     def _grant(self, claim: Claim, released_by: Claim | None) -> list[Key]:
         self._hold(claim)
@@ -212,8 +231,9 @@ class KeyTable:
         return [] if _notify(claim) else self._drop(claim)
 
     def _refuse_deadlock(self, claim: Claim) -> None:
-        # Only a holder's new wait can close a cycle.
-        while claim.blocks and (cycle := find_cycle(claim)):
+        # Only a holder's new wait can close a cycle. One that it merely waits behind is broken by others.
+        while claim.blocks and not find_stuck(claim).keys().isdisjoint(claim.blocks):
+            cycle = find_cycle(claim)
             waiting = [party for party in (claim, *cycle) if isinstance(party, Claim) and party.waiting]
             victim = min(waiting, key=attrgetter("is_cleanup"))
             victim.error = deadlock_error(
@@ -229,10 +249,3 @@ class KeyTable:
 def _notify(claim: Claim) -> bool:
     on_decided, claim.on_decided = claim.on_decided, None
     return on_decided is None or on_decided()
-
-
-def _blockers_with_reservations(party: Party) -> Iterable[Collection[Party]]:
-    if isinstance(party, Claim) and party.waiting:
-        unreserved = [key for key in party.keys if party not in key.reservers and not key.has_room]
-        return [[*key.holders, *key.reservers] for key in unreserved]
-    return party.blockers()
