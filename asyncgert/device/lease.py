@@ -19,7 +19,7 @@ from asyncgert.device.stream import Stream
 from asyncgert.device.waits import list_deadlock, reachable
 from asyncgert.errors import DeviceArgumentError, StateError
 from asyncgert.ordering.holding import Holder, blocked_holders, blocking, hold
-from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle, find_stuck
+from asyncgert.ordering.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
@@ -96,6 +96,16 @@ class Loan(Holder):
             return super().blockers()
         return self.owner.holder.blockers()
 
+    def delayers(self) -> Iterable[Collection[Party]]:
+        first = self.lender.first_in_line() if self.is_waiting else None
+        return self.blockers() if first is None or first is self else [(first,)]
+
+    def jump(self) -> bool:
+        if not self.is_waiting or self.shortages():
+            return False
+        self.lender.grant(self)
+        return True
+
     @property
     def what(self) -> str:
         return "a lease of " + " and ".join(f"{count} {quota.plural}" for quota, count in self.needs.items())
@@ -132,9 +142,7 @@ class Lender:
             holder.waits[loan] = None
         try:
             with blocking(loan):
-                if is_nested and not loan.shortages():
-                    self._grant(loan)
-                else:
+                if not (is_nested and loan.jump()):
                     (self._nested if is_nested else self._queue).append(loan)
                     self.serve()
                 await loan.granted
@@ -177,21 +185,24 @@ class Lender:
 
     def serve(self) -> None:
         """Grant what can be granted, and refuse what never can."""
-        while not self._pauses and (line := self._nested or self._queue):
-            first = line[0]
-            if not first.is_waiting:
-                line.popleft()
-            elif not first.shortages():
-                self._grant(first)
-            elif not (self._refuse_impossible(first) or self._break_cycle(first)):
+        while not self._pauses and (first := self.first_in_line()):
+            if not (first.jump() or self._refuse_impossible(first) or self._break_cycle(first)):
                 return
+
+    def first_in_line(self) -> Loan | None:
+        for line in self._nested, self._queue:
+            while line and not line[0].is_waiting:
+                line.popleft()
+            if line:
+                return line[0]
+        return None
 
     def close(self) -> None:
         for loan in (*self._nested, *self._queue):
             if loan.is_waiting:
                 loan.granted.set_exception(StateError("the device was closed while a lease was awaited"))
 
-    def _grant(self, loan: Loan) -> None:
+    def grant(self, loan: Loan) -> None:
         device, call = self._device, loan.call
         call.owner = call.owner.heir(device._engine)
         loan.pass_to(call.owner)
@@ -216,15 +227,9 @@ class Lender:
         # A short cut past the full search: nearly always, the oldest loan needs no other in order to end.
         if not any(all(map(_needs_a_lease, self.returning(quota))) for quota in first.shortages()):
             return False
-
-        def blockers_in_line(party: Party) -> Iterable[Collection[Party]]:
-            return [(first,)] if party is not first and _is_request(party) else party.blockers()
-
-        # A cycle that only the order of the line makes is no deadlock: let one of its requests jump.
-        for party in find_stuck(first, blockers_in_line):
-            if isinstance(party, Loan) and party.is_waiting and not party.shortages():
-                party.lender._grant(party)
-                return True
+        # A cycle that only the order of a line makes is no deadlock: let someone in it jump.
+        if any(party.jump() for party in find_stuck(first, delayers)):
+            return True
         cycle = find_cycle(first)
         requests = [party for party in cycle if isinstance(party, Loan) and party.is_waiting]
         if requests:
@@ -237,9 +242,5 @@ class Lender:
         return heapq.heappop(self._spare_numbers) if self._spare_numbers else next(self._new_numbers)
 
 
-def _is_request(party: Party) -> bool:
-    return isinstance(party, Loan) and party.is_waiting
-
-
 def _needs_a_lease(loan: Loan) -> bool:
-    return any(map(_is_request, reachable([loan])))
+    return any(isinstance(party, Loan) and party.is_waiting for party in reachable([loan], delayers))

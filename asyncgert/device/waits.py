@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from functools import partial
+from operator import methodcaller
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,13 @@ from asyncgert.device.signal import Signal
 from asyncgert.errors import DeadlockError, StateError
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.holding import blocking
-from asyncgert.ordering.waitfor import Party, deadlock_error, find_cycle
+from asyncgert.ordering.waitfor import Blockers, Party, deadlock_error, find_cycle
 
 if TYPE_CHECKING:
     from asyncgert.device.driver import Driver
     from asyncgert.device.engine import Engine
 
+_BLOCKERS: Blockers = methodcaller("blockers")
 _REMEDY = (
     "Enqueue each record ahead of the waits on its own stream, "
     "and release a key before waiting for a stream whose callback needs it."
@@ -94,12 +96,12 @@ class HostWait(Party):
         return f"the host, waiting for {self._what}"
 
 
-def reachable(parties: Iterable[Party]) -> dict[Party, None]:
+def reachable(parties: Iterable[Party], blockers: Blockers = _BLOCKERS) -> dict[Party, None]:
     """`parties`, and all that they wait for, directly or not."""
     found = dict.fromkeys(parties)
     unseen = list(found)
     while unseen:
-        for group in unseen.pop().blockers():
+        for group in blockers(unseen.pop()):
             for party in group:
                 if party not in found:
                     found[party] = None

@@ -146,14 +146,14 @@ async def test_random_mixes_of_leases_and_keys_always_end_and_give_everything_ba
     async def mixed(device, rng, depth=0):
         for _ in range(rng.randrange(4)):
             await asyncio.sleep(0)
-        match rng.randrange(4) if depth < 3 else None:
+        match rng.randrange(5) if depth < 3 else None:
             case 0:
                 await device.lease(rng.randint(1, 2))
                 await mixed(device, rng, depth + 1)
             case 1:
                 with await device.lease(rng.randint(1, 2)):
                     await mixed(device, rng, depth + 1)
-            case 2:
+            case 2 | 3:
                 async with session.critical_section(*rng.sample("JKL", rng.randint(1, 2))):
                     await mixed(device, rng, depth + 1)
 
@@ -161,8 +161,8 @@ async def test_random_mixes_of_leases_and_keys_always_end_and_give_everything_ba
     device, rng = g.device(), g.feed("rng")
     g.call(mixed, device, rng), g.call(mixed, device, rng)
     graph = g.build({})
-    for seed in range(150):
-        async with lending(4) as session:
+    for seed in range(160):
+        async with lending(3) as session:
             runs = [session.run(graph, {"rng": random.Random(f"{seed}/{number}")}) for number in range(4)]
             seen.update(kinds(await outcomes(*runs)))
             assert holdings(session.device) == NOTHING_HELD, seed

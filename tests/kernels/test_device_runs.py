@@ -288,3 +288,19 @@ async def test_a_run_cannot_read_pinned_bytes_that_another_failed_to_write(runs_
         assert (await reading(1), host.read().tolist()) == ({"result": 0}, [0, 0])
         host.write(4)
         assert await reading(0) == {"result": 4}
+
+
+async def test_a_request_that_only_waits_behind_a_cycle_of_notifies_gets_its_key():
+    async def waits_for_cycle():
+        async with session.critical_section("K"):
+            await stream.synchronize()
+
+    async def bystander():
+        async with session.critical_section("J"), session.critical_section("K"):
+            return "served"
+
+    async with open_session() as session:
+        stream, notify = session.device.stream(), session.device.notify()
+        stream.wait(notify), stream.query(), stream.record(notify)
+        stuck, served = await asyncio.gather(waits_for_cycle(), bystander(), return_exceptions=True)
+    assert (type(stuck), served) == (ag.DeadlockError, "served")
