@@ -62,7 +62,7 @@ class _Host:
         if run is None and (record := self._recorder.runs.get(info)) is not None:
             label = None if info.label is None else str(info.label)
             start, end = self._time(record.start), self._time(record.end)
-            parent = self.run(info.parent and info.parent.run)
+            parent = self.run(info.parent.run if info.parent else None)
             run = TracedRun(record.id, info.graph, info.part, label, start, end, record.outcome, parent)
             self.runs[info] = run
         return run
@@ -163,8 +163,12 @@ class _Device:
             latest = max(filter(None, others), key=_end, default=None)
             is_decisive = latest is not None and _end(latest) >= record.enqueued
             follows[record.id] = latest.id if latest and is_decisive else record.gate
-            if record.end is None and (span := spans.get(record.id)):
-                span.start = min(span.end, max(record.enqueued, _end(latest) if latest else 0))
+            free = max(record.enqueued, _end(latest) if latest else 0)
+            # The device gives a start as the end less the duration, which may miss by a rounding error.
+            if (span := spans.get(record.id)) and (
+                record.end is None or abs(span.start - free) < span.end * 1e-12
+            ):
+                span.start = min(span.end, free)
 
         def work_behind(id: int) -> Span | None:
             passed = []

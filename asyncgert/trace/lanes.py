@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -11,6 +10,7 @@ from typing import TypeVar
 from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
 
 T = TypeVar("T", Span, TracedRun)
+_RANKS = {"event loop": 0, "user": 1, "pool": 2, "key waits": 4}  # threads go in the gap
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +21,11 @@ class Track:
 
 
 def tracks(timeline: Timeline) -> list[Track]:
-    """The host's tracks and then the streams, each in order of name."""
+    """The host's tracks and then the streams, each in order of first use."""
     groups: dict[tuple[Clock, str], list[Span]] = {}
     for span in timeline.spans:
         groups.setdefault((span.clock, span.track), []).append(span)
-    order = sorted(groups, key=lambda key: (key[0] != "wall", key[1] == "key waits", _natural(key[1])))
+    order = sorted(groups, key=lambda key: _RANKS.get(key[1], 3) if key[0] == "wall" else 5)
     return [Track(name, clock, pack(groups[clock, name])) for clock, name in order]
 
 
@@ -49,7 +49,3 @@ def pack(items: Iterable[T]) -> list[list[T]]:
 
 def nanoseconds(microseconds: float) -> int:
     return round(microseconds * 1000)
-
-
-def _natural(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)

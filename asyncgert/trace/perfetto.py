@@ -56,35 +56,36 @@ def _events(timeline: Timeline) -> Iterator[Event]:
 def _span_events(spans: list[Span], places: list[tuple[int, int]]) -> Iterator[Event]:
     """A flow event binds to the slice on top at its time, so each comes straight after the slice it means.
 
-    The slices are in the order that Perfetto sorts them in. A flow ends once both of its slices have begun.
+    For that, the slices are in the order that Perfetto sorts them in.
     """
-    sources: dict[int, list[tuple[int, int]]] = {}
-    for flow, (source, target) in enumerate(_flows(spans), 1):
-        sources.setdefault(source.id, []).append((flow, target.id))
-    begun = bytearray(len(spans))
-    arriving: dict[int, list[int]] = {}
+    ends: dict[int, list[tuple[str, int]]] = {}
+    for flow, (source, target) in enumerate(_arrows(spans), 1):
+        ends.setdefault(source.id, []).append(("s", flow))
+        ends.setdefault(target.id, []).append(("f", flow))
     for span in sorted(spans, key=lambda span: (nanoseconds(span.start), -span.end)):
         event = _span_event(span, *places[span.id])
         yield event
-        begun[span.id] = True
-        for flow in arriving.pop(span.id, ()):
-            yield _flow_event("f", flow, event["ts"], *places[span.id])
-        for flow, target_id in sources.get(span.id, ()):
-            yield _flow_event("s", flow, event["ts"], *places[span.id])
-            if begun[target_id]:
-                yield _flow_event("f", flow, event["ts"], *places[target_id])
-            else:
-                arriving.setdefault(target_id, []).append(flow)
+        for phase, flow in ends.pop(span.id, ()):
+            yield _flow_event(phase, flow, event["ts"], *places[span.id])
 
 
-def _flows(spans: list[Span]) -> Iterator[tuple[Span, Span]]:
-    """An arrow points at the start of a slice, so one that ends a wait goes to the work behind the wait."""
-    behind = {span.after.id: span for span in spans if span.after is not None and span.after.kind in WAITS}
+def _arrows(spans: list[Span]) -> Iterator[tuple[Span, Span]]:
+    """An arrow points at a slice's start, so one that ends a wait goes to the work behind the wait.
+
+    Perfetto cannot tell apart slices that start together, so a span of no length hands its arrows back.
+    """
+    behind = {span.after.id: span for span in reversed(spans) if span.after and span.after.kind in WAITS}
+    stand_ins: dict[int, Span] = {}
     for span in spans:
-        if span.after is not None and (span.clock == "wall" or span.after.track != span.track):
-            yield span.after, span
-        if span.blocked_by is not None:
-            yield span.blocked_by, behind.get(span.id, span)
+        if span.start == span.end and span.after is not None:
+            stand_ins[span.id] = stand_ins.get(span.after.id, span.after)
+    for span in spans:
+        is_stream_order = span.clock == "virtual" and span.after and span.after.track == span.track
+        links = (None if is_stream_order else span.after, span), (span.blocked_by, behind.get(span.id, span))
+        for source, target in links:
+            source = source and stand_ins.get(source.id, source)
+            if source and target.start - source.start >= 0.001:
+                yield source, target
 
 
 def _span_event(span: Span, pid: int, tid: int) -> Event:

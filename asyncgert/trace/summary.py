@@ -12,7 +12,7 @@ from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path, lineage, spans_by_run
 from asyncgert.trace.model import WAITS, Clock, Span, Timeline, TracedRun
 
-_MOST_ROWS = 10
+_MOST_ROWS = 12
 _duration = attrgetter("duration")
 Interval = tuple[float, float]
 
@@ -64,7 +64,8 @@ def summarise(timeline: Timeline, run: TracedRun | None = None) -> Summary:
         _streams(on_device),
     ]
     facts = [f"{_count(len(spans), 'span')} in {_count(len(runs), 'run')}"]
-    if on_host := [*runs, *[span for span in spans if span.clock == "wall"]]:
+    on_host: list[Span | TracedRun] = [*runs, *[span for span in spans if span.clock == "wall"]]
+    if on_host:
         facts.append(f"{show_time(_extent(on_host))} by the wall clock")
     if on_device:
         facts.append(f"{show_time(_extent(on_device))} by the virtual clock")

@@ -27,6 +27,8 @@ function showTime(us, digits = 4) {
   return `${Number((us / size).toPrecision(digits))} ${unit}`;
 }
 
+const withMicro = (text) => text.replace(/(?<=\d) us\b/g, " µs"); // the summary is ASCII, for terminals
+
 function isInView(run) {
   while (run !== view.run && run >= 0) run = runs.parent[run];
   return run === view.run;
@@ -109,7 +111,10 @@ function showTip(event, title, rows) {
 }
 
 function summaryTable({ title, names, figures, rows, note }) {
-  const line = (tag, cells) => element("tr", cells.map((cell, at) => element(tag, cell, at < names.length ? "" : "figure")));
+  const line = (tag, texts) => {
+    const figure = (text) => element(tag, withMicro(text), "figure");
+    return element("tr", texts.map((text, at) => (at < names.length ? element(tag, text) : figure(text))));
+  };
   const body = rows.map((cells) => {
     const row = line("td", cells);
     row.onclick = () => {
@@ -120,7 +125,7 @@ function summaryTable({ title, names, figures, rows, note }) {
     return row;
   });
   const table = element("table", [element("thead", line("th", [...names, ...figures])), element("tbody", body)]);
-  return element("section", [element("h2", title), table, element("p", note)]);
+  return element("section", [element("h2", title), table, element("p", withMicro(note))]);
 }
 
 const panels = [
@@ -130,7 +135,7 @@ const panels = [
   .filter(([clock]) => data.tracks.some((track) => track.clock === clock))
   .map(([clock, title]) => new Panel(clock, title));
 
-$("headline").textContent = data.summary.headline;
+$("headline").textContent = withMicro(data.summary.headline);
 $("findings").append(...data.summary.findings.map((text) => element("pre", text)));
 $("tables").append(...data.summary.tables.map(summaryTable));
 $("focus").onclick = () => showRun(-1);

@@ -44,7 +44,9 @@ class Painter {
     const tile = Object.assign(document.createElement("canvas"), { width: 5, height: 5 });
     const pen = tile.getContext("2d");
     pen.fillStyle = this.colors.wait;
-    pen.globalAlpha = 0.55;
+    pen.globalAlpha = 0.16;
+    pen.fillRect(0, 0, 5, 5);
+    pen.globalAlpha = 0.45;
     for (let step = 0; step < 5; step++) pen.fillRect(step, 4 - step, 1, 1);
     return this.pen.createPattern(tile, "repeat");
   }

@@ -1,0 +1,118 @@
+"""Traced programs that several test files look at."""
+
+import asyncio
+from contextlib import suppress
+
+import numpy as np
+
+import asyncgert as ag
+from tests.helpers import Gate, fail, identity, settle
+
+HOSTILE = '</script><img src=x onerror=alert(1)> "q" \\ [red]&amp; $data \n\x1b[2J\u2028\ud800'
+
+
+def named(trace, name):
+    [span] = [span for span in trace.spans if span.name == name]
+    return span
+
+
+def names(spans):
+    return [span.name for span in spans]
+
+
+def links(trace):
+    return [(span.after and span.after.id, span.blocked_by and span.blocked_by.id) for span in trace.spans]
+
+
+async def use_streams(device):
+    a, b, ready = device.stream("a"), device.stream("b"), device.event("ready")
+    x = device.alloc(1000, stream=a)
+    with ag.span("enqueue"):
+        a.copy(np.ones(1000, "float32"), x, name="upload")
+        a.launch(None, duration=30, name="produce")
+        a.record(ready)
+        b.launch(None, duration=10, name="prepare")
+        b.wait(ready)
+        b.launch(None, duration=20, name="consume")
+    await b.synchronize()
+    device.free(x)
+
+
+async def everything():
+    """A trace with every kind of span, outcome of a run and link."""
+    trace, gate = ag.Trace(), Gate()
+    inner = ag.GraphBuilder("inner")
+    inner.map(lambda item: inner.call(str, item, name="item"), [1, 2])
+    inner.call(fail, KeyError(), name="flaky", retry=ag.Retry(2, backoff=0), fallback=identity)
+    inner = inner.build()
+
+    async def nest():
+        await ag.current_session().run(inner)
+
+    g = ag.GraphBuilder("outer")
+    with g.init():
+        g.call(identity, name="setup")
+    holder = g.call(gate.wait, keys=["db"], name="holder")
+    waiter = g.call(identity, keys=["db"], name="waiter")
+    enqueued = g.call(use_streams, g.device(), after=[holder, waiter], name="use_streams")
+    g.call(nest, after=[enqueued], name="nest")
+    broken = ag.GraphBuilder("broken")
+    broken.call(fail, ValueError(), name="fail")
+    async with ag.Session(device=ag.Device(), trace=trace) as session:
+        run = asyncio.create_task(session.run(g.build(), label="req-42"))
+        await gate.entered.wait()
+        await settle()
+        gate.open()
+        await run
+        with suppress(ValueError):
+            await session.run(broken.build(), label="req-43")
+    return trace
+
+
+async def hostile():
+    """Every name that a user can choose is HOSTILE."""
+    trace = ag.Trace()
+
+    async def kernel(device):
+        with ag.span(HOSTILE):
+            device.stream(HOSTILE).launch(None, name=HOSTILE)
+            await settle()
+
+    g = ag.GraphBuilder(HOSTILE)
+    for name in HOSTILE, HOSTILE + "2":
+        g.call(kernel, g.device(), keys=[HOSTILE], name=name)
+    async with ag.Session(device=ag.Device()) as session:
+        await session.run(g.build(), trace=trace, label=HOSTILE)
+    trace._mark([], HOSTILE)
+    return trace
+
+
+async def random_program(rng, trace):
+    """Runs one, and returns its launches' durations and the graph of what each call follows directly."""
+    durations, follows = {}, {}
+    async with ag.Device(trace=trace) as device:
+        streams = [device.stream(f"s{number}") for number in range(rng.randint(1, 4))]
+        events = [device.event() for _ in range(2)]
+        latest, host = {}, []
+        for step in map(str, range(rng.randint(1, 18))):
+            stream, event, other = rng.choice(streams), rng.choice(events), rng.choice(streams)
+            action = rng.choice(["launch"] * 5 + ["record", "wait"] * 2 + ["wait_stream", "synchronize"])
+            if action == "synchronize":
+                await stream.synchronize()
+                host = [*host, latest.get(stream)]
+                continue
+            before = [latest.get(stream), *host]
+            if action == "launch":
+                durations[step] = rng.choice([0, 1, 2, 3, 5, 8, 0.25])
+                stream.launch(None, duration=durations[step], name=step)
+            elif action == "record":
+                stream.record(event)
+                latest[event] = step
+            elif action == "wait":
+                stream.wait(event)
+                before.append(latest.get(event))
+            else:
+                stream.wait_stream(other)
+                before += [latest.get(other)]
+            follows[step], latest[stream] = set(filter(None, before)), step
+    return durations, follows

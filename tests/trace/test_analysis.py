@@ -1,0 +1,97 @@
+import asyncio
+import itertools
+import random
+import re
+
+import asyncgert as ag
+from tests.helpers import Gate, identity, settle
+from tests.trace.support import everything, names, random_program
+
+
+def every_path(follows, step):
+    yield (step,)
+    for earlier in follows[step]:
+        for path in every_path(follows, earlier):
+            yield (*path, step)
+
+
+def row(summary, table, name):
+    [line] = re.findall(rf"(?m)^  {name}  .*", summary.split(table)[1].split("\n\n")[0])
+    return re.split(r"  +", line.strip())[1:]
+
+
+async def test_the_critical_path_is_a_longest_path_of_random_device_programs():
+    for seed in range(400):
+        trace = ag.Trace()
+        durations, follows = await random_program(random.Random(seed), trace)
+        paths = {
+            tuple(step for step in path if step in durations)
+            for last in follows
+            for path in every_path(follows, last)
+        }
+        length = {path: sum(map(durations.get, path)) for path in paths}
+        found = trace.critical_path()
+        assert length.get(tuple(names(found)), -1 if found else 0) == max(length.values(), default=0), seed
+        assert all(a.end == b.start for a, b in itertools.pairwise(found)), seed
+
+
+async def test_stream_use_and_overlap_equal_a_count_of_busy_instants():
+    for seed in range(60):
+        trace = ag.Trace()
+        await random_program(random.Random(seed), trace)
+        busy = {span.track: set() for span in trace.spans}
+        for span in trace.spans:
+            if span.kind == "launch":
+                busy[span.track].update(range(int(span.start * 4), int(span.end * 4)))
+        for stream, own in busy.items():
+            if own:
+                others = set().union(*[ticks for name, ticks in busy.items() if name != stream])
+                shares = len(own) / len(own | others), len(own & others) / len(own)
+                figures = row(trace.summary(), "Streams", stream)[1:4]
+                assert figures == [f"{len(own) / 4:g} us", *[f"{share:.0%}" for share in shares]], seed
+
+
+async def test_each_clock_has_its_own_path():
+    trace = await everything()
+    assert names(trace.critical_path()) == ["upload", "produce", "consume"]
+    assert names(trace.critical_path("req-42", "wall")) == ["holder", "waiter", "use_streams", "nest"]
+    assert names(trace.critical_path("req-43")) == ["fail"]
+    assert trace.critical_path(trace.runs[-1], "virtual") == ag.Trace().critical_path() == []
+
+
+async def test_one_request_among_many_has_its_own_path():
+    g, gate, trace = ag.GraphBuilder(), Gate(), ag.Trace()
+    g.call(
+        identity, g.call(gate.wait, g.call(identity, name="parse"), keys=["db"], name="query"), name="reply"
+    )
+    async with ag.Session(trace=trace) as session:
+        executor = await session.load(g.build())
+        runs = asyncio.gather(*[executor.run(label=f"req-{number}") for number in range(1000)])
+        await settle()
+        gate.open()
+        await runs
+    served = [span.run for span in trace.spans if span.name == "query"]
+    own = trace.critical_path(served[700].label)
+    assert names(own) == ["parse", "query waits for db", "query", "reply"]
+    assert {span.run for span in own} == {served[700]} and own[1].blocked_by.run == served[699]
+    *whole, reply = trace.critical_path()
+    assert [span.run for span in whole[1:]] == served[: served.index(reply.run) + 1]
+    summary = trace.summary()
+    assert row(summary, "Contention by key", "db")[:2] == ["query", "999"]
+    assert row(summary, "Time by kernel", "reply")[0] == "1,000"
+    assert trace.summary("req-500").startswith("req-500: 4 spans in 1 run")
+
+
+async def test_a_runs_device_path_passes_over_other_runs_work():
+    async def launch(device, name):
+        for half in "12":
+            device.default_stream.launch(None, duration=5, name=name + half)
+            await settle()
+
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    g.call(launch, g.device(), g.feed("name"))
+    async with ag.Session(device=ag.Device(), trace=trace) as session:
+        executor = await session.load(g.build())
+        await asyncio.gather(*[executor.run({"name": name}, label=name) for name in "ab"])
+    assert names(trace.critical_path()) == ["a1", "b1", "a2", "b2"]
+    assert [(span.name, span.start) for span in trace.critical_path("b")] == [("b1", 5), ("b2", 15)]

@@ -1,0 +1,143 @@
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import asyncgert as ag
+from asyncgert.cli import app
+from asyncgert.cli.terminal import BadInput
+from asyncgert.cli.trace import tracing_to
+from asyncgert.trace import perfetto
+from tests.helpers import fail, run_once, single
+from tests.trace.support import HOSTILE, everything, hostile, links, named, names, random_program
+
+SAMPLE = Path(__file__).with_name("format-1.json")  # never to be saved again: later versions must read it
+TEXT = SAMPLE.read_text()
+
+
+def reloaded(trace, tmp_path):
+    trace.save(tmp_path / "run.json")
+    return ag.Trace.load(tmp_path / "run.json")
+
+
+def assert_same(a, b):
+    assert (a._timeline(), links(a), a.summary()) == (b._timeline(), links(b), b.summary())
+
+
+async def test_load_gives_the_same_trace_back(tmp_path):
+    traces = [await everything(), await hostile(), ag.Trace()]
+    for seed in range(20):
+        traces.append(ag.Trace(max_spans=seed % 7 or None))
+        await random_program(random.Random(seed), traces[-1])
+    traces.append(ag.Trace())
+    async with ag.Device(trace=traces[-1]) as device:
+        for _ in range(5):
+            device.default_stream.launch(None, duration=1 / 7)
+    for trace in traces:
+        assert_same(reloaded(trace, tmp_path), trace)
+
+
+def test_the_first_format_is_still_read():
+    trace = ag.Trace.load(SAMPLE)
+    assert [run.label for run in trace.runs] == [None, "req-42", None, "req-43"]
+    assert [(span.name, span.track, span.start, span.end) for span in trace.critical_path()] == [
+        ("upload", "a", 0, 0.16),
+        ("produce", "a", 0.16, 30.16),
+        ("consume", "b", 30.16, 50.16),
+    ]
+    assert named(trace, "waiter waits for db").blocked_by.name == "holder"
+    assert {"item[1]", "flaky (attempt 3)"} < set(map(str, trace.spans))
+    with pytest.raises(ag.TraceError, match="loaded trace cannot record"):
+        ag.Session(trace=trace)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_trace_that_an_editor_saved_again_loads_the_same(tmp_path, encoding):
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(json.loads(TEXT), indent=4, sort_keys=True), encoding, newline="\r\n")
+    assert_same(ag.Trace.load(path), ag.Trace.load(SAMPLE))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (TEXT[: len(TEXT) // 2], "is truncated"),
+        ("", "is truncated"),
+        ("<!doctype html>", "give a trace that was saved as .json"),
+        ("[" * 100_000, "is not whole JSON"),
+        ('[{"ph": "X", "ts": 0, "dur": 1}]', "another tool's trace"),
+        ('{"traceEvents": []}', "another tool's trace"),
+        (TEXT.replace('"format": 1', '"format": 2'), "format version 2.*upgrade"),
+        (TEXT.replace('"spans": ', '"spans": 1'), "damaged trace .it has"),
+        (TEXT.replace('"dur":30.0', '"dur":"long"'), "damaged trace .'long' is not a time"),
+        (TEXT.replace('"track":', '"lane":'), "damaged trace .'track' is missing"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
+    path = tmp_path / "bad.json"
+    path.write_text(content)
+    with pytest.raises(ag.TraceError, match=f"^{re.escape(str(path))} .*{cause}"):
+        ag.Trace.load(path)
+    result = CliRunner().invoke(app, ["trace", str(path)])
+    assert result.exit_code == 2 and re.search(cause, result.output)
+
+
+def test_a_failed_save_leaves_the_good_file(tmp_path, monkeypatch):
+    def fill_the_disk(timeline, file):
+        file.write("{")
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "run.json"
+    path.write_text(TEXT)
+    monkeypatch.setattr(perfetto, "write", fill_the_disk)
+    with pytest.raises(OSError, match=r"No space.*run\.json"):
+        ag.Trace().save(path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == (TEXT, [path])
+
+
+async def test_a_finding_is_marked_and_kept(tmp_path):
+    class Ids(ag.Observer, dict):
+        def submitted(self, op):
+            self[op.name] = op.id
+
+    trace, ids = ag.Trace(), Ids()
+    for names_used in ("x", "y"), ("write", "read", "other"):  # ids repeat from device to device
+        async with ag.Device(trace=trace) as device:
+            device.add_observer(ids)
+            for name in names_used:
+                device.default_stream.launch(None, name=name)
+    trace._mark([ids["write"], ids["read"], 999], "race on 'x'")
+    loaded = reloaded(trace, tmp_path)
+    assert names(span for span in loaded.spans if span.details.get("finding")) == ["write", "read"]
+    assert "Finding: race on 'x'" in loaded.summary()
+
+
+def test_the_command_summarises_and_converts(tmp_path):
+    page = tmp_path / "run.html"
+    result = CliRunner().invoke(app, ["trace", str(SAMPLE), "-o", str(page)])
+    assert result.exit_code == 0 and ag.Trace.load(SAMPLE).summary() in result.output
+    assert page.read_text().startswith("<!doctype html>")
+    assert (
+        CliRunner().invoke(app, ["trace", str(SAMPLE), "--run", "req-43"]).output.startswith("req-43: 1 span")
+    )
+    for bad in [str(tmp_path / "none.json")], [str(SAMPLE), "--run", "x"], [str(SAMPLE), "-o", "page.txt"]:
+        assert CliRunner().invoke(app, ["trace", *bad]).exit_code == 2
+
+
+async def test_names_stay_text_in_json_and_the_terminal(tmp_path):
+    assert names(reloaded(await hostile(), tmp_path).spans).count(HOSTILE) == 5
+    output = CliRunner().invoke(app, ["trace", str(tmp_path / "run.json")]).output
+    assert r"[red]&amp; $data \n\x1b[2J\u2028\ud800" in output
+    assert output.replace("\n", "").isprintable()
+
+
+async def test_the_trace_option_checks_first_and_saves_a_failed_run(tmp_path):
+    with pytest.raises(BadInput, match="folder that exists"), tracing_to(tmp_path / "no" / "run.json"):
+        pytest.fail("the work began")
+    with pytest.raises(KeyError), tracing_to(tmp_path / "run.json") as trace:
+        await run_once(single(fail, KeyError()), trace=trace)
+    assert [span.outcome for span in ag.Trace.load(tmp_path / "run.json").spans] == ["failed"]
