@@ -78,6 +78,7 @@ class Run:
         self._turned_away: dict[tuple[str, ...], deque[Item]] = {}
         self._phases_ended = 0
         self._hops = 0
+        self._arrivals = itertools.count()  # at the line for a thread
         self._awaiting_thread: list[tuple[int, int, Item]] = []
 
     def aside(self) -> Run:
@@ -264,10 +265,10 @@ class Run:
 
     def start_hop(self, item: Item, node: Node) -> bool:
         """False if the step is parked: it would only queue in the pool, where consumers could not pass it."""
-        step, activation, _ = item
+        step = item[0]
         if self._hops >= self.resources.threads.size and not (node.has_keys or node.is_guarder):
             rank = step.index if step.is_root else -step.index
-            heapq.heappush(self._awaiting_thread, (rank, id(activation), item))
+            heapq.heappush(self._awaiting_thread, (rank, next(self._arrivals), item))
             return False
         self._hops += 1
         return True
