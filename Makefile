@@ -24,6 +24,10 @@ models: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# The checker against brute force, on a hundred times the programs that `make test` runs.
+soak: $(VENV)/.has-test
+	$(BIN)/python -m tests.ordering.soak 200000
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

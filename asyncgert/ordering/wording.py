@@ -116,4 +116,4 @@ def _bytes(ranges: list[tuple[int, int]]) -> str:
         merged.append((start, stop))
     shown = ", ".join(f"{start}:{stop}" for start, stop in merged[:_RANGES_SHOWN])
     more = len(merged) - _RANGES_SHOWN
-    return f"bytes {shown}" + (f" and {more:,} more ranges" if more > 0 else "")
+    return f"bytes {shown}" + (f" and {more:,} more" if more > 0 else "")

@@ -22,21 +22,18 @@ class Truth:
         self._build(program, released_by, true_queries)
         self._close_transitively()
         self.frees = {call.target: call for call in self.calls if call.verb == "free"}
-        self.uses, self.late_uses = {}, set()
+        self.uses, late_uses = {}, []
         for call in self.calls:
             for buffer, view, writes in call.accesses:
                 if not ELEMENTS[view]:
                     continue
                 if buffer in self.frees and self.position[self.frees[buffer]] < self.position[call]:
-                    self.late_uses.add((self.frees[buffer], call))
+                    late_uses.append(("late use", buffer, (self.frees[buffer], call)))
                 else:
                     self.uses.setdefault(buffer, []).append((call, ELEMENTS[view], writes))
-        self.bugs = {
-            "race": set(self._races()),
-            "late use": self.late_uses,
-            "early reuse": set(self._early_reuses()),
-            "lost-signal": set(self._lost_signals()),
-        }
+        # Each bug is its kind, its buffer or bit, and its calls.
+        self.bugs = {*self._races(), *late_uses, *self._early_reuses(), *self._lost_signals()}
+        self.pairs = {(kind, calls) for kind, _, calls in self.bugs}
 
     def before(self, first, second):
         return first is second or bool(self.ancestors[second] & self.bit[first])
@@ -89,11 +86,11 @@ class Truth:
                 self.ancestors[call] = found
 
     def _races(self):
-        for uses in self.uses.values():
+        for buffer, uses in self.uses.items():
             for (a, a_elements, a_writes), (b, b_elements, b_writes) in itertools.combinations(uses, 2):
                 conflict = (a_writes or b_writes) and a_elements & b_elements
                 if conflict and not self.before(a, b) and not self.before(b, a):
-                    yield a, b
+                    yield "race", buffer, (a, b)
 
     def _early_reuses(self):
         if not self.frees:
@@ -116,7 +113,7 @@ class Truth:
                 self.uses.get(old, ()), self.uses.get(new, ())
             ):
                 if not any(self.before(use, later) for later in (access, *filter(None, held_for))):
-                    yield use, free, access
+                    yield "early reuse", new, (use, free, access)
 
     def _lost_signals(self):
         records = [call for call in self.calls if call.verb == "record" and is_bit(call.target)]
@@ -127,4 +124,4 @@ class Truth:
                 if not any(
                     self.before(x, c) and self.before(c, y) for c in clears for x, y in ((a, b), (b, a))
                 ):
-                    yield a, b
+                    yield "lost-signal", a.target, (a, b)

@@ -45,13 +45,14 @@ class Generator:
         self.streams = ["default", *(f"{rng.choice(['s', 'blocking'])}{i}" for i in range(rng.randint(1, 3)))]
         self.open = list(self.streams)
         self.buffers, self.live, self.calls = [], [], []
-        self.care = rng.choice([0, 0.5, 0.9])
+        self.care = rng.choice([0, 0.4, 0.8])
         self.latest = rng.choice(self.streams)
+        self.on_host = rng.choice(["pinned", "pinned", "array"])
 
     def program(self):
         rng = self.random
         optional = {self.event: 4, self.host_wait: 1, self.host: 2, self.reuse: 3, self.signal: 1.5}
-        optional |= {self.callback: 1, self.close: 0.4, self.wait_stream: 1}
+        optional |= {self.callback: 1, self.close: 1, self.wait_stream: 1}
         mix = {self.launch: 4} | {make: weight for make, weight in optional.items() if rng.random() < 0.5}
         self.alloc()
         length = 30 if rng.random() < 0.01 else rng.randint(3, 8)
@@ -72,16 +73,16 @@ class Generator:
             self.add("wait_stream", stream, self.latest)
         self.latest = stream
 
-    def alloc(self):
+    def alloc(self, stream=None):
         name = f"x{len(self.buffers)}"
-        self.add("alloc", self.random.choice(self.open[-2:]), name)
+        self.add("alloc", stream or self.random.choice(self.open[-2:]), name)
         self.buffers.append(name)
         self.live.append(name)
 
     def launch(self, stream, first=()):
         rng = self.random
         self.take_care(stream)
-        choices = self.buffers if rng.random() < 0.05 else [*self.live, *self.live, "pinned", "array"]
+        choices = self.buffers if rng.random() < 0.05 else [*self.live, *self.live, self.on_host]
         self.add(
             "launch",
             stream,
@@ -139,9 +140,22 @@ class Generator:
         self.calls += pair[1]
 
     def close(self, stream):
-        if stream != "default" and len(self.open) > 2:
-            self.open.remove(stream)
-            self.add("close", stream)
+        """Close a stream that has just had work, or a free into its pool."""
+        rng = self.random
+        if stream == "default" or len(self.open) < 3:
+            return
+        if rng.random() < 0.5:
+            self.launch(stream, self.live[:1])
+        else:
+            self.alloc(stream)
+            self.launch(rng.choice(self.open), self.live[-1:])
+            self.add("free", None, self.live.pop())
+        self.open.remove(stream)
+        self.add("close", stream)
+        if rng.random() < 0.4:
+            self.add("synchronize", None, "device")
+        self.alloc()
+        self.launch(rng.choice(self.open), [self.live[0], self.live[-1]])
 
 
 @dataclass

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from multiprocessing import Pool
 from unittest.mock import patch
 
 from asyncgert.ordering import clocks, history, reuse
@@ -15,16 +16,17 @@ from tests.ordering.programs import Call, Generator, is_bit, run
 # Small programs never fill a page, a history or a pool, so every other batch runs with tiny ones.
 TINY = [(clocks, "_PAGE_SIZE", 2), (history, "_SWEEP_EVERY", 1), (reuse, "_COMPACT_AT", 0)]
 BATCH = 50
+SHARE = 10_000  # for one process at a time
 
 
-async def compare(count, rerun_every=1):
+async def compare(seeds, rerun_every=1):
     """Brute force judges every fix. Those of one program in `rerun_every` also run on the device again."""
     seen = Counter()
-    for start in range(0, count, BATCH):
+    for start in seeds[::BATCH]:
         with ExitStack() as stack:
             for setting in TINY if start // BATCH % 2 else ():
                 stack.enter_context(patch.object(*setting))
-            for seed in range(start, min(start + BATCH, count)):
+            for seed in range(start, min(start + BATCH, seeds.stop)):
                 program = Generator(seed).program()
                 try:
                     await compare_one(program, seen, rerun=seed % rerun_every == 0)
@@ -44,17 +46,18 @@ async def compare_one(program, seen, rerun):
     seen.update({kind for kind, _ in reported} | {warning.kind for warning in outcome.warnings})
     seen.update(programs=1, clean=not outcome.findings, deadlock=deadlocked, pairs=len(reported))
     for (kind, calls), finding in reported.items():
-        assert calls in truth.bugs[kind], f"not real: {finding}"
+        assert (kind, calls) in truth.pairs, f"not real: {finding}"
     if deadlocked:  # what is behind the stuck wait never ran, and is not judged
         return
-    for kind, bugs in truth.bugs.items():
-        assert not bugs or any(found == kind for found, _ in reported), f"missed: {kind} {bugs}"
+    found = {(kind, where) for kind, where, calls in truth.bugs if (kind, calls) in reported}
+    for kind, where, calls in truth.bugs:  # at least one of each kind, for each buffer and each bit
+        assert (kind, where) in found, f"missed: {kind} on {where}, {calls}"
     empty = {outcome.calls(warning)[0].target for warning in outcome.warnings if warning.kind == "empty-wait"}
     assert empty == {wait.target for wait in truth.empty_waits}
 
     for (kind, calls), finding in reported.items():
         fixed = apply(finding.edit, program, outcome)
-        assert calls not in judge(fixed, outcome).bugs[kind], f"not fixed: {finding}"
+        assert (kind, calls) not in judge(fixed, outcome).pairs, f"not fixed: {finding}"
         if rerun:
             assert (kind, calls) not in classify(await run(fixed)), f"still reported: {finding}"
     await remove_needless_waits(program, outcome, truth, rerun)
@@ -74,7 +77,7 @@ async def remove_needless_waits(program, outcome, truth, rerun):
         call.verb == "query" or (call.verb == "wait" and is_bit(call.target)) for call in kept
     )
     if rerun and not timing_matters:
-        assert all(calls in truth.bugs[kind] for kind, calls in classify(await run(leaner)))
+        assert classify(await run(leaner)).keys() <= truth.pairs
 
 
 def judge(program, outcome):
@@ -114,12 +117,16 @@ def apply(edit, program, outcome):
     return replace(program, calls=calls)
 
 
-if __name__ == "__main__":
+def compare_share(seeds):
     gc.freeze()
     gc.set_threshold(50_000)
-    seen = asyncio.run(compare(int(sys.argv[1]), rerun_every=25))
-    print(
-        "The checker agrees with brute force.",
-        *(f"{n:>9,} {what}" for what, n in seen.most_common()),
-        sep="\n",
-    )
+    return asyncio.run(compare(seeds, rerun_every=50))
+
+
+if __name__ == "__main__":
+    seeds, total = range(int(sys.argv[1])), Counter()
+    with Pool() as pool:
+        for seen in pool.imap(compare_share, [seeds[i : i + SHARE] for i in seeds[::SHARE]]):
+            total += seen
+            print(f"{total['programs']:,} programs agree with brute force", flush=True)
+    print(*(f"{count:>9,} {what}" for what, count in total.most_common()), sep="\n")

@@ -1,0 +1,74 @@
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from asyncgert.device.checking import Checking
+from asyncgert.ordering import clocks, wording
+from asyncgert.ordering.checker import Checker
+from asyncgert.ordering.history import History, Spans
+from asyncgert.ordering.reuse import Leftover, Pool, Pools
+from asyncgert.ordering.timeline import Timeline
+from tests.ordering.soak import compare
+from tests.ordering.support import on_new_loop
+
+PROGRAMS = 2000
+
+
+def test_the_checker_agrees_with_brute_force_and_its_fixes_work():
+    seen = on_new_loop(compare(range(PROGRAMS)))
+    assert seen["programs"] == PROGRAMS
+    assert PROGRAMS / 4 < seen["clean"] < PROGRAMS * 0.85
+    kinds = "race", "early reuse", "late use", "lost-signal", "deadlock", "needless-wait", "empty-wait"
+    assert min(seen[kind] for kind in kinds) >= 20
+
+
+PLANTED = {
+    "bytes that only touch overlap": (Spans.window, "[1] > start", "[1] >= start"),
+    "a write wipes the rest of a span": (Spans.assign, "if high > stop:", "if False:"),
+    "a read displaces a parallel one": (
+        History.access,
+        "if spans and spans.unordered(ranges, step):",
+        "if False:",
+    ),
+    "a sweep forgets too much": (History._sweep, "if not span[2].is_settled", "if False"),
+    "order is not transitive": (clocks.Step.clock_with_itself, "join(self.clock,", "join({},"),
+    "a join loses a page": (clocks.join, "page | ahead", "page"),
+    "a notify gives no order": (Checking.finished, "for earlier in op.after", "for earlier in ()"),
+    "a query gives no order": (Checking.submitted, "in op.after]", 'in op.after if kind != "query"]'),
+    "a callback is judged before it runs": (
+        Checking._enqueued,
+        'held = op.kind == "callback"',
+        "held = False",
+    ),
+    "closed streams are forgotten": (Checking.closed, "self._last_of_closed.append(lane.last)", "pass"),
+    "held steps learn from the later host": (Timeline.settle, "unplaced[0].clock", "self._host_clock"),
+    "record_stream covers nothing": (Leftover.is_covered.fget, "step.follows(self.use)", "False"),
+    "record_stream covers everything": (Leftover.is_covered.fget, "step.follows(self.use)", "True"),
+    "a pool forgets too much": (Pool._compact, "kept[::-1]", "[]"),
+    "a closed pool is shared with nobody": (Pools.allocate, ", self._shared:", ",:"),
+    "any wait separates two records": (
+        Checker._judge_bit,
+        "any(map(step.follows, bit.clears.values()))",
+        "bit.clears",
+    ),
+    "a wait that was once needless always is": (
+        Checker._judge,
+        "self._needed.add(step.name, step.site)",
+        "pass",
+    ),
+    "the fix waits for the wrong stream": (wording._order, "first.track.name", "second.track.name"),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_the_comparison_catches_a_planted_bug(bug, monkeypatch):
+    function, right, wrong = PLANTED[bug]
+    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
+    assert source.count(right) == 1
+    names = dict(vars(sys.modules[function.__module__]))
+    exec("from __future__ import annotations\n" + source.replace(right, wrong), names)
+    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
+    with pytest.raises(AssertionError, match=r"not real|missed|not fixed|needed after all"):
+        on_new_loop(compare(range(PROGRAMS), rerun_every=PROGRAMS))
