@@ -2,6 +2,7 @@
 
 from asyncgert.device import Buffer, Device, DeviceProfile, Event, HostBuffer, Lease, Notify, Stream
 from asyncgert.errors import (
+    ArgumentError,
     DeadlockError,
     DeviceArgumentError,
     DeviceError,
@@ -10,6 +11,7 @@ from asyncgert.errors import (
     ExhaustedError,
     FeedError,
     GraphError,
+    InputError,
     KernelError,
     ModelError,
     ScenarioError,
@@ -35,6 +37,7 @@ from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
 __all__ = [
     "LAUNCH",
     "USE_MEMORY",
+    "ArgumentError",
     "Buffer",
     "ComputeGraph",
     "DeadlockError",
@@ -54,6 +57,7 @@ __all__ = [
     "GraphBuilder",
     "GraphError",
     "HostBuffer",
+    "InputError",
     "Kernel",
     "KernelError",
     "Lease",

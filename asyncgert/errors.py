@@ -15,6 +15,10 @@ class ModelError(GraphError):
     """A model cannot be read or lowered."""
 
 
+class ArgumentError(Error, ValueError):
+    """An option of a session or a run is unknown or out of range."""
+
+
 class FeedError(Error):
     """The feeds, `out` arrays or const data do not fit the graph."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from types import MappingProxyType
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from asyncgert.errors import GraphError
@@ -49,9 +49,9 @@ class GraphBuilder:
         self, name: str, default: Any = MISSING, *, convert: Callable[[Any], Any] | None = None
     ) -> Holder:
         """A value given per run. `convert` sees it before any kernel does, and may raise FeedError."""
+        holder = self._source(Source("feed", name), self._main)
         if name in self._feeds:
             raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
-        holder = self._source(Source("feed", name), self._main)
         self._feeds[name] = Feed(default, convert)
         return holder
 
@@ -160,6 +160,8 @@ class GraphBuilder:
         self, index: Any, branches: Iterable[Callable[[], Results]], *, name: str | None = None
     ) -> Results:
         """Run the subgraph of `branches[index]`, or of the last branch if the index is out of range."""
+        if not isinstance(branches, Iterable):
+            raise mistake(f"g.case takes a list of branches, not {branches!r}")
         return self._branch("Case", index, {f"branch{i}": build for i, build in enumerate(branches)}, name)
 
     def while_loop(
@@ -214,7 +216,7 @@ class GraphBuilder:
         init, main, deinit = freeze(self._init, self._main, self._deinit, tuple(outputs))
         return ExecuteGraph(
             name=self.name,
-            feeds=MappingProxyType(dict(self._feeds)),
+            _feeds=dict(self._feeds),
             outputs=tuple(outputs),
             init=init,
             main=main,
@@ -301,8 +303,9 @@ class GraphBuilder:
     def _subgraph(
         self, container: DraftNode, role: str, build: Callable[..., Any], state: Sequence[Holder] = ()
     ) -> Any:
-        if not callable(build):
-            raise mistake(f"{container}: {role} must be a function that builds a subgraph, such as a lambda")
+        remedy = "must be a function that builds a subgraph, such as `lambda ...: g.call(kernel, ...)`"
+        if not callable(build) or isinstance(build, Kernel) or inspect.iscoroutinefunction(build):
+            raise mistake(f"{container}: {role} {remedy}")
         frame = DraftFrame(f"{container.name}/{role}", self._frame, container)
         if sum(outer.container is not None for outer in frame.enclosing) > MAX_NESTING:
             raise mistake(f"{container}: subgraphs nest more than {MAX_NESTING} deep; use g.case or a loop")
@@ -316,6 +319,9 @@ class GraphBuilder:
             raise GraphError(f"{container}: {error}") from None
         with self._entering(frame):
             returned = build(*parameters)
+            if inspect.iscoroutine(returned):
+                returned.close()
+                raise mistake(f"{container}: {role} called an async function, but {remedy}")
             if returned is None or (isinstance(returned, ValueHolder) and not returned.has_value):
                 returned = ()
             values = returned if isinstance(returned, tuple | list) else [returned]

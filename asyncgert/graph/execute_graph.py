@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Final, Literal, NamedTuple
 
 from asyncgert.graph import export
@@ -16,7 +17,12 @@ from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
 
-MISSING: Final = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
+
+class _Missing(enum.Enum):
+    MISSING = "no value"
+
+
+MISSING: Final[Any] = _Missing.MISSING
 
 # "Release" runs the guarders whose resources left a subgraph.
 Control = Literal["If", "Case", "While", "Map", "Release"]
@@ -117,13 +123,17 @@ class ExecuteGraph:
     """What `GraphBuilder.build` returns and `Session.load` takes."""
 
     name: str
-    feeds: Mapping[str, Feed]
+    _feeds: dict[str, Feed]
     outputs: tuple[str, ...]
     init: Frame
     main: Frame
     deinit: Frame
     load_sources: tuple[Source, ...]  # the parameters of Init
     run_sources: tuple[Source, ...]  # the parameters of the main graph
+
+    @property
+    def feeds(self) -> Mapping[str, Feed]:
+        return MappingProxyType(self._feeds)
 
     @property
     def nodes(self) -> tuple[Node, ...]:

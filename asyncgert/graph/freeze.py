@@ -65,8 +65,8 @@ class _Freezer:
             if node.subgraphs:
                 self._add_subgraphs(node)
         for value in self.draft.aliased:
-            if value.node is not None and not value.is_guarded:
-                self._add_guarder(value, value.node, _KEEP_ALIVE)
+            if not value.is_guarded:
+                self._add_guarder(value, _KEEP_ALIVE)
         for alias, target in self.draft.aliases:
             self.lifetimes.add_alias(alias, [target])
             self.slot(target)
@@ -137,7 +137,9 @@ class _Freezer:
             self.slot(value)
             self.lifetimes.add_user(value, node)
 
-    def _add_guarder(self, value: Holder, producer: DraftNode, action: Kernel[..., Any] | Control) -> None:
+    def _add_guarder(self, value: Holder, action: Kernel[..., Any] | Control) -> None:
+        producer = value.node
+        assert producer is not None
         kind = action if isinstance(action, str) else action.type
         name = f"{kind}_{producer.name}:{self.slot(value)}"
         guarder = DraftNode(self.draft, name, kind, producer.location, producer.compute_node, action)
@@ -157,7 +159,7 @@ class _Freezer:
             epilogue_reads = [value for inner in epilogue for value in child._inputs[inner]]
             if epilogue and node not in self._escapes:
                 self._escapes[node] = escapes
-                self._add_guarder(escapes, node, "Release")
+                self._add_guarder(escapes, "Release")
             child.passes_on = child._keeps_guarded_state([*child.results, *epilogue_reads])
             self._adopt(escapes, child, epilogue_reads, escapes)
             for output, inner in zip(node.outputs, sources, strict=True):
@@ -188,6 +190,8 @@ class _Freezer:
         return any(self.lifetimes.guarders.get(value) for value in self.lifetimes.kept_alive_by(state))
 
     def _order(self) -> None:
+        for value in self.lifetimes.shared_aliases():
+            self._add_guarder(value, _KEEP_ALIVE)
         for guarder, users in self.lifetimes.releases():
             self._after[guarder] += users
             self._produce_arguments_first(guarder)
@@ -211,7 +215,13 @@ class _Freezer:
     def _produce_arguments_first(self, guarder: DraftNode) -> None:
         """However a run ends, a guarder must have its arguments if its resource exists."""
         resource, *arguments = guarder.inputs
+        container = resource.node if resource.node and resource.node.subgraphs else None
         for argument in arguments:
+            if container and argument.node is container and argument is not resource:
+                raise GraphError(
+                    f"{guarder}: {resource} may produce the resource and then fail to produce the argument; "
+                    "guard the resource inside its subgraph"
+                )
             if argument.frame is self.draft and argument.node not in (None, resource.node):
                 if resource.node is None:
                     raise GraphError(

@@ -41,6 +41,9 @@ class Kernel(Generic[P, T]):
         runs_on: RunsOn | None = None,
         **options: Unpack[KernelOptions],
     ) -> None:
+        if isinstance(fn, functools.partial) and isinstance(inner := fn.func, Kernel):
+            bound = functools.partial(inner if inner.runs_on == "pool" else inner.fn, *fn.args, **fn.keywords)
+            fn = Kernel(bound, type=inner.type, keys=inner.keys, runs_on=inner.runs_on, **inner.options)
         if isinstance(fn, Kernel):
             type, keys, runs_on = type or fn.type, fn.keys + checked_keys(keys), runs_on or fn.runs_on
             options, fn = fn.options | options, fn.fn

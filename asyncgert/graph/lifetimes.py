@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -35,6 +35,18 @@ class Lifetimes:
             kept.update(dict.fromkeys(targets))
             unseen += targets
         return list(kept)
+
+    def shared_aliases(self) -> list[Holder]:
+        """Unguarded aliases of several resources. Given a guarder each, their users are listed only once."""
+        visits: Counter[Holder] = Counter()
+        unseen = [resource for resource, guarders in self.guarders.items() if guarders]
+        while unseen:
+            for alias in dict.fromkeys(self._aliases.get(unseen.pop(), ())):
+                if not self.guarders.get(alias):
+                    visits[alias] += 1
+                    if visits[alias] == 1:
+                        unseen.append(alias)
+        return [alias for alias, count in visits.items() if count > 1 and alias.node is not None]
 
     def releases(self) -> Iterable[tuple[DraftNode, list[DraftNode]]]:
         """Each guarder, with the nodes that it must wait for."""

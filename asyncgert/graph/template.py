@@ -36,9 +36,10 @@ def contains(value: object, kind: type) -> bool:
             return True
         if isinstance(item, _CONTAINERS) and id(item) not in seen:
             seen.add(id(item))
-            unseen.extend(item)
-            if isinstance(item, dict):
-                unseen.extend(item.values())
+            for parts in (item, item.values()) if isinstance(item, dict) else (item,):
+                # A large flat constant is passed over at C's speed.
+                if any(issubclass(each, (kind, *_CONTAINERS)) for each in set(map(type, parts))):
+                    unseen.extend(parts)
     return False
 
 

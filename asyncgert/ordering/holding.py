@@ -6,11 +6,14 @@ It travels in a context variable, and so reaches nested runs and the tasks that 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 from asyncgert.ordering.waitfor import Party
+
+T = TypeVar("T")
 
 
 class Holder(Party):
@@ -55,6 +58,13 @@ def delegate() -> None:
     if _held.get():
         current = asyncio.current_task()
         _held.set(tuple((holder, None if task is current else task) for holder, task in _entries()))
+
+
+def start_for_current_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that the current one will wait for."""
+    context = copy_context()
+    context.run(delegate)
+    return asyncio.create_task(work, context=context)
 
 
 def detach() -> None:

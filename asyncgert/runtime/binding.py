@@ -14,7 +14,7 @@ from asyncgert.graph import MISSING, ExecuteGraph
 def load_arguments(
     graph: ExecuteGraph, const_data: Mapping[str, Any], session: Mapping[str, Any]
 ) -> list[Any]:
-    names = [name for kind, name in graph.load_sources if kind == "const_data"]
+    names = {name: None for kind, name in graph.load_sources if kind == "const_data"}
     _check_names(graph, "const data", const_data, names, names)
     if ("session", "device") in graph.load_sources and session["device"] is None:
         raise GraphError(

@@ -13,7 +13,7 @@ from numbers import Real
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
-from asyncgert.errors import DeadlockError, GraphError, StateError
+from asyncgert.errors import ArgumentError, DeadlockError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, Node, Phase
 from asyncgert.hooks import RunInfo
 from asyncgert.ordering import holding
@@ -134,9 +134,7 @@ class Executor:
         if self._unloading is not None:
             await wait_out(self._unloading)
         elif self._loaded is not None:
-            context = contextvars.copy_context()
-            context.run(holding.delegate)
-            self._unloading = task = asyncio.create_task(self._run_deinit(*self._loaded), context=context)
+            self._unloading = task = holding.start_for_current_task(self._run_deinit(*self._loaded))
             await wait_out(task)
             task.result()
 
@@ -186,7 +184,10 @@ class Executor:
         label: str | None = None,
         detached: bool = False,
         priority: float | None = None,
+        **unknown: Any,
     ) -> None:
+        if unknown:
+            raise ArgumentError(f"unknown options {list(unknown)} for a run; its feeds go in one dict")
         if part != "main" and not any(activation.plan.sizes[phase] for activation, phase in stages):
             return
         session, resources = self._session, self._session._open_resources()
@@ -194,7 +195,7 @@ class Executor:
         if priority is None:
             priority = parent.run.priority if parent and parent.run else 0
         elif not isinstance(priority, Real) or math.isnan(priority):
-            raise ValueError(f"priority must be a number, not {priority!r}")
+            raise ArgumentError(f"priority must be a number, not {priority!r}")
         info = RunInfo(
             next(session._run_numbers), self.graph.name, part, label, running_kernel() if parent else None
         )

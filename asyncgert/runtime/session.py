@@ -6,12 +6,13 @@ import asyncio
 import concurrent.futures
 import itertools
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Self
 
 from asyncgert.device import Device
-from asyncgert.errors import GraphError, StateError
+from asyncgert.errors import ArgumentError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, caller, checked_keys
 from asyncgert.hooks import Subscriber
 from asyncgert.kernels.variable import Variables
@@ -30,6 +31,7 @@ from asyncgert.scheduler.threads import Threads
 from asyncgert.trace import Trace
 
 DEFAULT_THREADS = 32
+_MOST_FORGETTABLE_GRAPHS = 128
 
 
 class Session:
@@ -70,7 +72,7 @@ class Session:
         self._loads = 0
         self._work_ended = asyncio.Event()  # set whenever a run or a load ends
         self._implicit: dict[ExecuteGraph, Executor] = {}
-        self._implicit_loads: dict[ExecuteGraph, asyncio.Future[None]] = {}
+        self._forgettable: deque[ExecuteGraph] = deque()
 
     async def __aenter__(self) -> Self:
         if self._state != "new":
@@ -109,10 +111,7 @@ class Session:
     ) -> Executor:
         """Plan `graph` and run its Init. `max_concurrency` limits the kernels under way in one run."""
         self._admit()
-        if not isinstance(graph, ExecuteGraph):
-            raise GraphError(
-                f"load takes an ExecuteGraph, not {type(graph).__name__}; use g.build or ag.lower"
-            )
+        _check_graph(graph)
         if max_concurrency is not None:
             _check_count("max_concurrency", max_concurrency)
         executor = Executor(self, graph, max_concurrency)
@@ -127,17 +126,26 @@ class Session:
     async def run(
         self, graph: ExecuteGraph, feeds: Mapping[str, Any] | None = None, **options: Any
     ) -> dict[str, Any]:
-        """`Executor.run`, on an executor that is loaded on first use and stays loaded."""
+        """`Executor.run`, on an executor that is loaded on first use."""
         self._admit()
-        while graph in self._implicit_loads:
-            await asyncio.wait([self._implicit_loads[graph]])
+        _check_graph(graph)
         if graph not in self._implicit:
-            self._implicit_loads[graph] = asyncio.get_running_loop().create_future()
-            try:
-                self._implicit[graph] = await self.load(graph)
-            finally:
-                self._implicit_loads.pop(graph).set_result(None)
+            # A key and not a lock, so that a deadlock through the keys of its Init is seen.
+            key = f"the load of graph {graph.name!r} ({id(graph):#x})"
+            async with self._holding((key,), "session.run", detached=False):
+                if graph not in self._implicit:
+                    self._remember(await self.load(graph))
         return await self._implicit[graph].run(feeds, **options)
+
+    def _remember(self, executor: Executor) -> None:
+        """A graph with nothing to unload may be forgotten, so that one built per request does not pile up."""
+        graph = executor.graph
+        self._implicit[graph] = executor
+        if not (graph.init.nodes or graph.deinit.nodes):
+            del self._executors[executor]
+            self._forgettable.append(graph)
+            if len(self._forgettable) > _MOST_FORGETTABLE_GRAPHS:
+                del self._implicit[self._forgettable.popleft()]
 
     def snapshot(self) -> Snapshot:
         """What each run is doing now, and who holds and waits for each key.
@@ -225,6 +233,7 @@ class Session:
             errors.append(error)
         await self._resources.threads.close()
         self._implicit.clear()
+        self._forgettable.clear()
         self._state = "closed"
         return errors
 
@@ -238,9 +247,14 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         ) from None
 
 
+def _check_graph(graph: object) -> None:
+    if not isinstance(graph, ExecuteGraph):
+        raise GraphError(f"expected an ExecuteGraph, not {type(graph).__name__}; use g.build or ag.lower")
+
+
 def _check_count(what: str, value: int) -> int:
     if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{what} must be a positive integer, not {value!r}")
+        raise ArgumentError(f"{what} must be a positive integer, not {value!r}")
     return value
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import dataclasses
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -11,10 +10,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Self
 
+from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, ExecuteGraph, Frame, Kernel, Node, Phase
 from asyncgert.graph.execute_graph import Location
 from asyncgert.ordering import holding
 from asyncgert.ordering.waiting import wait_out
+from asyncgert.scheduler.failure import add_note, summary
 
 Emit = Callable[[tuple[str, Any]], None]
 
@@ -62,11 +63,9 @@ class Outputs:
 
     def __init__(self, start: Callable[[Emit], Coroutine[Any, Any, None]]) -> None:
         self._ready: asyncio.Queue[tuple[str, Any] | None] = asyncio.Queue()
-        context = contextvars.copy_context()
-        context.run(holding.delegate)
-        self._run = asyncio.create_task(start(self._ready.put_nowait), context=context)
+        self._run = holding.start_for_current_task(start(self._ready.put_nowait))
         self._run.add_done_callback(lambda _: self._ready.put_nowait(None))
-        self._is_over = False
+        self._is_reported = False
 
     def __aiter__(self) -> Self:
         return self
@@ -75,20 +74,38 @@ class Outputs:
         if (output := await self._ready.get()) is not None:
             return output
         self._ready.put_nowait(None)
-        if not self._is_over:
-            self._is_over = True
-            self._run.result()
+        try:
+            self._report()
+        except StopAsyncIteration as error:  # it would pass for the end of the outputs
+            raise KernelError("a kernel raised StopAsyncIteration; raise ag.EndOfSequence instead") from error
         raise StopAsyncIteration
+
+    def _report(self) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            self._run.result()
+
+    async def _close(self, leaving_with: BaseException | None) -> None:
+        try:
+            self._run.cancel()
+            await wait_out(self._run)
+            if self._is_reported or self._run.cancelled():
+                return
+            if leaving_with is None:
+                self._report()
+            elif (error := self._run.exception()) is not None:
+                add_note(leaving_with, f"the streamed run had failed too: {summary(error)}")
+        finally:
+            self._is_reported = True
+            del self._run  # it holds the error, whose traceback leads back here
 
 
 @asynccontextmanager
 async def streaming(start: Callable[[Emit], Coroutine[Any, Any, None]]) -> AsyncIterator[Outputs]:
     outputs = Outputs(start)
-    run = outputs._run
     try:
         yield outputs
-    finally:
-        run.cancel()
-        await wait_out(run)
-    if not outputs._is_over and not run.cancelled():
-        run.result()  # it had failed before the block was left, and nobody has been told
+    except BaseException as error:
+        await outputs._close(error)
+        raise
+    await outputs._close(None)

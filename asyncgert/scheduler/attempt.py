@@ -12,6 +12,8 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.hooks import Execution
@@ -27,7 +29,18 @@ _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the 
 
 
 class Attempt:
-    __slots__ = ("_rest", "_run", "_values", "call", "claim", "execution", "note", "thread")
+    __slots__ = (
+        "_rest",
+        "_run",
+        "_values",
+        "call",
+        "claim",
+        "execution",
+        "note",
+        "thread",
+        "timer",
+        "turned_away_at",
+    )
 
     def __init__(
         self, run: Run, call: Call, rest: tuple[Call, ...], activation: Activation, cause: int, number: int
@@ -37,6 +50,8 @@ class Attempt:
         self._rest = iter(rest) if rest else None
         self.call = call
         self.claim: Claim | None = None
+        self.turned_away_at: str | None = None  # the key in whose line it waits for a worker
+        self.timer: asyncio.TimerHandle | None = None  # of the pause before it
         self.note: str | None = None  # for its error, if other attempts came before
         self.thread: int | None = None  # the one that is running the call, if it is not the loop's
         position = activation.position
@@ -49,8 +64,6 @@ class Attempt:
                 await self._call()
             else:
                 await self._call_within(timeout)
-        except GeneratorExit:
-            raise
         except BaseException as error:
             self._report_end(error)
             raise
@@ -60,10 +73,10 @@ class Attempt:
         try:
             async with asyncio.timeout(seconds) as timeout:
                 await self._call()
-        except TimeoutError as error:
-            if timeout.expired() and not error.args:
-                error.args = (f"the attempt took more than its timeout of {seconds:g} s",)
-            raise
+        except Exception as error:
+            if not timeout.expired():
+                raise
+            raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
 
     async def _call(self) -> None:
         call, values = self.call, self._values
@@ -77,7 +90,7 @@ class Attempt:
             await self._call_on_threads()
 
     def _report_start(self) -> None:
-        self.execution.start = perf_counter()
+        self.execution.start, self.execution.thread = perf_counter(), threading.get_ident()
         if self._run.audience is not None:
             self._run.audience.start(self.execution)
 
@@ -97,14 +110,17 @@ class Attempt:
         fn = kernel.fn if kernel.__module__ == "__main__" and remote.ships_code(pool) else kernel
         submitted = remote.submit(pool, f"the kernel of {call.node}", partial(fn, *args, **kwargs))
         future = asyncio.wrap_future(submitted)
+        may_drop = remote.can_call_off(pool) and not call.node.is_guarder
         try:
-            await wait_out(future, submitted.cancel if remote.can_call_off(pool) else None)
-        finally:
-            try:
-                if future.done():  # a result that comes after a cancellation still has to be released
-                    call.store(self._values, remote.unpack(future.result()))
-            except StopIteration as error:
-                raise without_stop_iteration(error) from error
+            await wait_out(future, submitted.cancel if may_drop else None)
+        except asyncio.CancelledError:
+            if inspect.isawaitable(late := _unpacked(future.result())):
+                await _abandon(late)
+            else:
+                call.store(self._values, late)  # it still has to be released
+            raise
+        result = _unpacked(future.result())
+        call.store(self._values, await result if inspect.isawaitable(result) else result)
 
     async def _call_on_threads(self) -> None:
         """One hop for all the calls, which comes back to the loop only to await what one of them returns."""
@@ -112,7 +128,7 @@ class Attempt:
         while True:
             job = Job(lambda: self._call_in_thread(base))
             try:
-                await self._run.resources.threads.run(job)
+                await self._run.hop(job, self.call.node.is_guarder)
             except asyncio.CancelledError:
                 if (returned := job.outcome()) is not None:
                     await _abandon(returned[1])
@@ -132,7 +148,7 @@ class Attempt:
                 call, context = self.call, base.copy()
                 context.run(self._report_start)
                 result = context.run(call.fn, *call.gather(self._values))
-                if inspect.isawaitable(result):
+                if type(result) is not ndarray and inspect.isawaitable(result):  # the first test is quicker
                     return context, result
                 call.store(self._values, result)
                 del result
@@ -156,6 +172,13 @@ class Attempt:
         return True
 
 
+def _unpacked(outcome: remote.Outcome) -> Any:
+    try:
+        return remote.unpack(outcome)
+    except StopIteration as error:
+        raise without_stop_iteration(error) from error
+
+
 @types.coroutine
 def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
     yield context  # to the worker's driver, which resumes us inside it
@@ -166,7 +189,7 @@ async def _abandon(awaitable: Awaitable[Any]) -> None:
     if asyncio.isfuture(awaitable):
         awaitable.cancel()
         await wait_out(awaitable)
-    elif close := getattr(
-        awaitable if inspect.isgenerator(awaitable) else awaitable.__await__(), "close", None
-    ):
-        close()
+        return
+    steps = awaitable if inspect.isgenerator(awaitable) else awaitable.__await__()
+    if hasattr(steps, "close"):
+        steps.close()

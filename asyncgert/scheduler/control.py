@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from asyncgert.errors import InputError
-from asyncgert.graph import Phase
+from asyncgert.graph import MISSING, Phase
 from asyncgert.scheduler.plan import Activation, Step
 
 Stage = tuple[Activation, Phase]
@@ -85,11 +85,12 @@ class Container:
     def _map(self, items: Any, limit: float, returns_tuple: bool) -> Stages:
         [body] = self.step.plans
         entries = self._listed(items)  # each item, until its result takes its place
-        started = running = 0
+        started = running = complete = 0
         while True:
             for child in self.ended:
                 running -= 1
                 results = child.results()
+                complete += all(result is not MISSING for result in results)
                 entries[child.position[-1]] = tuple(results) if returns_tuple else next(iter(results), None)
                 if body.sizes[Phase.EPILOGUE]:
                     self._unreleased.append(child)
@@ -102,7 +103,7 @@ class Container:
             elif running:
                 yield None
             else:
-                return () if self._is_stopping() else (entries,)
+                return (entries,) if complete == len(entries) else ()
 
     def _listed(self, items: Any) -> list[Any]:
         if isinstance(items, str | bytes):

@@ -36,32 +36,30 @@ async def dispatch(worker: Worker, item: Item) -> int | None:
         attempt = Attempt(run, step, step.rest, activation, cause, 1)
     worker.attempt = attempt
     try:
-        if not await _make(run, item, attempt):
+        if not await _make(worker, item, attempt):
             run.parked[item] = attempt
             return None
     except Exception as error:
         if await _prepare_next_attempt(run, item, attempt, error):
-            run.ready.append(item)
             return None
     finally:
         worker.attempt = None
     return attempt.execution.number if attempt.execution.start else cause
 
 
-async def _make(run: Run, item: Item, attempt: Attempt) -> bool:
+async def _make(worker: Worker, item: Item, attempt: Attempt) -> bool:
     """Make the attempt under its keys. False if it has to wait for those, or for a thread.
 
     It raises only an error that a retry or the fallback will deal with. Any other fails the run.
     """
-    step, activation, _ = item
-    node = attempt.call.node
+    run, (step, activation, _), node = worker.run, item, attempt.call.node
     if run.is_stopping and run.settle is not None and node.is_guarder:
         await run.settle()  # the nodes that would have waited for the resource's users were skipped
-    claim, is_hop, is_made = None, False, False
+    claim, is_made = None, False
     try:
         if node.has_keys:
             attempt.claim = attempt.claim or run.claim(_keys(node, activation), node, attempt.execution)
-            if not run.take_keys(item, attempt.claim):
+            if not run.take_keys(item, attempt, attempt.claim):
                 return False
             claim = attempt.claim
         if run.should_skip(step, activation):
@@ -70,30 +68,28 @@ async def _make(run: Run, item: Item, attempt: Attempt) -> bool:
             if claim.error is not None:
                 raise claim.error
             hold(claim)
-        if node.runs_on in ("thread", "compute") and not (is_hop := run.start_hop(item, node)):
+        if node.runs_on in ("thread", "compute") and not run.has_thread_for(item, attempt):
             return False
         is_made = True
         if node.policy and run.isolate is not None:
             await run.isolate(attempt.make(node.policy.timeout), partial(_is_recoverable, attempt))
         else:
             await attempt.make(node.policy.timeout if node.policy else None)
-    except GeneratorExit:
-        raise
     except BaseException as error:
+        if worker.is_suspended:  # it is being closed, along with the loop
+            claim = None
+            raise
         if is_made and not run.should_skip(step, activation) and _is_recoverable(attempt, error):
             raise
         if attempt.note is not None and not isinstance(error, EndOfSequence):
             add_note(error, attempt.note)
         run.fail(attempt.call.node, error, activation.position)
     finally:
-        if is_hop:
-            run.end_hop()
         if claim is not None:
             claim.error = None
+            # Keys cover the device work of a kernel that was cut short, as they do its thread.
             if is_made and run.is_stopping and run.settle is not None:
-                await (
-                    run.settle()
-                )  # keys cover the work of a kernel that was cut short, as they do its thread
+                await run.settle()
             run.resources.keys.release(claim)
     return True
 
@@ -119,15 +115,13 @@ def _is_recoverable(failed: Attempt, error: BaseException) -> bool:
 
 
 async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Exception) -> bool:
-    """Park the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
+    """Line up the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
     step, activation, _ = item
     node, number = step.node, failed.execution.attempt
     assert node.policy is not None
     pause = node.policy.pause_after(number, error)
     try:
         await _release_late_result(run, node, activation)
-        if pause is not None:
-            await asyncio.sleep(pause)
     except (Exception, asyncio.CancelledError) as interruption:
         run.fail(node, interruption, activation.position)
         return False
@@ -138,6 +132,10 @@ async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Ex
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )
+    if pause and not run.should_skip(step, activation):
+        run.retry_after(pause, item)
+    else:
+        run.ready.append(item)
     return True
 
 

@@ -61,6 +61,6 @@ def summary(error: BaseException) -> str:
 
 def add_note(error: BaseException, note: str) -> None:
     # One exception object may fail many runs, and a frozen one refuses notes.
-    if note not in getattr(error, "__notes__", ()):
-        with suppress(AttributeError, TypeError):
+    with suppress(Exception):
+        if note not in getattr(error, "__notes__", ()):
             error.add_note(note)

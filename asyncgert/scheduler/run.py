@@ -10,6 +10,7 @@ import asyncio
 import concurrent.futures
 import heapq
 import itertools
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import Context
@@ -25,7 +26,7 @@ from asyncgert.scheduler.failure import Failures
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.plan import Activation, Step
 from asyncgert.scheduler.subscribers import Audience
-from asyncgert.scheduler.threads import Threads
+from asyncgert.scheduler.threads import Job, Threads
 from asyncgert.scheduler.worker import Worker
 
 Item = tuple[Step, Activation, int]  # the last is its cause: the execution whose end made it ready
@@ -60,10 +61,9 @@ class Run:
         self.loop = asyncio.get_running_loop()
         self.chooser: Chooser | None = getattr(self.loop, "asyncgert_chooser", None)
         self.ready: list[Item] = []  # a stack, so consumers go before new roots
-        self.parked: dict[
-            Item, Attempt
-        ] = {}  # steps that wait for keys or a thread, or are to be tried again
+        self.parked: dict[Item, Attempt] = {}  # steps that wait for keys, a thread or their next attempt
         self.is_stopping = False
+        self.is_yielding = False  # a worker has used up the time slice, and waits for the loop to turn
         self.workers: dict[Worker, None] = {}
         self.idle_workers = 0  # those that will look at the ready list without waiting for a kernel
         self._finished: asyncio.Future[None] = self.loop.create_future()
@@ -75,10 +75,9 @@ class Run:
         self._failures = Failures(info.graph)
         self._stages: Iterator[Stage] | None = None
         self._containers: dict[tuple[Step, Activation], Container] = {}
-        self._turned_away: dict[tuple[str, ...], deque[Item]] = {}
+        self._turned_away: dict[str, deque[Item]] = {}
         self._phases_ended = 0
         self._hops = 0
-        self._arrivals = itertools.count()  # at the line for a thread
         self._awaiting_thread: list[tuple[int, int, Item]] = []
 
     def aside(self) -> Run:
@@ -134,6 +133,9 @@ class Run:
             if (claim := attempt.claim) and claim.waiting and not claim.is_cleanup:
                 self.resources.keys.release(claim)
                 self.ready.append(item)
+            elif attempt.timer and not attempt.call.node.is_guarder:
+                attempt.timer.cancel()
+                self.ready.append(item)
         self.ready += [item for _, _, item in self._awaiting_thread]
         self._awaiting_thread.clear()
         for worker in self.workers:
@@ -147,10 +149,22 @@ class Run:
 
     # Workers
 
-    def staff(self) -> None:
-        """Start a worker if there are ready steps that no other is about to take."""
-        if self.ready and not self.idle_workers and len(self.workers) < self._max_workers:
-            Worker(self)
+    def staff(self, is_waiting: bool = False) -> None:
+        """Start a worker if there are ready steps that no other is about to take.
+
+        A kernel that `is_waiting` for a future, and not just for its next turn, starts two. Then a wide
+        fan-out is under way in a few turns of the loop, however long each takes on a busy server.
+        """
+        for _ in range(1 + is_waiting) if self.ready else ():
+            # A container on the ready list may stand for any number of steps.
+            wanted = (math.inf if self._containers else len(self.ready)) if is_waiting else 1
+            if self.idle_workers < wanted and len(self.workers) < self._max_workers:
+                Worker(self)
+
+    def abandon(self, error: BaseException) -> None:
+        """A worker has lost its step, so the graph cannot be finished. End when the others have."""
+        self._stages = None
+        self.fail(None, error)
 
     def let_choose(self, chooser: Chooser) -> None:
         """Put the step that `chooser` picks on top. A root still does not pass a consumer."""
@@ -216,7 +230,7 @@ class Run:
         container.is_ready = container.has_more = False
         try:
             stage = next(container.stages)
-        except Exception as error:  # the end of its stages, or from a predicate, an index or the items
+        except BaseException as error:  # the end of its stages, or from a predicate, an index or the items
             if not isinstance(error, StopIteration):
                 self.fail(step.node, error, outer.position)
             return self._containers.pop((step, outer)).cause
@@ -233,47 +247,63 @@ class Run:
     def claim(self, names: tuple[str, ...], owner: Node | str, execution: Execution | None) -> Claim:
         return Claim(names, owner, execution, self.audience, self.priority)
 
-    def take_keys(self, item: Item, claim: Claim) -> bool:
+    def take_keys(self, item: Item, attempt: Attempt, claim: Claim) -> bool:
         """False if the step has to be parked until its claim is decided."""
+        table = self.resources.keys
         if not (claim.active or claim.error or self.should_skip(item[0], item[1])):
-            self.resources.keys.request(claim)
-        if claim.waiting:
-            claim.on_decided = partial(self._keys_decided, item, claim.names)
-            return False
-        if (line := self._turned_away.get(claim.names)) and line[0] == item:
-            line.popleft()
-            if line:
-                self.ready.append(line[0])
+            table.request(claim)
+        if (name := attempt.turned_away_at) is not None and (not claim.waiting or table.keys[name].has_room):
+            attempt.turned_away_at = None
+            self._turned_away[name].popleft()
+            if self._turned_away[name]:
+                self.ready.append(self._turned_away[name][0])
             else:
-                del self._turned_away[claim.names]
-        return True
+                del self._turned_away[name]
+        if claim.waiting:
+            claim.on_decided = partial(self._keys_decided, item)
+        return not claim.waiting
 
-    def _keys_decided(self, item: Item, names: tuple[str, ...]) -> bool:
+    def _keys_decided(self, item: Item) -> bool:
         if len(self.workers) < self._max_workers:
             Worker(self, item)
             return True
         # A step must not sit on keys while it waits for a worker, whose kernel may be about to need them.
-        # It asks again later. Steps with the same keys do so one by one, or each release would cost them all.
-        line = self._turned_away.setdefault(names, deque())
-        if not line or line[0] != item:
-            line.append(item)
-        if line[0] == item:
-            self.ready.append(item)
+        # It asks again later. Steps that share a key do so one by one, or each release would cost them all.
+        attempt, lines = self.parked[item], self._turned_away
+        if attempt.turned_away_at is None and attempt.claim and attempt.claim.keys:
+            busiest = max(attempt.claim.keys, key=lambda key: (key.name in lines, len(key.waiters))).name
+            attempt.turned_away_at = busiest
+            lines.setdefault(busiest, deque()).append(item)
+            if len(lines[busiest]) > 1:
+                return False
+        self.ready.append(item)
         return False
+
+    def retry_after(self, seconds: float, item: Item) -> None:
+        def wake() -> None:
+            attempt.timer = None
+            self.ready.append(item)
+            self.staff()
+
+        attempt = self.parked[item]
+        attempt.timer = self.loop.call_later(seconds, wake)
 
     # Threads
 
-    def start_hop(self, item: Item, node: Node) -> bool:
+    def has_thread_for(self, item: Item, attempt: Attempt) -> bool:
         """False if the step is parked: it would only queue in the pool, where consumers could not pass it."""
-        step = item[0]
-        if self._hops >= self.resources.threads.size and not (node.has_keys or node.is_guarder):
-            rank = step.index if step.is_root else -step.index
-            heapq.heappush(self._awaiting_thread, (rank, next(self._arrivals), item))
-            return False
-        self._hops += 1
-        return True
+        step, node = item[0], attempt.call.node
+        if self._hops < self.resources.threads.size or node.has_keys or node.is_guarder:
+            return True
+        rank = step.index if step.is_root else -step.index
+        heapq.heappush(self._awaiting_thread, (rank, attempt.execution.number, item))
+        return False
 
-    def end_hop(self) -> None:
-        self._hops -= 1
-        if self._awaiting_thread:
-            self.ready.append(heapq.heappop(self._awaiting_thread)[-1])
+    async def hop(self, job: Job, is_cleanup: bool) -> None:
+        self._hops += 1
+        try:
+            await self.resources.threads.run(job, may_drop=not is_cleanup)
+        finally:
+            self._hops -= 1
+            if self._awaiting_thread:
+                self.ready.append(heapq.heappop(self._awaiting_thread)[-1])

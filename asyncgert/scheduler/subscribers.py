@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from threading import get_ident
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -40,6 +39,7 @@ class Audience:
             event: [(each, method) for each in subscribers if (method := _override(each, event)) is not None]
             for event in _EVENTS
         }
+        self._starts, self._ends = self._listeners["execute_start"], self._listeners["execute_end"]
 
     def tell(self, event: str, *args: Any) -> None:
         for subscriber, method in self._listeners[event]:
@@ -51,8 +51,7 @@ class Audience:
     def start(self, execution: Execution) -> None:
         """Call this in the kernel's context."""
         current_execution.set(execution)
-        execution.thread = get_ident()
-        for subscriber, method in self._listeners["execute_start"]:  # `tell`, less the cost of a call
+        for subscriber, method in self._starts:  # `tell`, less the cost of a call
             try:
                 method(execution)
             except Exception:
@@ -61,8 +60,11 @@ class Audience:
     def end(self, execution: Execution, error: BaseException | None) -> None:
         execution.end = perf_counter()
         execution.outcome = "ok" if error is None else outcome_of(error)
-        if self._listeners["execute_end"]:
-            self.tell("execute_end", execution, error)
+        for subscriber, method in self._ends:
+            try:
+                method(execution, error)
+            except Exception:
+                self._disable(subscriber, "execute_end")
 
     def _disable(self, subscriber: Subscriber, event: str) -> None:
         logger.exception("The subscriber %r failed in %s and is disabled", subscriber, event)

@@ -59,12 +59,12 @@ class Threads:
         self._pool = concurrent.futures.ThreadPoolExecutor(size, thread_name_prefix="asyncgert")
         self._unfinished: set[asyncio.Future[None]] = set()
 
-    async def run(self, job: Job) -> None:
+    async def run(self, job: Job, may_drop: bool = True) -> None:
         """Cancelling drops a job that is still queued, and waits for one that has started."""
         future = asyncio.get_running_loop().run_in_executor(self._pool, job)
         self._unfinished.add(future)
         try:
-            await wait_out(future, lambda: job.take() and future.cancel())
+            await wait_out(future, lambda: may_drop and job.take() and future.cancel())
         finally:
             self._unfinished.discard(future)
 

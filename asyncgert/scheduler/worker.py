@@ -12,6 +12,7 @@ import math
 import types
 from collections.abc import Callable, Generator
 from contextvars import Context
+from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,13 @@ class Worker:
             self.task.cancel()
 
     async def _main(self, first: Item | None) -> None:
-        await self._drive(first)
+        try:
+            await self._drive(first)
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # such as a KeyboardInterrupt between two kernels
+            self.run.abandon(error)
+        self.run.retire(self)
 
     @types.coroutine
     def _drive(self, first: Item | None) -> Generator[Any, None, None]:
@@ -70,7 +77,7 @@ class Worker:
         self.consumer = consumer = self._consume()
         send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
         self.since = resumed = perf_counter()
-        deadline = resumed + time_slice
+        deadline = 0 if run.is_yielding else resumed + time_slice
         while True:
             context = new_context()
             signal = context.run(send, None)
@@ -78,7 +85,6 @@ class Worker:
                 if signal is _NO_MORE_STEPS:
                     next(consumer, None)
                     del self.consumer
-                    run.retire(self)
                     return
                 if type(signal) is Context:  # a thread's kernel goes on in the context that it started in
                     context = signal
@@ -87,7 +93,7 @@ class Worker:
                 if run.audience is not None:
                     self._report_blocking(context, perf_counter() - max(resumed, self.since))
                 self.is_suspended = True
-                run.staff()
+                run.staff(is_waiting=signal is not None)
                 resume: Callable[[Any], Any] = send
                 value: BaseException | None = None
                 try:
@@ -98,14 +104,19 @@ class Worker:
                     resume, value = consumer.throw, error
                 self.is_suspended = False
                 resumed = perf_counter()
-                deadline = resumed + time_slice
+                deadline = 0 if run.is_yielding else resumed + time_slice
                 signal = context.run(resume, value)
                 value = None
             now = perf_counter()
             if now > deadline or cancelling():
                 self._report_blocking(context, now - max(resumed, self.since))
+                if run.is_yielding and not cancelling():
+                    del self.consumer
+                    return  # the time slice is the run's, and the worker that ended it will go on
                 if chooser is None or cancelling() or (run.ready and chooser.should_yield()):
+                    run.is_yielding = True
                     yield from self._pause(is_idle=True)
+                    run.is_yielding = False
                 if chooser is not None:
                     run.let_choose(chooser)
                 now = perf_counter()
@@ -137,6 +148,7 @@ class Worker:
     def _consume(self) -> Generator[Any, None, None]:
         run = self.run
         ready, audience, info, numbers = run.ready, run.audience, run.info, run.numbers
+        thread = get_ident()
         while ready:
             step, activation, cause = item = ready.pop()
             values = activation.values
@@ -144,15 +156,15 @@ class Worker:
             if step.is_plain and not run.is_stopping:
                 if audience is not None:
                     execution = Execution(
-                        info, step.node, next(numbers), cause, activation.position, 1, perf_counter()
+                        info, step.node, next(numbers), cause, activation.position, 1, self.since, thread
                     )
                     cause = execution.number
                     audience.start(execution)
                 try:
                     values[step.slot] = yield from step.fn(*step.gather(values))
-                except GeneratorExit:
-                    raise
                 except BaseException as error:
+                    if self.is_suspended:  # it is being closed, along with the loop
+                        raise
                     if audience is not None:
                         audience.end(execution, error)
                     run.fail(step.node, error, activation.position)

@@ -120,6 +120,18 @@ async def test_kernels_carry_defaults_and_stay_callable():
         ag.kernel(name="TestDouble")(identity)
 
 
+async def test_a_partial_keeps_its_kernels_defaults():
+    graph = single(functools.partial(double, 4))
+    assert (graph.nodes[0].keys, graph.nodes[0].runs_on) == (("math",), "compute")
+    assert await run_once(graph) == {"out": 8}
+
+
+async def test_a_graph_can_be_pickled():
+    g = ag.GraphBuilder()
+    copied = pickle.loads(pickle.dumps(g.build({"out": g.call(double, g.feed("x"))})))
+    assert await run_once(copied, {"x": 2}) == {"out": 4}
+
+
 async def test_a_decorator_may_supply_arguments():
     def needs_two(connection, value):
         return connection, value
@@ -142,6 +154,11 @@ def inside(block, action):
 def cycle(g):
     first = g.call(identity, name="a")
     g.add_dependency(g.call(identity, g.call(identity, first, name="b"), name="c"), first)
+
+
+def guard_with_a_sibling_output(g):
+    resource, argument = g.cond(True, lambda: (1, 2), lambda: (3, 4))
+    g.guard(resource, add, argument)
 
 
 def nest(g, depth):
@@ -185,6 +202,11 @@ MISTAKES = {
     r"as many values.*\[1, 2\]": lambda g: g.cond(True, lambda: 1, lambda: (1, 2)),
     r"needs branches.*\[\]": lambda g: g.case(0, []),
     "must be a function": lambda g: g.cond(True, g.const(1), g.const(2)),
+    "body must be a function": lambda g: g.map(identity, [1]),
+    "called an async function": lambda g: g.map(lambda item: identity(item), [1]),
+    "list of branches": lambda g: g.case(0, 3),
+    "takes a name": lambda g: g.feed([]),
+    "inside its subgraph": guard_with_a_sibling_output,
     "state must be a tuple": lambda g: g.while_loop(identity, identity, g.const(1)),
     "must return one holder": lambda g: g.while_loop(lambda i: i == 3, lambda i: (i,), (0,)),
     "the 1 values of the state, not 2": lambda g: g.while_loop(lambda i: i, lambda i: (i, i), (0,)),

@@ -3,6 +3,7 @@ import concurrent.futures
 import subprocess
 import sys
 import threading
+import weakref
 
 import anyio
 import numpy as np
@@ -88,6 +89,15 @@ async def test_concurrent_first_runs_load_once():
     async with ag.Session() as session:
         await asyncio.gather(*[session.run(graph) for _ in range(5)])
     assert log == ["init graph", "deinit graph", "release init graph"]
+
+
+async def test_graphs_built_per_request_do_not_pile_up():
+    alive = weakref.WeakSet()
+    async with ag.Session() as session:
+        for number in range(300):
+            alive.add(graph := single(identity, number))
+            assert await session.run(graph) == {"out": number}
+        assert len(alive) < 150
 
 
 async def test_unload_waits_for_runs_and_runs_deinit_once():
@@ -253,7 +263,9 @@ async def test_misuse_is_named():
             await session.load(g)
         with pytest.raises(ag.GraphError, match="needs a device"):
             await session.load(g.build())
-        with pytest.raises(ValueError, match="max_concurrency"):
+        with pytest.raises(ag.ArgumentError, match=r"unknown options \['user'\]"):
+            await session.run(single(identity), user=7)
+        with pytest.raises(ag.ArgumentError, match="max_concurrency"):
             await session.load(single(identity), max_concurrency=0)
         with pytest.raises(ag.GraphError, match="key must be a string"):
             session.critical_section(["a", "b"])

@@ -62,3 +62,15 @@ async def test_wrong_feeds_and_deadlocks_are_raised_as_for_a_run():
         with pytest.raises(ag.DeadlockError):
             async with session.critical_section("k"), executor.stream() as outputs:
                 await anext(outputs)
+
+
+async def test_no_error_passes_for_the_end_of_the_outputs_or_hides_behind_the_blocks():
+    async with ag.Session() as session:
+        executor = await session.load(single(fail, StopAsyncIteration()))
+        with pytest.raises(ag.KernelError, match="StopAsyncIteration"):
+            async with executor.stream() as outputs:
+                await anext(outputs)
+        with pytest.raises(KeyError, match="the streamed run had failed too"):
+            async with executor.stream():
+                await settle()
+                raise KeyError

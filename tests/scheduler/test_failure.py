@@ -72,14 +72,32 @@ async def test_an_exception_that_refuses_notes_is_still_raised():
         await run_once(single(fail, Frozen(404)))
 
 
-async def test_base_exceptions_reach_the_caller_after_clean_up():
+@pytest.mark.parametrize("kind", [SystemExit, GeneratorExit])
+@pytest.mark.parametrize("where", ["kernel", "keyed kernel", "items"])
+async def test_base_exceptions_reach_the_caller_after_clean_up(kind, where):
+    class Items:
+        def __iter__(self):
+            raise kind
+
     g, log = ag.GraphBuilder(), []
     resource = g.call(identity, "r")
     g.guard(resource, release, log)
-    g.call(fail, SystemExit(3), resource)
-    with pytest.raises(SystemExit):
+    if where == "items":
+        g.map(lambda item: item, g.call(identity, Items(), resource))
+    else:
+        g.call(fail, kind(), resource, keys=["k"] * (where == "keyed kernel"))
+    with pytest.raises(kind):
         await run_once(g.build())
     assert log == ["release r"]
+
+
+async def test_an_interrupt_between_two_kernels_ends_the_run(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("asyncgert.scheduler.run.Run.phase_ended", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        await run_once(single(identity))
 
 
 async def test_end_of_sequence_passes_through_untouched():

@@ -253,3 +253,39 @@ async def test_nested_runs_finish_although_their_parents_fill_every_worker():
     async with ag.Session(threads=2) as session:
         executor = await session.load(graph, max_concurrency=2)
         assert await executor.run({"depth": 3}) == {"total": 16}
+
+
+async def test_a_reservation_made_under_an_unrelated_section_does_not_stall_a_holder():
+    async def wants_k():
+        await gate.wait()
+        async with session.critical_section("k"):
+            log.append("holder of j")
+
+    log, gate, holds_k = [], Gate(), Gate()
+    async with ag.Session() as session:
+        tasks = [await start(session, single(holds_k.wait, keys=["k"]))]
+        tasks.append(await start(session, single(wants_k, keys=["j"])))
+        async with session.critical_section("unrelated"):
+            tasks.append(await start(session, single(note, log, "reserver", keys=["j", "k"])))
+        gate.open()
+        await settle()
+        holds_k.open()
+        await asyncio.gather(*tasks)
+    assert log == ["holder of j", "reserver"]
+
+
+async def test_waiting_for_another_tasks_load_is_part_of_the_wait_for_graph():
+    async def holds_db():
+        await gate.wait()
+        await session.run(inner)
+
+    g, gate = ag.GraphBuilder("inner"), Gate()
+    with g.init():
+        g.call(identity, keys=["db"])
+    inner = g.build()
+    async with ag.Session() as session:
+        holder, loader = await start(session, single(holds_db, keys=["db"])), await start(session, inner)
+        gate.open()
+        with pytest.raises(ag.DeadlockError, match="the load of graph 'inner'"):
+            await holder
+        assert await loader == {}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from tests.helpers import add, identity, release, run_once, settle
+from tests.helpers import ThreadGate, add, identity, release, run_once, settle
 
 
 def mapping(kernel, **options):
@@ -104,3 +104,15 @@ async def test_guarded_results_last_as_long_as_the_list_is_needed():
     assert log == ["a", "b", "release b", "release a"]
     with pytest.raises(ag.GraphError, match="is released by"):
         g.build({"handles": handles})
+
+
+async def test_a_list_whose_items_all_return_after_a_cancellation_is_released():
+    g, gate, log = ag.GraphBuilder(), ThreadGate(), []
+    g.guard(g.map(lambda item: g.call(gate.wait, item), ["late"]), release, log)
+    task = asyncio.create_task(run_once(g.build()))
+    await gate.entered.wait()
+    task.cancel()
+    await settle()
+    gate.open()
+    await asyncio.wait([task])
+    assert log == ["release ['late']"]

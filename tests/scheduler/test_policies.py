@@ -6,6 +6,7 @@ import concurrent.futures
 import pytest
 
 import asyncgert as ag
+from asyncgert.scheduler.run import Run
 from tests.helpers import (
     Gate,
     ThreadGate,
@@ -38,9 +39,19 @@ def failing(*errors):
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses between attempts, which take no time."""
-    pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: (seconds and pauses.append(seconds)) or sleep(0))
+    pauses, retry_after = [], Run.retry_after
+    monkeypatch.setattr(
+        Run, "retry_after", lambda run, s, item: pauses.append(s) or retry_after(run, 0, item)
+    )
     return pauses
+
+
+@pytest.fixture
+def timeouts(monkeypatch):
+    """The attempts' timeouts, for the test to expire."""
+    timeouts, timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda seconds: timeouts.append(timeout(seconds)) or timeouts[-1])
+    return timeouts
 
 
 async def test_the_pause_doubles_until_an_attempt_succeeds(pauses):
@@ -111,6 +122,42 @@ async def test_keys_are_free_during_the_pause_and_cancellation_ends_it():
     assert log == ["meanwhile"]
 
 
+async def test_a_pause_takes_no_worker():
+    g, gate = ag.GraphBuilder(), Gate()
+    g.call(fail, OSError(), retry=ag.Retry(backoff=3600))
+    g.call(gate.wait)
+    task = asyncio.create_task(run_once(g.build(), max_concurrency=1))
+    await gate.entered.wait()
+    await cancel(task)
+
+
+async def test_a_thread_that_fails_after_its_timeout_has_timed_out(timeouts):
+    gate = ThreadGate()
+    task = asyncio.create_task(run_once(single(lambda: 1 / gate.wait(0), timeout=3600)))
+    await gate.entered.wait()
+    timeouts[0].reschedule(0)
+    await settle()
+    gate.open()
+    with pytest.raises(TimeoutError) as caught:
+        await task
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("runs_on", ["thread", "pool"])
+async def test_a_guarder_that_times_out_in_the_queue_still_runs(runs_on):
+    g, gate, log = ag.GraphBuilder(), ThreadGate(), []
+    g.guard(g.call(identity, "released"), log.append, timeout=AT_ONCE, runs_on=runs_on)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        async with ag.Session(threads=1, pool=pool) as session:
+            blocker = asyncio.create_task(session.run(single(gate.wait, runs_on=runs_on)))
+            await gate.entered.wait()
+            queued = asyncio.create_task(session.run(g.build()))
+            await settle()
+            gate.open()
+            await asyncio.gather(blocker, queued, return_exceptions=True)
+    assert log == ["released"]
+
+
 async def test_a_cancelled_run_is_never_retried_even_if_its_kernel_raises_something_else():
     async def converts():
         log.append("attempt")
@@ -130,10 +177,8 @@ async def test_a_cancelled_run_is_never_retried_even_if_its_kernel_raises_someth
 @pytest.mark.parametrize("runs_on", ["thread", "pool"])
 @pytest.mark.parametrize("has_fallback", [False, True])
 async def test_a_timed_out_thread_keeps_its_keys_and_its_late_result_is_released(
-    monkeypatch, runs_on, has_fallback
+    timeouts, runs_on, has_fallback
 ):
-    timeouts, timeout = [], asyncio.timeout
-    monkeypatch.setattr(asyncio, "timeout", lambda seconds: timeouts.append(timeout(seconds)) or timeouts[-1])
     g, gate, log = ag.GraphBuilder(), ThreadGate(), []
     fallback = (lambda *_: log.append("fallback") or "spare") if has_fallback else None
     g.guard(

@@ -11,7 +11,8 @@ import pytest
 
 import asyncgert as ag
 from asyncgert.scheduler import worker
-from tests.helpers import Gate, ThreadGate, add, cancel, fail, identity, run_once, single
+from asyncgert.scheduler.keys import KeyTable
+from tests.helpers import Gate, ThreadGate, add, cancel, fail, identity, run_once, settle, single
 
 
 class Blob:
@@ -30,6 +31,35 @@ async def test_waiting_kernels_delay_no_other():
     arrivals = [g.call(barrier.wait) for _ in range(500)]
     result = await run_once(g.build({"order": g.call(sorted, arrivals)}))
     assert result["order"] == list(range(500))
+
+
+async def test_awaitables_from_plain_functions_take_no_thread_while_they_wait():
+    g, barrier = ag.GraphBuilder(), asyncio.Barrier(20)
+    arrivals = [g.call(lambda: barrier.wait()) for _ in range(20)]
+    assert await run_once(g.build({"out": g.call(len, arrivals)}), threads=2) == {"out": 20}
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("is_map", [False, True])
+async def test_a_wide_fan_out_is_under_way_in_a_few_turns(is_map):
+    g, barrier = ag.GraphBuilder(), asyncio.Barrier(1001)
+    if is_map:
+        g.map(lambda _: g.call(barrier.wait), range(1000))
+    for _ in range(0 if is_map else 1000):
+        g.call(barrier.wait)
+    async with ag.Session() as session:
+        task = asyncio.create_task((await session.load(g.build())).run())
+        await settle(25)
+        assert barrier.n_waiting == 1000
+        await barrier.wait()
+        await task
+
+
+async def test_mapped_items_get_their_threads_in_order():
+    g, log = ag.GraphBuilder(), []
+    g.map(lambda item: g.call(log.append, item), range(100))
+    await run_once(g.build(), threads=1)
+    assert log == list(range(100))
 
 
 async def test_blocking_kernels_run_side_by_side_up_to_the_thread_count():
@@ -107,7 +137,9 @@ async def test_dropping_the_exception_frees_every_value(runs_on, keys):
 async def test_compute_kernels_share_one_hop_and_thread_kernels_only_along_a_chain(monkeypatch):
     loop, hops = asyncio.get_running_loop(), []
     submit = ag.scheduler.threads.Threads.run
-    monkeypatch.setattr(ag.scheduler.threads.Threads, "run", lambda *args: hops.append(loop) or submit(*args))
+    monkeypatch.setattr(
+        ag.scheduler.threads.Threads, "run", lambda *a, **k: hops.append(loop) or submit(*a, **k)
+    )
 
     async def count_hops(runs_on, keys=()):
         g = ag.GraphBuilder()
@@ -152,6 +184,24 @@ async def test_kernels_that_never_suspend_yield_every_millisecond(clock):
     assert long.result() == {"out": 1000}
     assert max(later - earlier for earlier, later in itertools.pairwise(beats)) < 0.0012
     assert len(beats) < 110
+
+
+async def test_workers_that_wake_together_share_one_time_slice(clock):
+    async def busy(*_):
+        clock[0] += 0.0001
+
+    g, gate = ag.GraphBuilder(), Gate()
+    waits = [g.call(gate.wait) for _ in range(50)]
+    g.add_dependency(waits[0], g.map(lambda _: g.call(busy), range(2000)))
+    async with ag.Session() as session:
+        task = asyncio.create_task((await session.load(g.build())).run())
+        await settle()
+        gate.open()
+        while not task.done():
+            before = clock[0]
+            await asyncio.sleep(0)
+            assert clock[0] - before < 0.0012
+    assert clock[0] == pytest.approx(0.2)
 
 
 async def test_an_endless_loop_starves_neither_a_timeout_nor_its_siblings():
@@ -234,3 +284,29 @@ def test_work_is_linear_in_nodes_and_edges(runs_on):
         return count
 
     assert lines_executed(500) < 11 * lines_executed(50)
+
+
+def test_a_chain_of_replaced_resources_has_few_edges():
+    def fresh():
+        resource = g.call(identity)
+        g.guard(resource, identity)
+        return resource
+
+    g = ag.GraphBuilder()
+    resource = fresh()
+    for _ in range(200):
+        resource = g.cond(g.call(identity, resource), fresh, lambda resource=resource: resource)
+    assert sum(len(node.after) for node in g.build().nodes) < 10 * 200
+
+
+async def test_steps_without_a_worker_ask_for_a_shared_key_only_a_few_times(monkeypatch):
+    requests, request = [], KeyTable.request
+    monkeypatch.setattr(KeyTable, "request", lambda *args: requests.append(1) or request(*args))
+    g = ag.GraphBuilder()
+    for number in range(100):
+        g.call(settle, 2, keys=["db", f"word {number}"])
+        g.call(settle, 3)
+    async with ag.Session() as session:
+        executor = await session.load(g.build(), max_concurrency=1)
+        await asyncio.gather(*[executor.run() for _ in range(3)])
+    assert 300 <= len(requests) < 4 * 300
