@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from asyncgert.errors import GraphError
 from asyncgert.graph.call import AnyKernel, CallOptions, configure
 from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, caller, mistake
-from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
+from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Location, Source
 from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import Kernel, registered
 from asyncgert.graph.names import Names
@@ -34,6 +34,7 @@ class GraphBuilder:
         self._frame = self._main
         self._is_last = False
         self._compute_node: str | None = None
+        self._location: Location | None = None
         self._feeds: dict[str, Feed] = {}
         self._sources: dict[Source, Holder] = {}
         self._variables: dict[str, tuple[Holder, ...]] = {}
@@ -137,13 +138,14 @@ class GraphBuilder:
         return self._entering(self._main, is_last=True)
 
     @contextmanager
-    def compute_node(self, name: str) -> Iterator[None]:
-        """Name the operator that the nodes added in this block belong to."""
-        outer, self._compute_node = self._compute_node, name
+    def compute_node(self, name: str, location: Location | None = None) -> Iterator[None]:
+        """Name the operator that the nodes added in this block belong to, and maybe the line that made it."""
+        outer = self._compute_node, self._location
+        self._compute_node, self._location = name, location
         try:
             yield
         finally:
-            self._compute_node = outer
+            self._compute_node, self._location = outer
 
     def cond(
         self,
@@ -285,7 +287,7 @@ class GraphBuilder:
         node_type = action if isinstance(action, str) else action.type
         if name is not None and not (isinstance(name, str) and name):
             raise mistake(f"a node's name must be a non-empty string, not {name!r}")
-        node = DraftNode(frame, name or "", node_type, caller(), self._compute_node, action)
+        node = DraftNode(frame, name or "", node_type, self._location or caller(), self._compute_node, action)
         node.is_last = self._is_last and frame is self._main
         if name is None:
             self._names.make_up(node)

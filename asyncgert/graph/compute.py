@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute_types import Dim, OptionalType, SequenceType, TensorType, ValueType
+from asyncgert.graph.draft import caller
+from asyncgert.graph.execute_graph import Location
 
 DEFAULT_OPSET = 29
 MAX_NESTING = 64
@@ -37,6 +39,7 @@ class Operator:
     attrs: dict[str, Any]
     domain: str
     opset: int
+    location: Location  # the line that added it, which its kernels show as theirs
 
     @property
     def subgraphs(self) -> list[ComputeGraph]:
@@ -153,6 +156,7 @@ class ComputeGraph:
             dict(attrs or {}),
             domain,
             opset or (1 if domain else self.opset),
+            caller(),
         )
         self.nodes.append(node)
         self._by_name[name] = node

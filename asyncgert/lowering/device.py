@@ -82,7 +82,7 @@ class DeviceLowering:
             self._tensors[value] = _Tensor(holder, holder)
         for node in schedule.order:
             place, stream = self._placement.places[node], schedule.streams.get(node, 0)
-            with self.g.compute_node(node.name):
+            with self.g.compute_node(node.name, node.location):
                 if place is Place.CONTROL:
                     results = self._control(node, stream)
                 elif place is Place.LAUNCH:

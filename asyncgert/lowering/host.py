@@ -35,7 +35,7 @@ class HostLowering:
         self._holders.update((value, self.g.const(value.data)) for value in graph.constants)
         for node in graph.nodes:
             arguments = [computed(self._holders, value) for value in node.inputs]
-            with self.g.compute_node(node.name):
+            with self.g.compute_node(node.name, node.location):
                 if is_control_flow(node):
                     results = CONTROL_FLOW[node.type].lower(self, node, arguments)
                 else:
