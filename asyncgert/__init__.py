@@ -18,8 +18,10 @@ from asyncgert.errors import (
     ScheduleError,
     StateError,
     TraceError,
+    UnsupportedError,
 )
 from asyncgert.frontends import load_onnx
+from asyncgert.frontends.torch_streams import check_torch, torch_launch
 from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
@@ -79,7 +81,9 @@ __all__ = [
     "Trace",
     "TraceError",
     "TracedRun",
+    "UnsupportedError",
     "ValueHolder",
+    "check_torch",
     "current_session",
     "explore",
     "kernel",
@@ -88,4 +92,5 @@ __all__ = [
     "replay",
     "span",
     "to_thread",
+    "torch_launch",
 ]

@@ -70,3 +70,7 @@ class ScenarioError(Error, ValueError):
 
 class ScheduleError(Error, ValueError):
     """A schedule string is garbled, is of another version, or does not fit the scenario."""
+
+
+class UnsupportedError(Error):
+    """A program cannot be checked: it needs something that is not modelled, or torch is missing."""

@@ -1,0 +1,117 @@
+"""The parts of torch that go round both of its modes, or that take every tensor for the CPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame  # now, as on import it keeps parts of torch.cuda for good
+from torch import UntypedStorage
+
+from asyncgert.frontends.torch_streams.backward import run_backward
+from asyncgert.frontends.torch_streams.devices import accelerator, is_accelerator
+from asyncgert.frontends.torch_streams.functions import FunctionMode
+from asyncgert.frontends.torch_streams.patches import Patches
+from asyncgert.frontends.torch_streams.simulation import Simulation
+from asyncgert.frontends.torch_streams.storages import Block, Place
+
+Original = Callable[..., Any]
+
+
+def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -> None:
+    def backward(engine: Original, *args: Any, **kwargs: Any) -> Any:
+        with functions.for_callbacks():
+            return run_backward(simulation, engine, *args, **kwargs)
+
+    def push_hooks(push: Original, pack: Original, unpack: Original) -> None:
+        push(functions.for_callbacks()(pack), functions.for_callbacks()(unpack))
+
+    wrappers: list[tuple[Any, str, Original]] = [
+        (torch.autograd, "_engine_run_backward", backward),
+        (torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
+        (torch._C, "_group_tensors_by_device_and_dtype", partial(_group_tensors, simulation)),
+        (torch._dynamo.eval_frame, "_callback_from_stance", partial(_run_eagerly, simulation)),
+        (torch.autocast, "__init__", partial(_autocast, simulation)),
+        (torch.serialization, "location_tag", partial(_save_storage, simulation)),
+        (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
+        (UntypedStorage, "clone", partial(_clone_storage, simulation)),
+        (UntypedStorage, "resize_", partial(_resize_storage, simulation)),
+    ]
+    for owner, name, around in wrappers:
+        patches.wrap(owner, name, around)
+
+
+def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_indices: bool = False) -> Any:
+    """Optimisers and gradient clipping move their scalars to the device that this names."""
+    groups = {}
+    with torch._C.DisableTorchFunction():
+        for (device, dtype), (columns, indices) in group(lists, True).items():
+            for on_device in True, False:
+                rows = [row for row, first in enumerate(columns[0]) if simulation.on_device(first) == on_device]
+                if rows:
+                    groups[accelerator(simulation) if on_device else device, dtype] = (
+                        [[column[row] for row in rows] if column else [] for column in columns],
+                        [indices[row] for row in rows] if with_indices else [],
+                    )
+    return groups
+
+
+def _run_eagerly(simulation: Simulation, choose: Original, compiler: Any) -> Any:
+    if compiler is None or compiler is False:
+        return compiler
+    simulation.skip("the kernels of torch.compile; the function ran eagerly in their place")
+    return None
+
+
+def _autocast(
+    simulation: Simulation, init: Original, self: Any, device_type: Any, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if isinstance(device_type, str) and is_accelerator(simulation, device_type):
+        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+    init(self, device_type, dtype, *args, **kwargs)
+
+
+def _block(simulation: Simulation, storage: Any) -> Block | None:
+    return simulation.storages.blocks.get(getattr(storage, "_untyped_storage", storage)._cdata)
+
+
+def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:
+    if block := _block(simulation, storage):
+        with simulation:
+            if block.place is Place.DEVICE:
+                simulation.download("save", block.buffer)
+                return str(accelerator(simulation))
+            simulation.host_touches("save", block.buffer, writes=False)
+    return location_tag(storage)
+
+
+def _load_storage(simulation: Simulation, restore: Original, storage: Any, location: str) -> Any:
+    if not is_accelerator(simulation, location):
+        return restore(storage, location)
+    with simulation:
+        block = simulation.adopt(getattr(storage, "_untyped_storage", storage), Place.DEVICE)
+        simulation.launch("load", [], [block.buffer])
+        simulation.synchronize(simulation.stream)
+    return storage
+
+
+def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStorage) -> Any:
+    """`copy.deepcopy` comes this way."""
+    block = _block(simulation, storage)
+    if block is None or block.place is not Place.DEVICE:
+        return clone(storage)
+    copy = UntypedStorage(storage.nbytes())
+    with simulation:
+        simulation.adopt(copy, Place.DEVICE)
+    return copy.copy_(storage)
+
+
+def _resize_storage(simulation: Simulation, resize: Original, storage: UntypedStorage, nbytes: int) -> Any:
+    """Sharded training frees a parameter by resizing its storage to nothing."""
+    result = resize(storage, nbytes)
+    if (block := _block(simulation, storage)) and block.nbytes != nbytes:
+        with simulation:
+            simulation.resized(storage, block)
+    return result

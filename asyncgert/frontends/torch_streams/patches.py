@@ -1,0 +1,72 @@
+"""Changes to other modules, and their undoing."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(ExitStack):
+    def set(self, owner: Any, name: str, value: object) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if before is _ABSENT:
+            self.callback(delattr, owner, name)
+        else:
+            self.callback(setattr, owner, name, before)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Replace a function or a method with `around`, which gets the original before its arguments."""
+        original = getattr(owner, name)
+        self.set(owner, name, _named_after(original, functools.partial(around, original)))
+
+    def add_module(self, module: ModuleType) -> None:
+        before = sys.modules.get(module.__name__)
+        sys.modules[module.__name__] = module
+        if before is None:
+            self.callback(sys.modules.pop, module.__name__, None)
+        else:
+            self.callback(sys.modules.__setitem__, module.__name__, before)
+
+    def replace_everywhere(self, stand_ins: Mapping[Any, Any]) -> None:
+        """Replace objects under every global name that they have, as `from torch.cuda import ...` makes more."""
+        self.enter_context(_replacing(stand_ins))
+
+
+@contextmanager
+def _replacing(stand_ins: Mapping[Any, Any]) -> Iterator[None]:
+    pairs = [
+        (original, new if isinstance(new, type) else _named_after(original, new))
+        for original, new in stand_ins.items()
+    ]
+    try:
+        _rebind({id(original): new for original, new in pairs})
+        yield
+    finally:
+        _rebind({id(new): original for original, new in pairs})  # also in the modules imported meanwhile
+
+
+def _rebind(replacements: dict[int, object]) -> None:
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not name.startswith(__package__ or __name__):
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            if not replacements.keys().isdisjoint(map(id, names.values())):
+                for key, value in list(names.items()):
+                    if id(value) in replacements:
+                        names[key] = replacements[id(value)]
+
+
+def _named_after(original: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A new function each time, so that it stands for one original."""
+
+    @functools.wraps(original, updated=())
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return stand_in

@@ -1,0 +1,80 @@
+"""Which bytes of its storage a tensor names, whole or through indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from asyncgert.device.layout import Ranges, Strided
+
+# For some of a tensor's dimensions, the positions that are used. The arrays broadcast together.
+Selection = dict[int, NDArray[np.int64]]
+
+
+def view_ranges(tensor: Tensor, without: Selection | None = None) -> Ranges:
+    """The bytes of `tensor`, or of its first slice along the dimensions that are left out."""
+    axes = [
+        (length, stride)
+        for dim, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+        if (stride or not length) and dim not in (without or ())
+    ]
+    shape, strides = zip(*axes, strict=True) if axes else ((), ())
+    return Strided(int(tensor.storage_offset()), shape, strides).ranges(tensor.element_size())
+
+
+def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
+    if not tensor.numel() or not tensor.dim():
+        return view_ranges(tensor)
+    offsets = sum(index % tensor.shape[dim] * tensor.stride(dim) for dim, index in selection.items())
+    rows = np.unique(offsets) * tensor.element_size()
+    if not rows.size:
+        return []
+    pieces = (rows[:, None, None] + np.array(view_ranges(tensor, selection))).reshape(-1, 2)
+    pieces = pieces[np.argsort(pieces[:, 0], kind="stable")]
+    starts, stops = pieces[:, 0], np.maximum.accumulate(pieces[:, 1])
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    return list(zip(starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist(), strict=True))
+
+
+def _positions(index: Tensor) -> NDArray[np.int64]:
+    return np.array(index.tolist(), np.int64).reshape(index.shape)
+
+
+def _by_indices(tensor: Tensor, indices: Sequence[Tensor | None], *rest: Any) -> Selection:
+    along: list[NDArray[np.int64] | None] = []
+    for index in indices:
+        if index is not None and is_mask(index):
+            along.extend(_positions(index.nonzero()).T)
+        else:
+            along.append(None if index is None else _positions(index))
+    return {dim: positions for dim, positions in enumerate(along) if positions is not None}
+
+
+def _by_slices(tensor: Tensor, dim: int, index: Tensor, *rest: Any) -> Selection:
+    return {dim % max(tensor.dim(), 1): _positions(index)}
+
+
+def _by_rows(tensor: Tensor, index: Tensor, *rest: Any) -> Selection:
+    return {0: _positions(index)}
+
+
+def _by_elements(tensor: Tensor, dim: int, index: Tensor, *rest: Any) -> Selection:
+    return dict(enumerate(np.indices(index.shape, sparse=True))) | _by_slices(tensor, dim, index)
+
+
+def is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+# The operators that touch only a part of their first argument. Each function takes the same arguments.
+SELECTORS: Mapping[str, Callable[..., Selection]] = {
+    **dict.fromkeys(["index", "_unsafe_index", "index_put_", "_index_put_impl_"], _by_indices),
+    **dict.fromkeys(["index_select", "index_copy_", "index_add_", "index_fill_", "index_reduce_"], _by_slices),
+    **dict.fromkeys(["gather", "scatter_", "scatter_add_", "scatter_reduce_"], _by_elements),
+    "embedding": _by_rows,
+}

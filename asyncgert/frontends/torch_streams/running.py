@@ -1,0 +1,113 @@
+"""One check from start to end: torch is changed, the program runs, and torch is put back."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils import _device as default_device
+
+from asyncgert.device import DeviceProfile
+from asyncgert.errors import DeviceArgumentError, StateError
+from asyncgert.frontends.torch_streams import internals, namespaces
+from asyncgert.frontends.torch_streams.backward import ENGINE_EVENT
+from asyncgert.frontends.torch_streams.functions import FunctionMode
+from asyncgert.frontends.torch_streams.operators import OperatorMode
+from asyncgert.frontends.torch_streams.patches import Patches
+from asyncgert.frontends.torch_streams.simulation import Simulation
+from asyncgert.frontends.torch_streams.wording import reworded
+from asyncgert.ordering.findings import Report
+from asyncgert.trace import Trace
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: Trace) -> Report:
+    simulation = Simulation(profile, trace)
+    try:
+        with _installed(simulation):
+            result = fn()
+    except BaseException as error:
+        if Simulation.current is None:
+            for finding in _report(simulation, trace).findings:
+                error.add_note(f"Before this, check_torch found a {finding}")
+        raise
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise DeviceArgumentError(
+            "`check_torch` needs a plain function; for a coroutine, pass `lambda: asyncio.run(main())`"
+        )
+    return _report(simulation, trace)
+
+
+@contextmanager
+def _installed(simulation: Simulation) -> Iterator[None]:
+    if not _ONE_AT_A_TIME.acquire(blocking=False):
+        raise StateError("a check is already running, and there is only one torch; run them one after another")
+    with Patches() as patches:
+        patches.callback(_ONE_AT_A_TIME.release)
+        patches.set(Simulation, "current", simulation)
+        functions, operators = FunctionMode(simulation), OperatorMode(simulation)
+
+        @contextmanager
+        def modes() -> Iterator[None]:
+            if functions in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+                yield
+            else:
+                with functions, operators.on_this_thread():
+                    yield
+
+        namespaces.install(patches, simulation)
+        internals.install(patches, simulation, functions)
+        _follow_threads(patches, simulation, lambda work: modes()(work))
+        patches.callback(_restore_default_device, default_device.CURRENT_DEVICE)
+        patches.enter_context(modes())
+        yield
+
+
+def _restore_default_device(device: torch.device | None) -> None:
+    if default_device.CURRENT_DEVICE != device:  # noqa: SIM300
+        torch.set_default_device(device)  # type: ignore[no-untyped-call]
+
+
+def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable[[Any], Any]) -> None:
+    """torch's modes hold for one thread. A pool's threads may be older than the check."""
+
+    def start_thread(start: Callable[..., None], thread: Any) -> None:
+        thread.run = in_modes(thread.run)
+        start(thread)
+
+    def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, in_modes(work), *args, **kwargs)
+
+    def start_process(start: Callable[..., None], process: Any) -> None:
+        if not str(getattr(process._target, "__module__", "")).startswith("torch.utils.data."):
+            simulation.skip("what another process does")
+        start(process)
+
+    patches.wrap(threading.Thread, "start", start_thread)
+    patches.wrap(ThreadPoolExecutor, "submit", submit)
+    patches.wrap(BaseProcess, "start", start_process)
+
+
+def _report(simulation: Simulation, trace: Trace) -> Report:
+    device, kind = simulation.device, simulation.device_type
+    with simulation, torch._C.DisableTorchFunction():
+        simulation.look_at_aliases()
+        simulation.catch_up()
+        simulation.aliases.clear()
+        simulation.storages.blocks.clear()
+    findings = [reworded(finding, kind) for finding in device.findings]
+    warnings = [reworded(warning, kind) for warning in device.warnings if ENGINE_EVENT not in warning.ops[0]]
+    for finding in findings:
+        trace._mark(finding.op_ids, str(finding))
+    unchecked = list(simulation.unchecked)
+    if not simulation.has_launched:
+        unchecked.append(f"everything, as the program never put work on the {kind!r} device")
+    return Report(findings, warnings, trace=trace, unchecked=unchecked)
