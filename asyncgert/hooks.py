@@ -56,9 +56,9 @@ class Execution:
     position: tuple[int, ...] = ()  # its item in each enclosing map
     attempt: int = 1  # a fallback counts as one more
     start: float = 0.0  # by time.perf_counter; 0 until it has its keys and its thread
+    thread: int = 0  # as threading.get_ident gives it
     end: float | None = None
     outcome: Outcome = "unfinished"
-    thread: int = 0  # as threading.get_ident gives it
 
 
 @dataclass(slots=True, eq=False)

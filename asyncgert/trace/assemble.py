@@ -17,7 +17,7 @@ _by_start = attrgetter("start")
 
 def assemble(recorder: Recorder) -> Timeline:
     """Safe from any thread while runs go on, since each collection is copied in one step."""
-    under_way = list(recorder.open.values())
+    under_way: list[Record] = [*recorder.running, *recorder.open.values()]
     records = list(dict.fromkeys(chain(recorder.records.copy(), under_way)))
     markers = [
         record

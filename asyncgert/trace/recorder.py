@@ -84,7 +84,8 @@ class Recorder(Subscriber):
         self.bound = bound
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
-        self.open: dict[object, Record] = {}
+        self.running: dict[Execution | UserSpan, None] = {}
+        self.open: dict[KeyRequest | DeviceOperation, KeyWait | DeviceRecord] = {}
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
         self.kept_runs: dict[RunInfo, None] = {}
         self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
@@ -97,20 +98,14 @@ class Recorder(Subscriber):
         if bound is None:
             vars(self)["execute_start"] = self.records.append
         else:
-            vars(self).update(execute_start=self.begin, execute_end=self.finish)
-
-    def begin(self, record: Record) -> None:
-        self.open[record] = record
-
-    def finish(self, record: Record, error: BaseException | None) -> None:
-        self.records.append(record)
-        del self.open[record]
+            vars(self).update(execute_start=self.running.setdefault, execute_end=self.span_end)
 
     def span_start(self, span: UserSpan) -> None:
-        self.begin(span)
+        self.running[span] = None
 
-    def span_end(self, span: UserSpan, error: BaseException | None) -> None:
-        self.finish(span, error)
+    def span_end(self, span: UserSpan | Execution, error: BaseException | None) -> None:
+        self.records.append(span)
+        del self.running[span]
 
     def model_start(self, run: RunInfo) -> None:
         self.runs[run] = RunRecord(next(self._run_ids), self._now())

@@ -177,7 +177,8 @@ async def test_a_bounded_trace_stays_bounded_in_every_part():
             await session.run(graph, label=f"r{number}")
             if number in (30, 119):
                 sizes.append(size())
-    assert all(later <= earlier + 5 for earlier, later in zip(*sizes, strict=True))
+    # Not equal, since any of the runs may have blocked the loop, which is kept apart under the same bound.
+    assert all(later <= earlier + 12 for earlier, later in zip(*sizes, strict=True)), sizes
     assert len(trace.spans) == len(trace._timeline().memory) == 12
     assert [run.label for run in trace.runs] == ["r118", "r119"]
 
