@@ -58,7 +58,8 @@ class Allocation:
         self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
         self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
         self.address = 0
-        self.freed: str | None = None
+        self.freed: str | None = None  # why
+        self.is_reclaimed = False  # freed for its owner, so its user may not know
         self.used_on: dict[Lane, None] = {}
         self.spoiled: tuple[Array, Fault] | None = None  # a mask over the elements, and why
         self.block: Block | None = None
@@ -193,6 +194,7 @@ class Memory:
     def _announce(self, allocation: Allocation) -> Buffer:
         def give_back(title: Title) -> None:
             if not allocation.freed:
+                allocation.is_reclaimed = True
                 self._release(allocation, str(title.ended), self._engine.host_call("free", allocation))
 
         buffer = Buffer(allocation, Strided.dense(allocation.shape))

@@ -11,7 +11,7 @@ import numpy as np
 from asyncgert.device.buffer import Array, Buffer, Operand
 from asyncgert.device.driver import BODY_COST
 from asyncgert.device.operation import Operation, Work
-from asyncgert.errors import DeviceArgumentError
+from asyncgert.errors import DeviceArgumentError, StateError
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
@@ -45,6 +45,8 @@ def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Ope
                 raise DeviceArgumentError(
                     f"{operand!r} belongs to another device; copy it through an array on the host"
                 )
+            if operand.allocation.is_reclaimed:
+                raise StateError(f"{operand!r} can no longer be used: {operand.allocation.freed}")
         elif not isinstance(operand, np.ndarray):
             raise DeviceArgumentError(
                 f"the device works on buffers and NumPy arrays, not on a {type(operand).__name__}; "

@@ -133,13 +133,16 @@ class DeviceWork(Owner):
         """Everything comes back, except what a successful run made and someone still refers to."""
         assert self.run is not None
         heir = self.heir(self.engine) if self.run.part == "main" else self.engine.host
+        self._take_from(self, None if failed else heir)
+
+    def _take_from(self, owner: Owner, heir: Owner | None) -> None:
         lender = self._shared.device._lender
         with lender.paused():
-            for loan in list(self.loans):
+            for loan in list(owner.loans):
                 lender.take_back(loan)
-            for title in list(self.titles):
-                if failed or title.is_abandoned:
-                    title.end(f"{self} made it and then failed; make lasting ones in `g.init()`")
+            for title in list(owner.titles):
+                if heir is None or title.is_abandoned:
+                    title.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
                 else:
                     heir.adopt(title)
 
@@ -154,7 +157,9 @@ class DeviceWork(Owner):
             if attempt.heard_of_runs_fault:
                 self._run.stop()  # another attempt would find no fault, and go on with wrong bytes
             elif not self._run.is_stopping and is_recoverable(error):
-                await attempt.discard(error)
+                await _wait_out_work(attempt, attempt.drain, None)
+                _note_fault(attempt, error)
+                self._take_from(attempt, None)
             raise
         finally:
             attempt.end()
@@ -209,14 +214,6 @@ class AttemptWork(Owner):
             if lane not in last or last[lane].id < op.id:
                 last[lane] = op
 
-    async def discard(self, error: Exception) -> None:
-        """Wait for its work, and return its leases. A fault in that work becomes a note on its `error`."""
-        await _wait_out_work(self, self.drain, None)
-        self.last.clear()
-        _note_fault(self, error)
-        for loan in list(self.loans):
-            loan.lender.take_back(loan)
-
     def end(self) -> None:
         self.ended = True
         self.share_work()
@@ -228,6 +225,9 @@ class AttemptWork(Owner):
             self._whole.charge(self.unreported)
         self.last.clear()
         self.unreported = self.latest_fault = None
+
+    def __str__(self) -> str:
+        return f"an attempt in {self._whole}"
 
 
 def _note_fault(owner: Owner, error: BaseException) -> None:

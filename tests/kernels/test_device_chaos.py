@@ -49,12 +49,15 @@ async def misbehave(device, rng, shared, log):
         device.free(buffer)
 
 
-@pytest.mark.parametrize("on_fault", ["continue", "sticky", "stop"])
-async def test_whatever_runs_do_only_the_librarys_errors_come_out_and_everything_comes_back(on_fault):
+@pytest.mark.parametrize(
+    ("on_fault", "retry"),
+    [("continue", None), ("continue", ag.Retry(backoff=0)), ("sticky", None), ("stop", None)],
+)
+async def test_whatever_runs_do_only_the_librarys_errors_come_out_and_everything_comes_back(on_fault, retry):
     loop_errors, outcomes = [], set()
     asyncio.get_running_loop().set_exception_handler(lambda _, context: loop_errors.append(context))
     g = ag.GraphBuilder("chaos")
-    g.call(misbehave, g.device(), g.feed("rng"), g.feed("shared"), g.feed("log"))
+    g.call(misbehave, g.device(), g.feed("rng"), g.feed("shared"), g.feed("log"), retry=retry)
     graph = g.build({})
 
     for seed in range(60):

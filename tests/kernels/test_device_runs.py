@@ -304,3 +304,18 @@ async def test_a_request_that_only_waits_behind_a_cycle_of_notifies_gets_its_key
         stream.wait(notify), stream.query(), stream.record(notify)
         stuck, served = await asyncio.gather(waits_for_cycle(), bystander(), return_exceptions=True)
     assert (type(stuck), served) == (ag.DeadlockError, "served")
+
+
+@pytest.mark.parametrize("options", [{}, {"fallback": lambda error, device: None}], ids=["run", "attempt"])
+async def test_a_buffer_that_a_failure_gave_back_is_refused_and_not_silently_shared(options):
+    cache = []
+
+    async def caching(device):
+        cache.append(device.alloc(2, name="weights"))
+        raise KeyError
+
+    async with open_session() as session:
+        await asyncio.gather(session.run(graph_of(caching, **options)), return_exceptions=True)
+        assert holdings(session.device) == NOTHING_HELD
+        with pytest.raises(ag.StateError, match=r"'weights' .* made it and then failed"):
+            session.device.default_stream.copy(cache[0], np.zeros(2, "float32"))
