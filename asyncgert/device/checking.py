@@ -39,7 +39,7 @@ class Checking(Observer):
         host.track = self._timeline.host
 
     def opened(self, lane: Lane) -> None:
-        lane.track = Track(next(self._numbers), lane.name)
+        lane.track = Track(next(self._numbers), str(lane.name))
 
     def closed(self, lane: Lane) -> None:
         if self.stopped:
@@ -130,7 +130,7 @@ class Checking(Observer):
 
     def _allocated(self, allocation: Allocation) -> None:
         pool = None if allocation.pinned else allocation.pool.track
-        allocation.checked = Memory(allocation.name, allocation.nbytes, allocation.address, pool)
+        allocation.checked = Memory(str(allocation.name), allocation.nbytes, allocation.address, pool)
         self.checker.pools.allocate(allocation.checked)
 
     def _touch(self, step: Step, op: Operation) -> None:
@@ -152,7 +152,7 @@ class Checking(Observer):
 
 
 def _step(op: Operation) -> Step:
-    return Step(op.stream.track, op.name, op.site, op.id)
+    return Step(op.stream.track, str(op.name), op.site, op.id)
 
 
 def _outermost(array: Array) -> Array:

@@ -294,6 +294,8 @@ class Engine:
             except Exception:
                 _log.exception("The device observer %r failed, and is now disabled.", observer)
                 self.observers = tuple(other for other in self.observers if other is not observer)
+                if observer is self.checking:
+                    self.stop_checking()
 
     def tell_waited(self, owner: Owner, operations: Iterable[Operation | None]) -> None:
         """A run's end and the device's close order the host after `operations`, as a synchronise would."""

@@ -33,8 +33,7 @@ class Strided:
                 shape = len(rows), *self.shape[1:]
                 return Strided(self.offset + rows.start * self.strides[0], shape, self.strides)
         parts = key if isinstance(key, tuple) else (key,)
-        # Indexing an array that takes no memory leaves the rules, and the error messages, to NumPy.
-        shape = np.broadcast_to(False, self.shape)[key].shape
+        shape = _hollow(self.shape)[key].shape
         if not all(map(_is_basic, parts)):
             return self._gather(key, shape)
         axes = list(zip(self.shape, self.strides, strict=True))[::-1]
@@ -66,7 +65,7 @@ class Strided:
     def reshape(self, shape: tuple[int, ...]) -> Layout:
         dense = Strided.dense(self.shape)
         if all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense.strides, strict=True)):
-            return Strided.dense(np.broadcast_to(False, self.shape).reshape(shape).shape, self.offset)
+            return Strided.dense(_hollow(self.shape).reshape(shape).shape, self.offset)
         return self._gather(..., self.shape).reshape(shape)
 
     def load(self, flat: NDArray[Any]) -> NDArray[Any]:
@@ -128,6 +127,11 @@ class Gathered:
 
 
 Layout = Strided | Gathered
+
+
+def _hollow(shape: tuple[int, ...]) -> NDArray[Any]:
+    """An array that takes no memory. Using it leaves the rules, and the error messages, to NumPy."""
+    return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
 
 
 def _is_basic(part: object) -> bool:

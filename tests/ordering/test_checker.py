@@ -248,6 +248,8 @@ async def test_asking_an_unchecked_device_is_refused():
 async def test_a_checker_that_broke_gives_no_clean_verdict(device, a, monkeypatch, caplog):
     monkeypatch.setattr(History, "access", boom)
     a.launch(None, writes=[device.alloc(1)])
+    a.launch(None)
+    a.close()
     with pytest.raises(ag.StateError, match="no verdict"):
         device.findings  # noqa: B018
     assert "ZeroDivisionError" in caplog.text
