@@ -1,7 +1,9 @@
 """The device against SimPy, and how its cost grows with the number of operations."""
 
 import asyncio
+import gc
 import random
+import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -112,25 +114,41 @@ def small_runs(device: Callable[[], ag.Device | None]) -> float:
     return asyncio.run(main())
 
 
-def compare(first: Callable[[], object], second: Callable[[], object], rounds: int) -> float:
-    return ratio(interleave({"first": timed(first), "second": timed(second)}, rounds), "first", "second")
+def against_simpy(steps: Program, body: Callable[[], None] | None, rounds: int) -> float:
+    ends: set[float] = set()
+    engines = {
+        "simpy": timed(lambda: ends.add(on_simpy(steps, body))),
+        "device": timed(lambda: ends.add(on_device(steps, body))),
+    }
+    samples = interleave(engines, rounds)
+    assert len(ends) == 1, "the two simulators must agree on the end time"
+    return ratio(samples, "simpy", "device")
+
+
+def growth(small: Callable[[], object], large: Callable[[], object]) -> float:
+    """Each large job against the small ones just before and after it. The code is warm by now."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        gc.collect()
+        return timed(work)()
+
+    times = [seconds(work) for work in (small, large, small, large, small, large, small)]
+    return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) for i in (1, 3, 5))
 
 
 def figures() -> Iterator[Figure]:
     steps = program(100_000)
-    assert on_device(steps) == on_simpy(steps), "the two simulators must agree on the end time"
-
-    gain = compare(lambda: on_simpy(steps), lambda: on_device(steps), 7)
+    gain = against_simpy(steps, None, 7)
     yield Figure("faster than SimPy with a Store per stream", gain, at_least=5)
-    gain = compare(lambda: on_simpy(steps, int), lambda: on_device(steps, int), 3)
-    yield Figure("the same, with each launch calling a function", gain)
+    gain = against_simpy(steps[:30_000], int, 3)
+    yield Figure("the same for 30,000 operations, with each launch calling a function", gain)
 
     batch = steps[:10_000]
-    growth = compare(lambda: in_batches(batch, 100), lambda: in_batches(batch, 10), 3)
-    yield Figure("a million operations over 100,000, synchronising every 10,000", growth, at_most=12)
+    cost = growth(lambda: in_batches(batch, 10), lambda: in_batches(batch, 100))
+    yield Figure("a million operations over 100,000, synchronising every 10,000", cost, at_most=12)
     million = steps * 10
-    growth = compare(lambda: on_device(million), lambda: on_device(steps), 3)
-    yield Figure("the same, with all of them queued at once", growth, at_most=12)
+    cost = growth(lambda: on_device(steps), lambda: on_device(million))
+    yield Figure("the same, with all of them queued at once", cost, at_most=12)
     yield Figure(
         "memory kept for each finished operation", bytes_kept(steps) / len(steps), "bytes", at_most=1
     )
