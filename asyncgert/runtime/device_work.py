@@ -40,10 +40,7 @@ class SharedDevice:
     def on_key_wait(self, claim: Claim) -> None:
         """A run that waits for a key keeps its leases meanwhile, which may close a cycle."""
         if (owner := current_owner()) is not None:
-            holders = owner.holders()
-            claim.blocks += holders
-            for holder in holders:
-                holder.waits[claim] = None
+            claim.table.charge(claim, owner.holders())
         self.device._lender.serve()
 
     def _has_ready_kernels(self) -> bool:

@@ -129,6 +129,7 @@ class KeyTable:
     def __init__(self, limits: Mapping[str, int]) -> None:
         self._limits = limits
         self._arrivals = itertools.count(1)
+        self._holders_waiting = 0  # waiting claims that keep some holder from finishing
         self.keys: dict[str, Key] = {}  # only those in use
         self.on_wait: Callable[[Claim], object] | None = None  # called in the context of the request
 
@@ -147,9 +148,7 @@ class KeyTable:
             full = [key for key in claim.keys if not key.has_room]
             ahead = {other: None for key in full for other in (*key.holders, *key.reservers)}
             claim.audience.tell("key_wait_start", claim, list(ahead))
-        claim.blocks = blocked_holders()
-        for holder in claim.blocks:
-            holder.waits[claim] = None
+        self.charge(claim, blocked_holders())
         for key in claim.keys:
             key.waiters[claim] = None
             if key.has_room or any(claim.order < other.order for other in key.reservers):
@@ -160,6 +159,13 @@ class KeyTable:
         self._refuse_deadlock(claim)
         if claim.waiting and self.on_wait is not None:
             self.on_wait(claim)
+
+    def charge(self, claim: Claim, holders: tuple[Holder, ...]) -> None:
+        """Note that `holders` cannot finish while `claim` waits."""
+        self._holders_waiting += bool(holders) and not claim.blocks
+        claim.blocks += holders
+        for holder in holders:
+            holder.waits[claim] = None
 
     def release(self, claim: Claim) -> None:
         """Give up the keys, or the place in line."""
@@ -181,6 +187,7 @@ class KeyTable:
             key.forget(claim)
         for holder in claim.blocks:
             del holder.waits[claim]
+        self._holders_waiting -= bool(claim.blocks)
         claim.blocks = ()
         if claim.audience is not None:
             claim.audience.tell("key_wait_end", claim, released_by)
@@ -210,14 +217,24 @@ class KeyTable:
         freed: list[Key] = []
         # Reservations alone can close a cycle, when a holder waits behind someone who waits for it.
         # That is no deadlock, since the slots are free: let one claim of the cycle jump the line.
-        may_close_cycle = claim.blocks or any(claim in key.reservers for key in claim.keys)
-        while may_close_cycle and claim.waiting and (stuck := find_stuck(claim, delayers)):
+        while self._may_be_in_cycle(claim) and (stuck := find_stuck(claim, delayers)):
             able = [party for party in stuck if isinstance(party, Claim) and party.waiting]
             jumper = min((party for party in able if not party.blockers()), key=_by_order, default=None)
             if jumper is None:
                 break
             freed += self._grant_out_of_turn(jumper, released_by)
         return freed
+
+    def _may_be_in_cycle(self, claim: Claim) -> bool:
+        """False if nobody waits for it. That spares a search, which may be as long as another line."""
+        if not claim.waiting or not self._holders_waiting:
+            return False
+        if any(claim in key.reservers and len(key.waiters) > len(key.reservers) for key in claim.keys):
+            return True
+        return any(
+            not isinstance(holder, Claim) or any(key.waiters for key in holder.keys)
+            for holder in claim.blocks
+        )
 
     def _grant_out_of_turn(self, claim: Claim, released_by: Claim | None) -> list[Key]:
         for key in claim.keys:
@@ -232,7 +249,7 @@ class KeyTable:
 
     def _refuse_deadlock(self, claim: Claim) -> None:
         # Only a holder's new wait can close a cycle. One that it merely waits behind is broken by others.
-        while claim.blocks and not find_stuck(claim).keys().isdisjoint(claim.blocks):
+        while self._may_be_in_cycle(claim) and not find_stuck(claim).keys().isdisjoint(claim.blocks):
             cycle = find_cycle(claim)
             waiting = [party for party in (claim, *cycle) if isinstance(party, Claim) and party.waiting]
             victim = min(waiting, key=attrgetter("is_cleanup"))

@@ -95,3 +95,19 @@ async def test_claims_that_give_up_leave_no_trace_behind_a_long_holder():
         table.request(claim)
         table.release(claim)
     assert not table.keys["k"].line
+
+
+async def test_a_waiter_that_nobody_waits_for_costs_no_search(monkeypatch):
+    def under(name):
+        context, claim = contextvars.copy_context(), Claim((name,), "holder")
+        table.request(claim)
+        context.run(hold, claim)
+        return context
+
+    table = KeyTable({})
+    monkeypatch.setattr("asyncgert.scheduler.keys.find_stuck", lambda *_: pytest.fail("it searched"))
+    under("busy")
+    context, claims = under("own"), [Claim(("busy",), "nested") for _ in range(10)]
+    for claim in claims:
+        context.run(table.request, claim)
+    assert all(claim.waiting for claim in claims)
