@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo models test lint bench
+.PHONY: demo test test-core test-lowest lint bench models soak installs
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
@@ -24,9 +24,16 @@ models: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# The checker against brute force, on a hundred times the programs that `make test` runs.
+# Long versions of what `make test` samples: the checker against brute force, a million troubled runs, and
+# the example service under overload.
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.ordering.soak 200000
+	$(BIN)/python -m tests.soak.runs 1000000
+	$(BIN)/python -m tests.soak.service 2000
+
+# The demo, installed outside the checkout from a wheel and from the git URL of the last commit.
+installs:
+	$(PYTHON) -m tests.installs
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

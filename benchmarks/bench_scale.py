@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -39,7 +40,7 @@ async def bytes_per_loaded_node(shape: Shape) -> float:
             return memory()[0] / len(shape)
 
 
-async def bytes_gained_over_runs(runs: int) -> float:
+async def objects_gained_over_runs(runs: int) -> int:
     g = ag.GraphBuilder()
     resource = g.call(suspends_once, g.feed("x"), keys=["k"])
     g.guard(resource, never_suspends)
@@ -51,11 +52,10 @@ async def bytes_gained_over_runs(runs: int) -> float:
             for _ in range(count // 10):
                 await asyncio.gather(*[executor.run({"x": x}) for x in range(10)])
             gc.collect()
-            return memory()[0]
+            return sys.getallocatedblocks()
 
-        with traced_memory() as memory:
-            warm = await memory_after(1000)
-            return await memory_after(runs) - warm
+        warm = await memory_after(1000)
+        return await memory_after(runs) - warm
 
 
 def figures() -> Iterator[Figure]:
@@ -66,5 +66,5 @@ def figures() -> Iterator[Figure]:
     yield from growth("1,000 to 10,000 overlapping runs on one key", small, large, rounds=9)
     per_node = asyncio.run(bytes_per_loaded_node(layered(10_000)))
     yield Figure("memory of a loaded graph, per node", per_node, "bytes", at_most=2000)
-    gained = asyncio.run(bytes_gained_over_runs(100_000))
-    yield Figure("memory gained over 100,000 runs", gained / 1000, "KB", at_most=10)
+    gained = asyncio.run(objects_gained_over_runs(100_000))
+    yield Figure("memory gained over 100,000 runs", gained, "objects", at_most=100)

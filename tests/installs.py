@@ -1,0 +1,34 @@
+"""Install the package as a user would, with no extras, and run its demo outside the checkout."""
+
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def check(requirement, folder):
+    def run(program, *args, **options):
+        return subprocess.run([folder / "bin" / program, *args], cwd=folder, text=True, **options)
+
+    venv.create(folder, with_pip=True)
+    run("python", "-m", "pip", "install", "-q", requirement, check=True)
+    run("asyncgert", "demo", "--trace", "demo.html", check=True)
+    assert "<canvas" in (folder / "demo.html").read_text(encoding="utf-8")
+    (folder / "script.py").touch()
+    for command, extra in (["run", "model.onnx"], "onnx"), (["check", "script.py"], "torch"):
+        refused = run("asyncgert", *command, capture_output=True)
+        assert refused.returncode == 2 and f"[{extra}]" in refused.stderr, refused.stderr
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, CHECKOUT], check=True
+        )
+        check(*scratch.glob("*.whl"), scratch / "from-wheel")
+        check(f"git+{CHECKOUT.as_uri()}", scratch / "from-git")
+    print("Both installs work.")
