@@ -40,6 +40,7 @@ class Audience:
             for event in _EVENTS
         }
         self._starts, self._ends = self._listeners["execute_start"], self._listeners["execute_end"]
+        self.hears_ends = bool(self._ends)
 
     def tell(self, event: str, *args: Any) -> None:
         for subscriber, method in self._listeners[event]:
@@ -58,8 +59,10 @@ class Audience:
                 self._disable(subscriber, "execute_start")
 
     def end(self, execution: Execution, error: BaseException | None) -> None:
-        execution.end = perf_counter()
-        execution.outcome = "ok" if error is None else outcome_of(error)
+        execution.end, execution.outcome = perf_counter(), outcome_of(error)
+        self.tell_end(execution, error)
+
+    def tell_end(self, execution: Execution, error: BaseException | None) -> None:
         for subscriber, method in self._ends:
             try:
                 method(execution, error)

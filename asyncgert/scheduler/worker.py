@@ -169,8 +169,10 @@ class Worker:
                         audience.end(execution, error)
                     run.fail(step.node, error, activation.position)
                 else:
-                    if audience is not None:
-                        audience.end(execution, None)
+                    if audience is not None:  # `audience.end`, less the cost of a call if nobody listens
+                        execution.end, execution.outcome = perf_counter(), "ok"
+                        if audience.hears_ends:
+                            audience.tell_end(execution, None)
             elif (ended := (yield from dispatch(self, item))) is not None:
                 cause = ended
             else:

@@ -99,18 +99,25 @@ def _path(spans: list[Span], clock: Clock) -> Table:
     title = f"Critical path ({clock} clock)"
     if not path:
         return Table(title, [], [], [])
-    longest = {span.id for span in heapq.nlargest(_MOST_ROWS, path, key=_duration)}
+    extent, longest = _extent(path), heapq.nlargest(_MOST_ROWS, path, key=_duration)
+    if len(longest) < len(path):
+        longest = [span for span in longest if span.duration >= longest[0].duration / 100]
+    shown = {span.id for span in longest}
     rows = [
-        [_describe(span), str(span.run or ""), span.track, show_time(span.start), show_time(span.duration)]
+        [
+            _describe(span),
+            str(span.run or ""),
+            span.track,
+            *map(show_time, [span.start - path[0].start, span.duration]),
+        ]
         for span in path
-        if span.id in longest
+        if span.id in shown
     ]
-    extent = _extent(path)
     note = f"{_count(len(path), 'span')} over {show_time(extent)}"
     if (gaps := extent - sum(map(_duration, path))) >= 0.001:
         note += f", with {show_time(gaps)} between them"
-    note += "." if len(path) == len(rows) else f"; these are the {len(rows)} longest."
-    return Table(title, ["span", "run", "track"], ["start", "time"], rows, note)
+    note += "." if len(path) == len(rows) else "; only the longest are listed."
+    return Table(title, ["span", "run", "track"], ["offset", "time"], rows, note)
 
 
 def _describe(span: Span) -> str:

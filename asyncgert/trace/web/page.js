@@ -27,7 +27,8 @@ function showTime(us, digits = 4) {
   return `${Number((us / size).toPrecision(digits))} ${unit}`;
 }
 
-const withMicro = (text) => text.replace(/(?<=\d) us\b/g, " µs"); // the summary is ASCII, for terminals
+// The summary is ASCII, for terminals.
+const withMicro = (text) => text.replace(/(?<=\d) us\b/g, " µs");
 
 function isInView(run) {
   while (run !== view.run && run >= 0) run = runs.parent[run];
@@ -61,7 +62,8 @@ function jump() {
     return found.length ? found.reduce((a, b) => (length(b) > length(a) ? b : a)) : -1;
   };
   const exact = longest(runs, (run) => runs.title[run].toLowerCase() === view.query);
-  const span = longest(spans, (id) => isInView(spans.run[id]) && spans.title[id].toLowerCase().includes(view.query));
+  const isNamed = (id) => spans.title[id].toLowerCase().includes(view.query);
+  const span = longest(spans, (id) => isInView(spans.run[id]) && isNamed(id));
   const run = exact >= 0 || span >= 0 ? exact : longest(runs, (run) => matches(runs, run));
   if (run >= 0) {
     search(($("search").value = ""));
@@ -77,7 +79,9 @@ function facts(source, index) {
     ["time", `${showTime(end - start)}, from ${showTime(start, 7)}`],
     ["outcome", outcome !== "ok" && outcome],
   ];
-  if (source === runs) return [["graph", runs.graph[index]], ...common, ["inside", runs.title[runs.parent[index]]]];
+  if (source === runs) {
+    return [["graph", runs.graph[index]], ...common, ["inside", runs.title[runs.parent[index]]]];
+  }
 
   const named = (id) => {
     const run = spans.run[id];
@@ -95,13 +99,13 @@ function facts(source, index) {
     [kind === "kernel" || kind === "key-wait" ? "ready for" : "queued for", delay > 0 && showTime(delay)],
     ["after", named(spans.after[index])],
     ["blocked by", named(spans.blockedBy[index])],
-    ...details.filter(([name]) => !(name === "released by" && kind === "key-wait" && spans.blockedBy[index] >= 0)),
+    ...details.filter(([, value]) => value !== named(spans.blockedBy[index])),
   ];
 }
 
 function showTip(event, title, rows) {
   const tip = $("tip");
-  const cells = rows.filter(([, value]) => value).flatMap(([name, value]) => [element("dt", name), element("dd", value)]);
+  const cells = rows.flatMap(([name, value]) => (value ? [element("dt", name), element("dd", value)] : []));
   tip.replaceChildren(element("b", title), element("dl", cells));
   tip.hidden = false;
   const beside = (at, size, room) => `${Math.max(4, at + 16 + size < room ? at + 16 : at - 12 - size)}px`;
@@ -118,13 +122,14 @@ function summaryTable({ title, names, figures, rows, note }) {
   const body = rows.map((cells) => {
     const row = line("td", cells);
     row.onclick = () => {
-      search(($("search").value = cells[0]));
+      search(($("search").value = cells[0].replace(/, (failed|cancelled|unfinished)$/, "")));
       jump();
       scrollTo({ top: 0 });
     };
     return row;
   });
-  const table = element("table", [element("thead", line("th", [...names, ...figures])), element("tbody", body)]);
+  const head = line("th", [...names, ...figures]);
+  const table = element("table", [element("thead", head), element("tbody", body)]);
   return element("section", [element("h2", title), table, element("p", withMicro(note))]);
 }
 

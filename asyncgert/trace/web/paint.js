@@ -35,7 +35,7 @@ class Painter {
   text(color, text, x, y, room) {
     const width = this.pen.measureText(text).width;
     const fitting = Math.floor((text.length * room) / width) - 2;
-    if (width > room && fitting < 2) return;
+    if (width > room && fitting < 4) return;
     this.pen.fillStyle = color;
     this.pen.fillText(width > room ? `${text.slice(0, fitting)}…` : text, x, y, room);
   }
@@ -104,10 +104,11 @@ class Painter {
     const { source, laneHeight, lanes } = track;
     const { from, to } = this.panel;
     const top = track.top + PADDING;
+    const first = Math.max(0, Math.floor((this.scroll - top) / laneHeight));
     const last = Math.min(lanes.length, (this.scroll + this.height - top) / laneHeight);
     const height = Math.max(1, laneHeight - (laneHeight > 8 ? 2 : laneHeight > 3 ? 1 : 0));
     let drawn = new Uint8Array(0); // lanes thinner than a pixel share a row of them, and fill each just once
-    for (let number = Math.max(0, Math.floor((this.scroll - top) / laneHeight)), row; number < last; number++) {
+    for (let number = first, row; number < last; number++) {
       const lane = lanes[number];
       const y = Math.round(top + number * laneHeight);
       if (y !== row) [row, drawn] = [y, new Uint8Array(this.width + 1)];
@@ -115,14 +116,14 @@ class Painter {
       while (at < lane.length && source.start[lane[at]] <= to) {
         const left = Math.max(GUTTER - 4, this.x(source.start[lane[at]]));
         const right = Math.min(this.width, this.x(source.end[lane[at]]));
-        if (!drawn[Math.floor(left)] || !drawn[Math.floor(right)] || right - left > 2) {
+        const isCovered = drawn[Math.floor(left)] && drawn[Math.floor(right)] && right - left <= 2;
+        if (!isCovered || (view.query && matches(source, lane[at]))) {
           this.bar(track, lane[at], left, y + (laneHeight > 8), right - left, height);
           drawn[Math.floor(left)] = drawn[Math.floor(right)] = 1;
         }
         // Skip those that end within the pixel just drawn, unless a search may be looking for one of them.
         const pixelEnd = view.query ? -Infinity : this.panel.timeAt(Math.floor(right) + 1);
         at = bisect(at + 1, lane.length, (next) => source.end[lane[next]] > pixelEnd);
-        if (view.query) drawn.fill(0, left, right + 1);
       }
     }
   }
@@ -151,7 +152,8 @@ class Painter {
     } else {
       this.box(color, x, y, width, height);
     }
-    if (isSpan && view.path.has(index)) this.box(colors.critical, x, y + height - Math.min(3, height), width, Math.min(3, height));
+    const mark = Math.min(3, height);
+    if (isSpan && view.path.has(index)) this.box(colors.critical, x, y + height - mark, width, mark);
     if (width > 24 && height > 11) {
       const inset = Math.max(x, GUTTER) + 4;
       const ink = isWait && !isBad ? colors.text : colors.ink;
@@ -167,15 +169,15 @@ class Painter {
 
   memory({ samples, peak, top, height }) {
     const { from, to } = this.panel;
+    const [floor, scale] = [top + height - PADDING, (height - 2 * PADDING) / peak];
     let at = Math.max(0, bisect(0, samples.length, (at) => samples[at][1] > from) - 1);
     while (at < samples.length && samples[at][1] <= to) {
       const left = Math.max(GUTTER, Math.floor(this.x(samples[at][1])));
       let most = samples[at++][2];
       while (at < samples.length && this.x(samples[at][1]) < left + 1) most = Math.max(most, samples[at++][2]);
-      const right = Math.min(this.width, at < samples.length ? Math.floor(this.x(samples[at][1])) : Infinity);
-      for (const [size, width] of [[most, 1], [samples[at - 1][2], right - left]]) {
-        this.box(this.colors.memory, left, top + height - PADDING, width, (-size / peak) * (height - 2 * PADDING));
-      }
+      const right = Math.floor(Math.min(this.width, this.x(samples[at]?.[1] ?? Infinity)));
+      this.box(this.colors.memory, left, floor, 1, -most * scale);
+      this.box(this.colors.memory, left, floor, right - left, -samples[at - 1][2] * scale);
     }
   }
 
@@ -211,7 +213,8 @@ const hues = new Map();
 /** Names take the palette's colours in turn, as they first appear in the trace. */
 function hue(name) {
   if (!hues.size) {
-    spans.name.forEach((each, id) => hues.has(each) || spans.kind[id].endsWith("-wait") || hues.set(each, hues.size));
+    const work = new Set(spans.name.filter((_, id) => !spans.kind[id].endsWith("-wait")));
+    for (const each of work) hues.set(each, hues.size);
   }
   return hues.get(name) ?? 0;
 }

@@ -34,17 +34,18 @@ class Panel {
   /** Choose the rows for what is in view: one run comes with the spans that it waited for. */
   arrange() {
     const awaited = new Set(spans.blockedBy.filter((_, id) => view.run >= 0 && isInView(spans.run[id])));
+    const isShown = (id) => isInView(spans.run[id]) || awaited.has(id);
     const kept = (lanes, test) => lanes.map((lane) => lane.filter(test)).filter((lane) => lane.length);
     this.tracks = data.tracks
       .filter((track) => track.clock === this.clock)
-      .map(({ name, lanes }) => {
-        return { name, source: spans, lanes: kept(lanes, (id) => isInView(spans.run[id]) || awaited.has(id)) };
-      });
+      .map(({ name, lanes }) => ({ name, source: spans, lanes: kept(lanes, isShown) }));
     const own = this.tracks.flatMap((track) => track.lanes.flat()).filter((id) => isInView(spans.run[id]));
     const path = own.filter((id) => view.path.has(id)).sort((a, b) => a - b);
-    if (this.clock === "wall") this.tracks.unshift({ name: "runs", source: runs, lanes: kept(data.runLanes, isInView) });
-    this.tracks.unshift({ name: "critical path", source: spans, lanes: kept([path], () => true), isPath: true });
-    this.tracks = this.tracks.filter((track) => track.lanes.length);
+    this.tracks = [
+      { name: "critical path", source: spans, lanes: path.length ? [path] : [], isPath: true },
+      { name: "runs", source: runs, lanes: this.clock === "wall" ? kept(data.runLanes, isInView) : [] },
+      ...this.tracks,
+    ].filter((track) => track.lanes.length);
     if (this.clock === "virtual") this.tracks.push(...memoryTracks());
 
     this.first = Infinity;
@@ -67,7 +68,8 @@ class Panel {
     for (const track of this.tracks) {
       const count = track.lanes.length;
       track.isSqueezed = count > CROWDED && !this.expanded.has(track.name);
-      track.laneHeight = track.isSqueezed ? (LANE * CROWDED) / count : LANE;
+      const share = (LANE * CROWDED) / count;
+      track.laneHeight = track.isSqueezed ? Math.floor(share) || share : LANE;
       track.top = this.height;
       track.height = (track.samples ? 2 * LANE : count * track.laneHeight) + 2 * PADDING;
       this.height += track.height;
@@ -147,8 +149,8 @@ class Panel {
     if (item) {
       showTip(event, item.source.title[item.index], facts(item.source, item.index));
     } else if (track?.samples && !isOnName) {
-      const { samples } = track;
-      const latest = samples[bisect(0, samples.length, (at) => samples[at][1] > this.timeAt(event.offsetX)) - 1];
+      const [{ samples }, time] = [track, this.timeAt(event.offsetX)];
+      const latest = samples[bisect(0, samples.length, (at) => samples[at][1] > time) - 1];
       const bytes = (size) => `${size.toLocaleString("en")} bytes`;
       showTip(event, track.name, [["in use", bytes(latest?.[2] ?? 0)], ["peak", bytes(track.peak)]]);
     } else {
@@ -181,8 +183,9 @@ class Panel {
     canvas.onwheel = (event) => {
       if (event.offsetX < GUTTER) return; // over the names, the wheel scrolls
       event.preventDefault();
-      if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(event.deltaX || event.deltaY);
-      else this.zoom(Math.exp(event.deltaY * (event.ctrlKey ? 0.01 : 0.002)), this.timeAt(event.offsetX));
+      const { deltaX, deltaY, ctrlKey: isPinch } = event;
+      if (event.shiftKey || Math.abs(deltaX) > Math.abs(deltaY)) this.pan(deltaX || deltaY);
+      else this.zoom(Math.exp(deltaY * (isPinch ? 0.004 : 0.002)), this.timeAt(event.offsetX));
       this.hover(event);
     };
     canvas.onkeydown = (event) => {
@@ -221,6 +224,7 @@ class Panel {
 function memoryTracks() {
   return [...new Set(data.memory.map(([name]) => name))].map((name) => {
     const samples = data.memory.filter((sample) => sample[0] === name);
-    return { name, samples, lanes: [], peak: samples.reduce((most, sample) => Math.max(most, sample[2]), 1) };
+    const peak = samples.reduce((most, sample) => Math.max(most, sample[2]), 1);
+    return { name, samples, peak, lanes: [] };
   });
 }
