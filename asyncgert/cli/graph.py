@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.run import Model
-from asyncgert.cli.terminal import say, show_table
+from asyncgert.cli.run import Model, Streams
+from asyncgert.cli.terminal import BadInput, say, show_table
+from asyncgert.lowering import PassDump
 
 
 class Format(enum.StrEnum):
@@ -21,10 +22,21 @@ class Format(enum.StrEnum):
 def graph(
     path: Model,
     format: Annotated[Format, typer.Option("--format", "-f", help="How to show it.")] = Format.SUMMARY,
+    streams: Streams = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="PASS", help="Show it as this pass first left it.")
+    ] = None,
 ) -> None:
     """Show the graph that a model is lowered to."""
     model = ag.load_onnx(path)
-    lowered = ag.lower(model)
+    dumps: list[PassDump] = []
+    placement = "device" if streams else "host"
+    lowered = ag.lower(model, placement, streams=streams or 1, dump=dumps.append if after else None)
+    if after:
+        stages = {dump.name: dump.graph for dump in dumps if dump.round <= 1}
+        if after not in stages:
+            raise BadInput(f"--after takes one of {list(stages)}, not {after!r}")
+        lowered = stages[after]
     if format is not Format.SUMMARY:
         export = {
             Format.TEXT: lowered.__str__,

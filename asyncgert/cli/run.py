@@ -7,11 +7,18 @@ import typer
 
 import asyncgert as ag
 from asyncgert.cli import arrays, load_test
-from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop_for_failed_run
+from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop, stop_for_failed_run
+from asyncgert.cli.trace import TraceFile, tracing_to
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.", show_default=False)]
 Requests = Annotated[int, typer.Option("--requests", "-n", min=1, help="How many runs to make.")]
 Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, help="How many runs overlap.")]
+Streams = Annotated[
+    int | None,
+    typer.Option(
+        "--streams", "-s", min=1, help="Lower for the simulated device, on at most so many streams."
+    ),
+]
 
 
 def run(
@@ -30,6 +37,9 @@ def run(
     requests: Requests = 1,
     concurrency: Concurrency = 4,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs as .npz.")] = None,
+    streams: Streams = None,
+    check: Annotated[bool, typer.Option("--check", help="Check the device's order for races.")] = False,
+    trace: TraceFile = None,
 ) -> None:
     """Run a model many times at once, and report throughput and latency."""
     if inputs and dims:
@@ -38,13 +48,15 @@ def run(
         raise BadInput(f"cannot save to {output}; name a .npz file in a folder that exists")
     model = ag.load_onnx(path)
     feeds = arrays.read_feeds(model, inputs) if inputs else arrays.seeded_feeds(model, dims or (), seed)
-    graph = ag.lower(model)
-    try:
-        results = run_loop(_serve(graph, feeds, requests, concurrency))
-    except ag.FeedError:
-        raise
-    except Exception as error:
-        stop_for_failed_run(error)
+    device = ag.Device(check=check) if streams or check else None
+    graph = ag.lower(model, "device" if device else "host", streams=streams or 1)
+    with tracing_to(trace) as recording:
+        try:
+            results = run_loop(_serve(graph, device, recording, feeds, requests, concurrency))
+        except ag.FeedError:
+            raise
+        except Exception as error:
+            stop_for_failed_run(error)
 
     flat = dict(item for name, value in results.items() for item in arrays.flatten(name, value))
     say("")
@@ -54,17 +66,35 @@ def run(
     if output:
         arrays.save_arrays(output, flat)
         say(f"Saved to {output}")
+    if device and check:
+        report_findings(device)
+
+
+def report_findings(device: ag.Device) -> None:
+    for finding in (*device.findings, *device.warnings):
+        say(f"\n{finding}", style="yellow")
+    if device.findings:
+        stop(1, "The checker found the device's work misordered.")
+    say("The checker found nothing misordered.", style="green")
 
 
 async def _serve(
-    graph: ag.ExecuteGraph, feeds: dict[str, Any], requests: int, concurrency: int
+    graph: ag.ExecuteGraph,
+    device: ag.Device | None,
+    trace: ag.Trace | None,
+    feeds: dict[str, Any],
+    requests: int,
+    concurrency: int,
 ) -> dict[str, Any]:
     results: dict[str, Any] = {}
 
     async def request(number: int) -> None:
-        results.update(await executor.run(feeds, label=f"request {number}"))
+        results.update(await executor.run(feeds, label=f"request {number}", trace=trace))
 
-    async with ag.Session() as session:
+    async with ag.Session(device=device) as session:
         executor = await session.load(graph)
+        loaded_at = device.now if device else 0
         await load_test.send(request, requests, concurrency)
+        if device:
+            say(f"device      {device.now - loaded_at:,.1f} virtual microseconds")
     return results

@@ -7,7 +7,9 @@ import onnx.parser
 import pytest
 from typer.testing import CliRunner
 
+import asyncgert as ag
 from asyncgert.cli import app, demo
+from asyncgert.lowering import mutation
 from tests.models import oracle
 
 MODEL = """
@@ -78,6 +80,10 @@ def test_made_up_inputs_follow_the_seed_and_the_sizes():
         ("run m.onnx --dim cols=2", 2, "['rows']"),
         ("run m.onnx --dim rows=2 -i all.npz", 2, "drop --dim"),
         ("run m.onnx -o nowhere/out.npz", 2, "folder that exists"),
+        ("run m.onnx --streams 0", 2, "--streams"),
+        ("run m.onnx --trace run.txt", 2, ".json or .html"),
+        ("graph m.onnx --streams 2 --after nope", 2, "zero_copy"),
+        ("run m.onnx -i x.npy -i index=nine.npy -s 2", 1, "tiling key"),
         ("run m.onnx --requests 0", 2, "--requests"),
         ("run m.onnx -i x.npy -i index=nine.npy -n 8", 1, "Gather"),
     ],
@@ -90,7 +96,14 @@ def test_trouble_gets_a_message_and_a_status(arguments, status, message):
 
 @pytest.mark.parametrize(
     ("option", "expected"),
-    [("", "float32[rows, 3]"), ("-f text", "= Softmax("), ("-f dot", "digraph"), ("-f mermaid", "flowchart")],
+    [
+        ("", "float32[rows, 3]"),
+        ("-f text", "= Softmax("),
+        ("-f dot", "digraph"),
+        ("-f mermaid", "flowchart"),
+        ("--streams 2 -f text", "= WaitEvents("),
+        ("-s 1 --after lowering -f text", "= AllocMemory("),
+    ],
 )
 def test_graph_formats(option, expected):
     result = invoke(f"graph m.onnx {option}")
@@ -121,3 +134,32 @@ def test_the_demo_notices_a_wrong_answer(monkeypatch):
     result = invoke("demo -n 3")
     assert result.exit_code == 1
     assert "3 of 3 answers differ" in result.stderr
+
+
+def test_the_demo_writes_a_trace_and_shows_the_race_with_its_fix(tmp_path):
+    result = invoke("demo -n 4 --trace demo.html")
+    assert result.exit_code == 0
+    for words in "on 4 streams", "All 4 answers equal", "nothing misordered", "race:", "'join'", "fix:":
+        assert words in result.stdout
+    assert "relu3" in (tmp_path / "demo.html").read_text()
+
+
+def test_run_on_streams_checks_and_traces():
+    result = invoke("run m.onnx -i all.npz -n 3 --streams 2 --check --trace run.json -o out.npz")
+    assert result.exit_code == 0
+    assert "virtual microseconds" in result.stdout and "nothing misordered" in result.stdout
+    launches = [span for span in ag.Trace.load("run.json").spans if span.kind == "launch"]
+    assert len(launches) == 6 and len({span.track for span in launches}) > 1
+    with np.load("out.npz") as saved:
+        np.testing.assert_allclose(saved["soft"], oracle("m.onnx")({"x": X, "index": [1]})["soft"], rtol=1e-6)
+
+
+def test_a_finding_gives_status_1(monkeypatch):
+    def lower_badly(*args, **options):
+        graph = lower(*args, **options)
+        return mutation.without(graph, mutation.waits(graph)[0])
+
+    lower = ag.lower
+    monkeypatch.setattr(ag, "lower", lower_badly)
+    result = invoke("run m.onnx --streams 2 --check")
+    assert result.exit_code == 1 and "race:" in result.stdout

@@ -12,14 +12,19 @@ from onnx.backend.test.loader import load_model_tests
 import asyncgert as ag
 
 
-def run(model, feeds=None):
-    """Run a ComputeGraph, a ModelProto or a file once."""
+def run(model, feeds=None, placement="host", **options):
+    """Run a ComputeGraph, a ModelProto or a file once. On the device, the checker must have nothing to say."""
 
     async def once(graph):
-        async with ag.Session() as session:
-            return await session.run(graph, feeds)
+        device = ag.Device(check=True, seed=0) if placement == "device" else None
+        async with ag.Session(device=device) as session:
+            results = await session.run(graph, feeds)
+        if device and (device.findings or device.warnings):
+            raise RuntimeError(str([*device.findings, *device.warnings][0]))
+        return results
 
-    return asyncio.run(once(ag.lower(model if isinstance(model, ag.ComputeGraph) else ag.load_onnx(model))))
+    model = model if isinstance(model, ag.ComputeGraph) else ag.load_onnx(model)
+    return asyncio.run(once(ag.lower(model, placement, **options)))
 
 
 def parse(text, opset=18, ir_version=10):

@@ -3,6 +3,8 @@
 import itertools
 from pathlib import Path
 
+import pytest
+
 import asyncgert as ag
 from tests.ops.support import assert_same, node_cases, run
 
@@ -34,11 +36,12 @@ OVERHANG_COUNTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_
 REFUSED = {"test_scan_sum"}
 
 
-def test_exactly_the_documented_cases_fail():
+@pytest.mark.parametrize("options", [{}, {"placement": "device", "streams": 3}], ids=["host", "device"])
+def test_exactly_the_documented_cases_fail(options):
     wrong, refused = set(), set()
     for case, feeds, expected in node_cases():
         try:
-            actual = run(case.model, feeds)
+            actual = run(case.model, feeds, **options)
         except ag.ModelError:
             refused.add(case.name)
             continue
