@@ -92,7 +92,7 @@ def wall_time(name, model, feeds, rounds: int, target: float) -> Iterator[Figure
 
 
 def lowering_growth() -> Iterator[Figure]:
-    """The large model once, between two halves of as much work in small ones, to cancel the machine's drift."""
+    """The large model once, between two halves of as much work in small ones, to cancel drift."""
     small, large = (random_model(0, operators)[0] for operators in (1000, 10_000))
     five_small = timed(lambda: [ag.lower(small, "device", streams=4) for _ in range(5)])
     before, took, after = five_small(), timed(lambda: ag.lower(large, "device", streams=4))(), five_small()

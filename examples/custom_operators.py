@@ -1,7 +1,7 @@
 """Operators of one's own on the device: one that works by blocks, and two that share an attached event.
 
-Post leaves its input in a mailbox, which is a session variable, and Collect reads it on another stream. No edge
-of the model joins the two, so lowering gives them no event. They ask for one, and use it by themselves.
+Post leaves its input in a mailbox, which is a session variable, and Collect reads it on another stream.
+No edge joins the two, so lowering gives them no event. They ask for one, and use it by themselves.
 """
 
 import asyncio
@@ -67,7 +67,7 @@ def build(*, with_event):
 
 
 async def deliver(x, *, with_event, seed=None):
-    """Returns what Collect read, and the checker's findings. There is one mailbox, so runs must not overlap."""
+    """Returns what Collect read, and the findings. There is one mailbox, so runs must not overlap."""
     device = ag.Device(check=True, seed=seed)
     async with ag.Session(device=device) as session:
         session.variables["mailbox"] = device.alloc(x.shape, name="mailbox")

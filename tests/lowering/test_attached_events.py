@@ -129,6 +129,6 @@ async def test_a_launch_gets_its_events_and_each_run_has_its_own(assigned_from):
     graph = ag.lower(model, "device")
     assert [node.attrs for node in model.nodes] == before
     for _ in range(2):
-        await serve(graph, [dict.fromkeys(model.inputs, [1, 2])])
+        await serve(graph, [dict.fromkeys(model.inputs, (1, 2))])
     (a,), (also_a, b), (c,), none = got[:4]
     assert a is also_a and len({a, b, c, got[4][0]}) == 4 and not none

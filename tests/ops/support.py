@@ -13,7 +13,7 @@ import asyncgert as ag
 
 
 def run(model, feeds=None, placement="host", **options):
-    """Run a ComputeGraph, a ModelProto or a file once. On the device, the checker must have nothing to say."""
+    """Run a ComputeGraph, a ModelProto or a file once. On the device, the checker must stay silent."""
 
     async def once(graph):
         device = ag.Device(check=True, seed=0) if placement == "device" else None
