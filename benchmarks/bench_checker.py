@@ -111,15 +111,15 @@ async def lease_ahead(device: ag.Device, leases: int) -> None:
 
 
 def measure(program: Callable[[ag.Device], Awaitable[None]]) -> tuple[float, int]:
-    """The seconds taken, and the memory blocks that the open device still holds at the end."""
+    """The processor's seconds, and the memory blocks that the open device still holds at the end."""
 
     async def main() -> tuple[float, int]:
         gc.collect()
-        blocks, start = sys.getallocatedblocks(), time.perf_counter()
+        blocks, start = sys.getallocatedblocks(), time.process_time()
         async with ag.Device(check=True) as device:
             await program(device)
             await device.synchronize()
-            seconds = time.perf_counter() - start
+            seconds = time.process_time() - start
             gc.collect()
             assert not device.findings
             return seconds, sys.getallocatedblocks() - blocks

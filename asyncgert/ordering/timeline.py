@@ -96,8 +96,9 @@ class Timeline:
             if not step.follows(earlier):
                 step.clock = join(step.clock, earlier.clock_with_itself())
         if step.role == "wait" and step.after and not brings_order:
+            # By the default-stream rule a record may bring order itself, and `wait_stream` makes one.
             record = step.after[0]
-            implied = not has_seen(host_knew, record.track, record.since)
+            implied = record.since != record.index and not has_seen(host_knew, record.track, record.since)
         if brings_order or step.role not in ("record", "wait"):
             track.since = step.index
         track.clock, step.since, step.after = step.clock, track.since, ()

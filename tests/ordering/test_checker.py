@@ -208,6 +208,15 @@ async def test_a_wait_is_not_needless_if_only_the_host_implies_it_or_its_line_is
     assert device.warnings == []
 
 
+async def test_a_wait_is_not_needless_if_its_call_is_a_barrier_by_the_default_stream_rule():
+    async with ag.Device("cuda", check=True) as device:
+        a, b, x = device.stream(blocking=True), device.stream(blocking=True), device.alloc(1)
+        a.launch(None, writes=[x])
+        device.default_stream.wait_stream(device.default_stream)
+        b.launch(None, reads=[x])
+    assert device.findings == device.warnings == []
+
+
 @pytest.mark.parametrize("heed", ["nobody", "stream", "query", "synchronize", "elapsed_time"])
 async def test_a_record_that_nobody_heeded_is_replaced(device, a, b, heed):
     event = device.event("e")
