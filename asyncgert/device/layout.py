@@ -23,6 +23,8 @@ class Strided:
 
     @classmethod
     def dense(cls, shape: tuple[int, ...], offset: int = 0) -> Strided:
+        if len(shape) == 1:
+            return cls(offset, shape, (1,))
         return cls(offset, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def index(self, key: Any) -> Layout:
@@ -69,6 +71,8 @@ class Strided:
         return self._gather(..., self.shape).reshape(shape)
 
     def load(self, flat: NDArray[Any]) -> NDArray[Any]:
+        if self.strides == (1,):
+            return flat[self.offset : self.offset + self.shape[0]]
         size = flat.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, flat.dtype, flat, self.offset * size, strides)

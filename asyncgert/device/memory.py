@@ -138,11 +138,14 @@ class Memory:
         last = lane.last
 
         def give_back() -> None:
-            del self._held_back[allocation]
+            self._held_back.pop(allocation, None)
             self.allocator.give(block, lane if lane in self._engine.lanes else None, last)
 
-        self._held_back[allocation] = unfinished(other.last for other in allocation.used_on)
-        when_finished(self._held_back[allocation], give_back)
+        if allocation.used_on:
+            self._held_back[allocation] = unfinished(other.last for other in allocation.used_on)
+            when_finished(self._held_back[allocation], give_back)
+        else:
+            give_back()
 
     def record_stream(self, buffer: Buffer, stream: Stream) -> None:
         engine, allocation = self._engine, buffer.allocation
@@ -225,11 +228,12 @@ class Memory:
 
 def _parse(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]]:
     try:
-        dims = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+        is_size = type(shape) is int or not np.iterable(shape)
+        dims = (operator.index(shape),) if is_size else tuple(map(operator.index, shape))
         parsed = np.dtype(dtype)
     except TypeError as error:
         raise DeviceArgumentError(f"cannot allocate the shape {shape!r} of {dtype!r}: {error}") from None
-    if min(dims, default=0) < 0:
+    if dims and min(dims) < 0:
         raise DeviceArgumentError(f"cannot allocate the shape {shape!r}: no dimension may be negative")
     if parsed.hasobject or not parsed.itemsize or parsed.shape:
         raise DeviceArgumentError(

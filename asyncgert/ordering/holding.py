@@ -35,8 +35,10 @@ _held: ContextVar[tuple[tuple[Holder, object], ...]] = ContextVar("asyncgert.hel
 
 
 def _entries() -> list[tuple[Holder, object]]:
+    if not (held := _held.get()):
+        return []
     loop = asyncio.get_running_loop()
-    return [(holder, task) for holder, task in _held.get() if holder.active and holder.loop is loop]
+    return [(holder, task) for holder, task in held if holder.active and holder.loop is loop]
 
 
 def hold(holder: Holder, *, this_task_only: bool = False) -> None:

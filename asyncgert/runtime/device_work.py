@@ -91,7 +91,7 @@ class DeviceWork(Owner):
 
     def _blame_node(self, op: Operation, run: Run) -> None:
         """A line inside a built-in kernel tells the user nothing, so give the line that added its node."""
-        task = asyncio.current_task()
+        task = asyncio.current_task(run.loop)
         if self._worker is None or self._worker.task is not task:
             self._worker = next((worker for worker in reversed(run.workers) if worker.task is task), None)
         if self._worker is not None and self._worker.step is not None:

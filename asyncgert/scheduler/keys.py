@@ -86,8 +86,9 @@ class Claim(Holder):
         execution: Execution | None = None,
         audience: Audience | None = None,
         priority: float = 0,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        super().__init__(asyncio.get_running_loop())
+        super().__init__(loop or asyncio.get_running_loop())  # which costs a system call before Python 3.12
         self.names = names
         self.owner = owner
         self.execution = execution
@@ -136,8 +137,12 @@ class KeyTable:
     def request(self, claim: Claim) -> None:
         """Grant `claim`, refuse it or leave it waiting. A claim that asks again keeps its place."""
         claim.on_decided = None
-        claim.keys = [self.keys.get(name) or self._add_key(name) for name in claim.names]
-        if all(key.has_room for key in claim.keys):
+        claim.keys, has_room = [], True
+        for name in claim.names:
+            key = self.keys.get(name)
+            has_room = has_room and (key is None or key.has_room)
+            claim.keys.append(key or self._add_key(name))
+        if has_room:
             self._hold(claim)
             return
 
@@ -205,7 +210,7 @@ class KeyTable:
     def _settle(self, changed: list[Key], released_by: Claim | None) -> None:
         while changed:
             key = changed[-1]
-            if (claim := key.reserve_for_next()) is not None:
+            if key.line and (claim := key.reserve_for_next()) is not None:
                 changed += self._advance(claim, released_by)
             elif not changed.pop().holders and not key.waiters:
                 self.keys.pop(key.name, None)

@@ -245,7 +245,7 @@ class Run:
     # Keys
 
     def claim(self, names: tuple[str, ...], owner: Node | str, execution: Execution | None) -> Claim:
-        return Claim(names, owner, execution, self.audience, self.priority)
+        return Claim(names, owner, execution, self.audience, self.priority, self.loop)
 
     def take_keys(self, item: Item, attempt: Attempt, claim: Claim) -> bool:
         """False if the step has to be parked until its claim is decided."""
