@@ -11,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from asyncgert.errors import DeadlockError
+from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, quote
 from asyncgert.stress.loop import DeterministicLoop
 
-Site = tuple[str, int]
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
 _MOST_LISTED = 12
@@ -45,20 +45,25 @@ def from_error(error: BaseException) -> Iterator[Finding]:
 
 
 def from_hang(loop: DeterministicLoop) -> Finding:
-    stacks = [("a task", _awaits(task)) for task in loop.tasks if not task.done()]
-    stacks += [
-        ("a thread", [(frame.filename, frame.lineno or 0) for frame in job.stack()])
-        for job in loop.threads.jobs.values()
-    ]
-    waiting = list(dict.fromkeys((who, sites[-1]) for who, stack in stacks if (sites := _users(stack))))
-    lines = [f"{who} waits at {quote(site)}" for who, site in waiting[:_MOST_LISTED]]
+    waiting = waiters(loop)
     return Finding(
         "deadlock",
         tuple(who for who, _ in waiting),
         "make sure that what each of them waits for happens in every order, and take locks in one order",
-        message="\n".join(["nothing is left to run, and the scenario has not ended", *lines]),
+        message="\n".join(["nothing is left to run, and the scenario has not ended", *waiting.values()]),
         sites=tuple(site for _, site in waiting),
     )
+
+
+def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
+    """Each line of the user's at which a task or a thread stands, and that in words."""
+    stacks = [("task", _awaits(task)) for task in loop.tasks if not task.done()]
+    stacks += [
+        ("thread", [(frame.filename, frame.lineno or 0) for frame in job.stack()])
+        for job in loop.threads.jobs.values()
+    ]
+    places = dict.fromkeys((who, sites[-1]) for who, stack in stacks if (sites := _users(stack)))
+    return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
 
 
 def _awaits(task: asyncio.Task[Any]) -> list[Site]:

@@ -62,6 +62,7 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self._actors = itertools.count(CLOCK + 1)
         self.threads = Threads(self, self._actors)
         self._now = 0.0
+        self._has_timed_out = False  # at this instant; a delay now could still undo that
         self._sleeps: list[_Timer] = []
         self._timeouts: list[_Timer] = []
         self._timer_numbers = itertools.count()
@@ -154,10 +155,13 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         if not (self._sleeps or self._timeouts):
             return math.inf, False
         sleep, timeout = _earliest(self._sleeps), _earliest(self._timeouts)
-        return min(sleep, timeout), sleep < timeout and sleep - self._now <= (timeout - self._now) * _SLACK
+        is_harmless = sleep < timeout and sleep - self._now <= (timeout - self._now) * _SLACK
+        return min(sleep, timeout), is_harmless and not self._has_timed_out
 
     def advance(self, until: float) -> None:
-        self._now = max(self._now, until)
+        if until > self._now:
+            self._now, self._has_timed_out = until, False
+        self._has_timed_out |= _earliest(self._timeouts) <= self._now
         due = []
         for timers in self._sleeps, self._timeouts:
             while _earliest(timers) <= self._now:

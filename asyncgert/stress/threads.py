@@ -7,6 +7,7 @@ barriers and futures do.
 
 from __future__ import annotations
 
+import dis
 import math
 import sys
 import threading
@@ -20,12 +21,15 @@ from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from asyncgert.stress import stalls
+
 if TYPE_CHECKING:
     from asyncgert.stress.loop import DeterministicLoop
 
-# The wall clock only ever decides to give up.
-MOST_IDLE_SECONDS = 5.0
-MOST_BUSY_SECONDS = 120.0
+# A thread that keeps sleeping is polling, so it must let everyone else go first, and let time pass.
+_SLEEPS_BEFORE_POLLING = 20
+_POLL_SECONDS = 0.001
+_OURS = "asyncgert."
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
 
@@ -47,6 +51,8 @@ class Job:
         self._go.acquire()
         self._paused.acquire()
         self._waiter: Any = None  # the lock that a notify will release
+        self._sleeps = 0
+        self._polls_until = math.inf
         self._is_abandoned = False
 
     @property
@@ -64,17 +70,16 @@ class Job:
             self.thread.start()
         self._threads.running = self.thread.ident
         self._go.release()
-        give_up, used = time.monotonic() + MOST_BUSY_SECONDS, time.process_time()
+        stall = stalls.Stall()
         try:
-            while not self._paused.acquire(timeout=MOST_IDLE_SECONDS):
-                before, used = used, time.process_time()
-                if used - before < MOST_IDLE_SECONDS / 100 or time.monotonic() > give_up:
+            while not self._paused.acquire(timeout=stalls.IDLE_SECONDS):
+                if stall.is_hopeless():
                     return False
         finally:
             self._threads.running = None
         if self.deliver is not None:
             self.thread.join()
-        return True
+        return time.monotonic() < self._polls_until
 
     def abandon(self) -> None:
         self._is_abandoned = True
@@ -99,19 +104,28 @@ class Job:
         if event != "c_call":
             return
         if function is time.sleep:
+            self._sleep(frame)
+        elif frame.f_code is _CONDITION_WAIT and function.__name__ == "acquire":
+            timeout, waiter = frame.f_locals["timeout"], function.__self__
+            if waiter.locked() and (timeout is None or timeout > 0):
+                self._wait(waiter, math.inf if timeout is None else timeout)
+
+    def _sleep(self, frame: FrameType) -> None:
+        self._sleeps += 1
+        if self._sleeps > _SLEEPS_BEFORE_POLLING:
+            self._polls_until = min(self._polls_until, time.monotonic() + stalls.BUSY_SECONDS)
+            self._wait(self._go, _POLL_SECONDS)  # which stays locked
+        elif not _may_hold_a_lock(frame):
             self.is_sleeping = True
             self._pause()
             self.is_sleeping = False
-        elif (
-            frame.f_code is _CONDITION_WAIT and function.__name__ == "acquire" and function.__self__.locked()
-        ):
-            timeout = frame.f_locals["timeout"]
-            if timeout is None or timeout > 0:
-                self._waiter = function.__self__
-                timer = self._threads.loop.call_later(math.inf if timeout is None else timeout, self._expire)
-                self._pause()
-                self._waiter = None
-                timer.cancel()
+
+    def _wait(self, waiter: Any, seconds: float) -> None:
+        self._waiter = waiter
+        timer = self._threads.loop.call_later(seconds, self._expire)
+        self._pause()
+        self._waiter = None
+        timer.cancel()
 
     def _expire(self) -> None:
         self._waiter = None
@@ -122,6 +136,21 @@ class Job:
             self._go.acquire()
         if self._is_abandoned:
             raise _Abandoned
+
+
+def _may_hold_a_lock(innermost: FrameType) -> bool:
+    """Whether some caller is inside a `with`, or acquires by hand. Waiting for a plain lock is invisible."""
+    for frame, _ in traceback.walk_stack(innermost):
+        code = dis.Bytecode(frame.f_code)
+        offset = frame.f_lasti
+        for entry in code.exception_entries:  # type: ignore[attr-defined]
+            if entry.start <= offset < entry.end:  # go on from its handler, which the next one covers
+                offset = entry.target
+                if dis.opname[frame.f_code.co_code[offset + 2]] == "WITH_EXCEPT_START":
+                    return True
+        if "acquire" in frame.f_code.co_names and not frame.f_globals.get("__name__", "").startswith(_OURS):
+            return True
+    return False
 
 
 class Threads:
@@ -169,7 +198,7 @@ class Threads:
         for job in jobs.values():
             job.abandon()
             if job.thread is not None and wait:
-                job.thread.join(MOST_IDLE_SECONDS)
+                job.thread.join(stalls.IDLE_SECONDS)
             if not job.future.cancel():
                 job.future.set_exception(CancelledError())
 

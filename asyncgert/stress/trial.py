@@ -14,7 +14,7 @@ from asyncgert.device import Device, DeviceProfile
 from asyncgert.device.waits import fail_stuck_waits
 from asyncgert.errors import ScenarioError
 from asyncgert.ordering.findings import Finding
-from asyncgert.stress import diagnosis
+from asyncgert.stress import diagnosis, stalls
 from asyncgert.stress.choices import Choice, Choices, ChosenRandom, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
 from asyncgert.stress.footprints import Footprints
@@ -71,7 +71,8 @@ class _Trial:
     def run(self) -> Outcome:
         loop, device = self._loop, self._device
         try:
-            self._run_to_end(loop.create_task(self._main()))
+            with stalls.watching(self._step, self._give_up):
+                self._run_to_end(loop.create_task(self._main()))
             self._choices.note(device._engine.count)
             unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
             errors = [error for error in (*loop.errors, *unheard) if error is not None]
@@ -83,11 +84,20 @@ class _Trial:
             choices = self._choices
             return Outcome(choices.close(), choices.made, choices.is_complete, findings, device.warnings)
         except ScenarioError as error:
-            if self._choices.close().departures:
-                error.add_note(f"it does so on the schedule {self._choices.close()}")
+            for line in diagnosis.waiters(loop).values():
+                error.add_note(line)
             raise
         finally:
             self._clean_up()
+
+    def _step(self) -> int | None:
+        return self._turns.steps_left if self._loop.threads.running is None else None
+
+    def _give_up(self, stack: str) -> None:
+        self._loop.refuse(
+            f"the scenario never ends: it blocks the event loop at\n{stack}"
+            "nothing else runs meanwhile, so await what it is waiting for"
+        )
 
     async def _main(self) -> None:
         device = self._device

@@ -179,7 +179,7 @@ class Turns:
     def _look_for_starved(self, options: list[int]) -> None:
         self._host_turns = 0
         wanted = bool(self._engine.driver.wanted)
-        able = [actor for actor in options if actor > CLOCK or (actor < 0 and wanted)]
+        able = [actor for actor in options if actor != CLOCK and (actor >= 0 or wanted)]
         self._overdue = {actor: _PATIENCE if actor < 0 else 1 for actor in able if actor in self._waiting}
         self._waiting = set(able)
         self._still_looks += 1

@@ -1,0 +1,63 @@
+"""Noticing code that never gives its turn back. This is all that the wall clock decides: to give up."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+IDLE_SECONDS = 5.0
+BUSY_SECONDS = 30.0
+
+
+class Stall:
+    """Times one step. Ask it every `IDLE_SECONDS`."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + BUSY_SECONDS
+        self._used = time.process_time()
+
+    def is_hopeless(self) -> bool:
+        before, self._used = self._used, time.process_time()
+        return self._used - before < IDLE_SECONDS / 100 or time.monotonic() > self._deadline
+
+
+@contextmanager
+def watching(step: Callable[[], int | None], give_up: Callable[[str], object]) -> Iterator[None]:
+    """Call `give_up` with the stack, from inside the stalled code, if `step` stays at one number.
+
+    Only a signal can interrupt a blocked call, so this does nothing off the main thread, on Windows, or if
+    the alarm is someone else's.
+    """
+    if (
+        sys.platform == "win32"
+        or threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL
+        or signal.getitimer(signal.ITIMER_REAL)[0]
+    ):
+        yield
+        return
+    seen: int | None = None
+    stall = Stall()
+
+    def look(number: int, frame: FrameType | None) -> None:
+        nonlocal seen, stall
+        if seen is None or step() != seen:
+            seen, stall = step(), Stall()
+        elif stall.is_hopeless():
+            stack = traceback.extract_stack(frame)
+            if not any("pdb" in each.filename or "pydevd" in each.filename for each in stack):
+                give_up("".join(stack.format()[-3:]))
+
+    signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, IDLE_SECONDS, IDLE_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
