@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from asyncgert.cli import demo, graph, run, trace
+from asyncgert.cli import demo, explore, graph, run, trace
 from asyncgert.cli.terminal import reporting_bad_input
 
 app = typer.Typer(
@@ -13,7 +13,14 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Callable[..., None]] = [demo.demo, run.run, graph.graph, trace.trace]
+_COMMANDS: list[Callable[..., None]] = [
+    demo.demo,
+    run.run,
+    graph.graph,
+    explore.explore,
+    explore.replay,
+    trace.trace,
+]
 for command in _COMMANDS:
     app.command()(reporting_bad_input(command))
 

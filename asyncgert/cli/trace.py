@@ -25,11 +25,11 @@ def trace(
 ) -> None:
     """Show where the time went in a saved trace."""
     if output is not None:
-        _check_target(output)
+        check_target(output)
     loaded = ag.Trace.load(path)
     say(loaded.summary(run))
     if output is not None:
-        _save(loaded, output)
+        save(loaded, output)
 
 
 @contextmanager
@@ -38,22 +38,22 @@ def tracing_to(path: Path | None) -> Iterator[ag.Trace | None]:
     if path is None:
         yield None
         return
-    _check_target(path)
+    check_target(path)
     trace = ag.Trace()
     try:
         yield trace
     except BaseException:
         if trace.spans:  # or nothing ran, and an earlier trace is worth more than an empty one
-            _save(trace, path)
+            save(trace, path)
         raise
-    _save(trace, path)
+    save(trace, path)
 
 
-def _check_target(path: Path) -> None:
+def check_target(path: Path) -> None:
     if path.suffix.lower() not in (".json", ".html") or path.is_dir() or not path.parent.is_dir():
         raise BadInput(f"cannot save a trace to {path}; name a .json or .html file in a folder that exists")
 
 
-def _save(trace: ag.Trace, path: Path) -> None:
+def save(trace: ag.Trace, path: Path) -> None:
     trace.save(path)
     say(f"Saved the trace to {path}", stderr=True)

@@ -1,0 +1,162 @@
+"""`asyncgert explore` and `asyncgert replay`."""
+
+import enum
+import importlib.util
+import inspect
+import json
+import shlex
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import MofNCompleteColumn, Progress
+
+import asyncgert as ag
+from asyncgert.cli.terminal import BadInput, console, say
+from asyncgert.cli.trace import TraceFile, check_target, save
+from asyncgert.stress.campaign import MAX_STEPS
+from asyncgert.stress.trial import Scenario
+
+
+class Strategy(enum.StrEnum):
+    random = "random"
+    pct = "pct"
+    exhaustive = "exhaustive"
+
+
+Target = Annotated[
+    str, typer.Argument(metavar="FILE.py:SCENARIO", help="An async function of a device.", show_default=False)
+]
+Profile = Annotated[str, typer.Option(help="The device's rules: ascend or cuda.")]
+MaxSteps = Annotated[int, typer.Option(min=1, help="Give up on a run that takes more steps.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def explore(
+    target: Target,
+    schedules: Annotated[int, typer.Option(min=1, help="How many to run, at most.")] = 100,
+    seed: int = 0,
+    strategy: Strategy = Strategy.pct,
+    profile: Profile = "ascend",
+    jobs: Annotated[int, typer.Option(min=1, help="Spread the runs over this many processes.")] = 1,
+    dask: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Or over this Dask cluster.")] = None,
+    max_steps: MaxSteps = MAX_STEPS,
+    as_json: AsJson = False,
+) -> None:
+    """Run a scenario under many schedules, and report its ordering bugs."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        scenario = _load(target)
+        with _pool(jobs, dask, scenario) as pool, _progress(schedules) as progress:
+            report = ag.explore(
+                scenario,
+                schedules,
+                seed,
+                strategy.value,
+                profile,
+                pool,
+                max_steps=max_steps,
+                progress=progress,
+            )
+    _show(report, as_json, target, profile, max_steps)
+
+
+def replay(
+    target: Target,
+    schedule: Annotated[str, typer.Argument(help="From a finding.", show_default=False)],
+    profile: Profile = "ascend",
+    trace: TraceFile = None,
+    max_steps: MaxSteps = MAX_STEPS,
+    as_json: AsJson = False,
+) -> None:
+    """Run a scenario under one schedule again."""
+    if trace is not None:
+        check_target(trace)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        report = ag.replay(_load(target), schedule, profile, max_steps=max_steps)
+    if trace is not None:
+        save(report.trace, trace)
+    _show(report, as_json, target, profile, max_steps)
+
+
+def _show(report: ag.Report, as_json: bool, target: str, profile: str, max_steps: int) -> None:
+    options = ["--profile", profile] if profile != "ascend" else []
+    options += ["--max-steps", str(max_steps)] if max_steps != MAX_STEPS else []
+    commands = {
+        finding.schedule: shlex.join(["asyncgert", "replay", target, finding.schedule, *options])
+        for finding in report.findings
+    }
+    if as_json:
+        document = report.to_dict()
+        for finding in document["findings"]:
+            finding["replay"] = commands[finding["schedule"]]
+        print(json.dumps(document, indent=2))
+    else:
+        say(str(report))
+        if commands and report.trace is None:
+            say("\n  ".join(["\nReplay with:", *commands.values()]))
+    raise typer.Exit(1 if report.findings else 0)
+
+
+def _load(target: str) -> Scenario:
+    file, _, name = target.rpartition(":")
+    path = Path(file).resolve()
+    if not name or path.suffix != ".py":
+        raise BadInput(f"{target!r} does not name a scenario; write FILE.py:SCENARIO")
+    if not path.is_file():
+        raise BadInput(f"there is no file {file}")
+    # Under its own name and beside its neighbours, as a pool's processes will import it.
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f"{file}:{lines[-1]}" if lines else file
+        raise BadInput(f"importing {where} failed: {type(error).__name__}: {error}") from None
+    if not hasattr(module, name):
+        known = [each for each, value in vars(module).items() if inspect.iscoroutinefunction(value)]
+        raise BadInput(f"{file} has no {name!r}; its async functions are: {', '.join(known) or 'none'}")
+    scenario: Scenario = getattr(module, name)
+    return scenario
+
+
+@contextmanager
+def _pool(jobs: int, address: str | None, scenario: Scenario) -> Iterator[Executor | None]:
+    if address is not None:
+        if jobs > 1:
+            raise BadInput("--jobs and --dask are two places to run; give one of them")
+        try:
+            distributed, cloudpickle = map(importlib.import_module, ("distributed", "cloudpickle"))
+        except ImportError:
+            raise BadInput("--dask needs Dask; install it with `pip install 'asyncgert[dask]'`") from None
+        if module := inspect.getmodule(scenario):  # the cluster's machines do not have the file
+            cloudpickle.register_pickle_by_value(module)
+        with distributed.Client(address) as client:
+            yield client.get_executor()
+    elif jobs > 1:
+        with ProcessPoolExecutor(jobs) as pool:
+            yield pool
+    else:
+        yield None
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], object] | None]:
+    terminal = console(stderr=True)
+    if not terminal.is_terminal:
+        yield None
+        return
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("schedules", total=total)
+        yield lambda count: bar.update(task, completed=count)

@@ -1,0 +1,69 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import asyncgert as ag
+from asyncgert.cli import app
+
+SCENARIOS = (Path(__file__).parents[1] / "stress" / "scenarios.py").read_text()
+
+
+def invoke(command):
+    return CliRunner().invoke(app, shlex.split(command), catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("my_cases.py").write_text(SCENARIOS + "\nprint('imported')\n")
+    Path("broken.py").write_text("\nimport no_such_module\n")
+    yield
+    sys.modules.pop("my_cases", None), sys.modules.pop("broken", None)
+
+
+def test_a_failure_prints_the_command_that_replays_it():
+    explored = invoke("explore my_cases.py:missing_wait --schedules 30 --profile cuda")
+    assert explored.exit_code == 1
+    command = explored.stdout.splitlines()[-1].strip().removeprefix("asyncgert ")
+    assert command.endswith("--profile cuda")
+    replayed = invoke(f"{command} --trace run.json")
+    assert replayed.exit_code == 1
+    assert "assert result[0] == 1" in replayed.stdout
+    assert "use" in {span.name for span in ag.Trace.load("run.json").spans}
+
+
+def test_json_is_all_of_the_output():
+    clean = invoke("explore my_cases.py:twin --strategy exhaustive --json")
+    assert clean.exit_code == 0
+    assert json.loads(clean.stdout).items() >= {"findings": [], "exhausted": True}.items()
+
+
+def test_jobs_do_not_change_the_report():
+    command = "explore my_cases.py:two_delays --schedules 20 --json"
+    alone = invoke(command).stdout
+    del sys.modules["my_cases"]
+    assert json.loads(alone)["findings"] and invoke(f"{command} --jobs 2").stdout == alone
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("explore my_cases.py", "FILE.py:SCENARIO"),
+        ("explore absent.py:twin", "no file absent.py"),
+        ("explore my_cases.py:twine", "missing_wait, twin"),
+        ("explore my_cases.py:np", "one argument"),
+        ("explore broken.py:twin", "broken.py:2 failed: ModuleNotFoundError"),
+        ("explore my_cases.py:twin --jobs 2 --dask here", "one of them"),
+        ("replay my_cases.py:twin s1-12", "'s1-12' is garbled"),
+        ("replay my_cases.py:twin s1-12 --trace run.txt", "cannot save"),
+    ],
+)
+def test_bad_input_gets_a_message(command, message):
+    result = invoke(command)
+    assert result.exit_code == 2
+    assert message in result.stderr
