@@ -16,12 +16,12 @@ WIDTH = 200_000
 
 
 async def query(user, table):
-    await asyncio.sleep(random.Random(f"{table}{user}").uniform(0.006, 0.014))
+    await asyncio.sleep(random.Random(f"{table}{user}").uniform(0.03, 0.07))
     return np.full(WIDTH, user, "float32")
 
 
 def featurize(profile, history):
-    time.sleep(0.005)  # a library that blocks
+    time.sleep(0.03)  # a library that blocks
     return profile + history
 
 
@@ -40,7 +40,7 @@ async def infer(device, streams, features):
     download.copy(y, scores, name="download")
     x.record_stream(compute)
     y.record_stream(download)
-    await asyncio.sleep(0.03)  # let other requests queue their work too
+    await asyncio.sleep(0.1)  # let other requests queue their work too
     await download.synchronize()
     device.free(x)
     device.free(y)
@@ -67,7 +67,7 @@ async def main():
         executor = await session.load(build())
 
         async def request(user):
-            await asyncio.sleep(0.003 * user)
+            await asyncio.sleep(0.012 * user)
             await executor.run({"user": user}, trace=trace, label=f"request {user}")
 
         await asyncio.gather(*map(request, range(1, 6)))

@@ -19,7 +19,7 @@ wait = max(
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     trace.save(file := Path(folder, "run.html"))
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-    page = browser.new_page(viewport={"width": 1180, "height": 1100}, device_scale_factor=1.5)
+    page = browser.new_page(viewport={"width": 1280, "height": 860}, device_scale_factor=1.5)
     page.goto(file.as_uri())
 
     # Hover over that wait, near its end: try each lane from the bottom up.
@@ -32,5 +32,5 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     page.wait_for_timeout(200)
     height = page.locator("#tables").bounding_box()["y"] - 2
     page.screenshot(
-        path=Path(__file__).with_name("trace.png"), clip={"x": 0, "y": 0, "width": 1180, "height": height}
+        path=Path(__file__).with_name("trace.png"), clip={"x": 0, "y": 0, "width": 1280, "height": height}
     )

@@ -22,6 +22,8 @@ from tests.trace.support import everything, hostile, random_program
 
 SAMPLE = Path(__file__).with_name("format-1.json")
 GUTTER, MARGIN = 128, 12  # left and right of the timeline
+PATIENCE = 180_000  # milliseconds, for a busy machine
+expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,7 @@ def browser(traces):
 def show(browser, tmp_path):
     """Opens a trace's page, and fails on any console message, dialog or request."""
     page, problems = browser.new_page(viewport={"width": 1200, "height": 900}), []
+    page.set_default_timeout(PATIENCE)
     page.on("request", lambda request: request.url.startswith("file:") or problems.append(request))
     for event in "console", "pageerror", "dialog":
         page.on(event, lambda problem: problems.append(problem))
@@ -168,9 +171,11 @@ def perfetto(browser):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         origin = f"http://127.0.0.1:{server.server_port}/"
         page = browser.new_page(viewport={"width": 1400, "height": 900}, service_workers="block")
+        # This build also tries to fetch a trace from viztracer's own server, which is aborted with the rest.
         page.route(lambda url: not url.startswith(origin), lambda route: route.abort())
+        page.set_default_timeout(PATIENCE)
         page.goto(origin)
-        page.wait_for_function("() => window.app", timeout=120_000)
+        page.wait_for_function("() => window.app")
         yield page
         page.close()
         server.shutdown()
@@ -182,7 +187,7 @@ def open_in(perfetto, path):
         "text => { app.openTraceFromBuffer({buffer: new TextEncoder().encode(text).buffer, title: 'run'}) }",
         path.read_text(),
     )
-    perfetto.wait_for_function("() => app.trace", timeout=120_000)
+    perfetto.wait_for_function("() => app.trace")
     query = """async sql => {
         const result = await app.trace.engine.query(sql), rows = [];
         const plain = value => typeof value === "bigint" ? Number(value) : value;

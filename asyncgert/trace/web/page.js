@@ -85,11 +85,12 @@ function facts(source, index) {
 
   const named = (id) => {
     const run = spans.run[id];
-    return id >= 0 && spans.title[id] + (run >= 0 && run !== spans.run[index] ? ` of ${runs.title[run]}` : "");
+    const isOthers = run >= 0 && run !== spans.run[index];
+    return id >= 0 && spans.title[id] + (isOthers ? ` of ${runs.title[run]}` : "");
   };
   const details = Object.entries(spans.details[index]).map(([name, value]) => {
     const isTime = value !== null && (name === "loop_blocked" || name === "released_at");
-    return [name.replace("_", " "), isTime ? showTime(value) : [value].flat().join(", ")];
+    return [name.replace("_", " "), isTime ? showTime(value) : [value].flat().join("\n")];
   });
   const [kind, delay] = [spans.kind[index], spans.delay[index]];
   return [
@@ -108,10 +109,10 @@ function showTip(event, title, rows) {
   const cells = rows.flatMap(([name, value]) => (value ? [element("dt", name), element("dd", value)] : []));
   tip.replaceChildren(element("b", title), element("dl", cells));
   tip.hidden = false;
-  const beside = (at, size, room) => `${Math.max(4, at + 16 + size < room ? at + 16 : at - 12 - size)}px`;
+  const beside = (at, size, isAfter) => `${Math.max(4, isAfter ? at + 16 : at - 12 - size)}px`;
   tip.style.left = "0"; // so that its width is not squeezed by where it last was
-  tip.style.left = beside(event.clientX, tip.offsetWidth, innerWidth);
-  tip.style.top = beside(event.clientY, tip.offsetHeight, innerHeight);
+  tip.style.left = beside(event.clientX, tip.offsetWidth, event.clientX + tip.offsetWidth + 32 < innerWidth);
+  tip.style.top = beside(event.clientY, tip.offsetHeight, event.clientY < innerHeight / 2);
 }
 
 function summaryTable({ title, names, figures, rows, note }) {

@@ -174,7 +174,7 @@ class Painter {
     while (at < samples.length && samples[at][1] <= to) {
       const left = Math.max(GUTTER, Math.floor(this.x(samples[at][1])));
       let most = samples[at++][2];
-      while (at < samples.length && this.x(samples[at][1]) < left + 1) most = Math.max(most, samples[at++][2]);
+      while (this.x(samples[at]?.[1]) < left + 1) most = Math.max(most, samples[at++][2]);
       const right = Math.floor(Math.min(this.width, this.x(samples[at]?.[1] ?? Infinity)));
       this.box(this.colors.memory, left, floor, 1, -most * scale);
       this.box(this.colors.memory, left, floor, right - left, -samples[at - 1][2] * scale);
