@@ -1,96 +1,29 @@
 """Dataflow graphs of coroutines for asyncio, on the host or on simulated NPU streams."""
 
-from asyncgert.device import Buffer, Device, DeviceProfile, Event, HostBuffer, Lease, Notify, Stream
-from asyncgert.errors import (
-    ArgumentError,
-    DeadlockError,
-    DeviceArgumentError,
-    DeviceError,
-    EndOfSequence,
-    Error,
-    ExhaustedError,
-    FeedError,
-    GraphError,
-    InputError,
-    KernelError,
-    ModelError,
-    ScenarioError,
-    ScheduleError,
-    StateError,
-    TraceError,
-    UnsupportedError,
-)
-from asyncgert.frontends import load_onnx
-from asyncgert.frontends.torch_streams import check_torch, torch_launch
-from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
-from asyncgert.graph.compute import ComputeGraph
-from asyncgert.graph.kernel import kernel
-from asyncgert.hooks import Execution, Observer, RunInfo, Subscriber
-from asyncgert.lowering import lower
-from asyncgert.ordering.findings import Finding, Report
-from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.scope import current_session, to_thread
-from asyncgert.runtime.session import Session
-from asyncgert.runtime.snapshot import Snapshot
-from asyncgert.runtime.tracing import span
-from asyncgert.stress import explore, replay
-from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
+# The names are listed in `_public.py`. They load on first use, because every pytest run imports this
+# package for its plugin, and should not pay for NumPy.
 
-__all__ = [
-    "LAUNCH",
-    "USE_MEMORY",
-    "ArgumentError",
-    "Buffer",
-    "ComputeGraph",
-    "DeadlockError",
-    "Device",
-    "DeviceArgumentError",
-    "DeviceError",
-    "DeviceProfile",
-    "EndOfSequence",
-    "Error",
-    "Event",
-    "ExecuteGraph",
-    "Execution",
-    "Executor",
-    "ExhaustedError",
-    "FeedError",
-    "Finding",
-    "GraphBuilder",
-    "GraphError",
-    "HostBuffer",
-    "InputError",
-    "Kernel",
-    "KernelError",
-    "Lease",
-    "ModelError",
-    "Notify",
-    "Observer",
-    "OpenTelemetrySubscriber",
-    "Report",
-    "Retry",
-    "RunInfo",
-    "ScenarioError",
-    "ScheduleError",
-    "Session",
-    "Snapshot",
-    "Span",
-    "StateError",
-    "Stream",
-    "Subscriber",
-    "Trace",
-    "TraceError",
-    "TracedRun",
-    "UnsupportedError",
-    "ValueHolder",
-    "check_torch",
-    "current_session",
-    "explore",
-    "kernel",
-    "load_onnx",
-    "lower",
-    "replay",
-    "span",
-    "to_thread",
-    "torch_launch",
-]
+import importlib.util as _util
+import typing as _typing
+from importlib import import_module as _import
+
+if _typing.TYPE_CHECKING:
+    from asyncgert._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and not name.startswith("__") and _util.find_spec(f"{__name__}.{name}"):
+            return _import(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            _load()
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return list(globals())
+
+    def _load() -> None:
+        public = _import(f"{__name__}._public")
+        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})

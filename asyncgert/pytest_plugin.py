@@ -1,0 +1,128 @@
+"""`@pytest.mark.explore`. Every pytest run loads this, so the library itself is imported only on use."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+import asyncgert as ag
+
+if TYPE_CHECKING:
+    from asyncgert.stress.trial import Scenario
+
+_OPTIONS = ("schedules", "seed", "strategy", "profile", "max_steps", "expect")
+_KINDS = ("race", "use-after-free", "deadlock", "lost-signal", "exception")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("asyncgert").addoption(
+        "--asyncgert-replay", metavar="SCHEDULE", help="run tests marked `explore` under this one schedule"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "explore(schedules=200, seed=0, strategy='pct', profile='ascend', expect=None): "
+        "run the test under many schedules, each with a new `ag_device`, and fail on a finding",
+    )
+
+
+class _DeviceToCome:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`ag_device` is new for each schedule, so use `.{name}` in the test, not a fixture"
+        )
+
+    def __repr__(self) -> str:
+        return "<a new device for each schedule>"
+
+
+@pytest.fixture
+def ag_device(request: pytest.FixtureRequest) -> object:
+    """The checked device of the present schedule, in a test marked `explore`."""
+    if request.node.get_closest_marker("explore") is None:
+        _fail(
+            "`ag_device` needs `@pytest.mark.explore` on the test; or make an `ag.Device(check=True)` in it"
+        )
+    return _DeviceToCome()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: object) -> None:
+    """Make a marked test look like a plain function, or pytest-asyncio would run it on its own loop."""
+    if inspect.iscoroutinefunction(obj) and collector.istestfunction(obj, name):
+        marks = [*getattr(obj, "pytestmark", ()), *collector.iter_markers()]
+        if any(mark.name == "explore" for mark in marks):
+            setattr(collector.obj, name, _disguised(obj))
+
+
+def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(test)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return test(*args, **kwargs)
+
+    return plain
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    marks = list(pyfuncitem.iter_markers("explore"))
+    if not marks:
+        return None
+    options = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}
+    if any(mark.args for mark in marks) or options.keys() - _OPTIONS:
+        _fail(f"`@pytest.mark.explore` takes only these, by name: {', '.join(_OPTIONS)}")
+    expect = options.pop("expect", None)
+    if expect is not None and expect not in _KINDS:
+        _fail(f"there is no finding {expect!r} to expect; use one of {', '.join(_KINDS)}")
+
+    verdicts: list[BaseException] = []
+    report = _run(_scenario(pyfuncitem, verdicts), options, pyfuncitem.config.getoption("asyncgert_replay"))
+    if verdicts:
+        raise verdicts[0]
+    if expect is not None:
+        if all(finding.kind != expect for finding in report.findings):
+            _fail(f"expected a finding of kind {expect!r}, but got:\n\n{report}")
+    elif report.findings:
+        test = shlex.quote(f"{os.path.relpath(pyfuncitem.path)}::{pyfuncitem.nodeid.partition('::')[2]}")
+        schedules = dict.fromkeys(finding.schedule for finding in report.findings)
+        commands = "".join(f"\n  pytest {test} --asyncgert-replay={schedule}" for schedule in schedules)
+        _fail(f"{report}\n\nReplay with:{commands}")
+    return True
+
+
+def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
+    fixtures = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+
+    async def scenario(device: ag.Device) -> None:
+        try:
+            result = item.obj(**(fixtures | {"ag_device": device} if "ag_device" in fixtures else fixtures))
+            if inspect.isawaitable(result):
+                await result
+        except (pytest.skip.Exception, pytest.xfail.Exception) as verdict:
+            verdicts.append(verdict)
+
+    scenario.__qualname__ = item.name
+    return scenario
+
+
+def _run(scenario: Scenario, options: dict[str, Any], schedule: str | None) -> ag.Report:
+    try:
+        if schedule is None:
+            return ag.explore(scenario, **{"schedules": 200, **options})
+        shared = {name: options[name] for name in ("profile", "max_steps") if name in options}
+        return ag.replay(scenario, schedule, **shared)
+    except ag.Error as error:
+        message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        raise pytest.fail.Exception(message, pytrace=False) from None
+
+
+def _fail(message: str) -> NoReturn:
+    pytest.fail(message, pytrace=False)
