@@ -9,7 +9,7 @@ from dataclasses import replace
 from multiprocessing import Pool
 from unittest.mock import patch
 
-from asyncgert.ordering import clocks, history, reuse
+from asyncgert.ordering import clocks, history, ledger, reuse
 from tests.ordering.brute_force import Truth
 from tests.ordering.programs import Call, Generator, is_bit, run
 
@@ -24,6 +24,8 @@ async def compare(seeds, rerun_every=1):
     seen = Counter()
     for start in seeds[::BATCH]:
         with ExitStack() as stack:
+            # All calls of a kind share one source line here, so a long program would reach the limit.
+            stack.enter_context(patch.object(ledger, "MOST_PER_PLACE", sys.maxsize))
             for setting in TINY if start // BATCH % 2 else ():
                 stack.enter_context(patch.object(*setting))
             for seed in range(start, min(start + BATCH, seeds.stop)):
