@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 import asyncgert as ag
+from asyncgert.frontends.torch_streams.marker import run_marked
 
 if TYPE_CHECKING:
     from asyncgert.stress.trial import Scenario
@@ -31,6 +32,11 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         "explore(schedules=200, seed=0, strategy='pct', profile='ascend', expect=None): "
         "run the test under many schedules, each with a new `ag_device`, and fail on a finding",
+    )
+    config.addinivalue_line(
+        "markers",
+        "check_torch(profile='cuda', expect=None, allow_unchecked=False): "
+        "run the test's PyTorch stream code on the CPU, and fail on a finding",
     )
 
 
@@ -59,7 +65,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
     """Make a marked test look like a plain function, or pytest-asyncio would run it on its own loop."""
     if inspect.iscoroutinefunction(obj) and collector.istestfunction(obj, name):
         marks = [*getattr(obj, "pytestmark", ()), *collector.iter_markers()]
-        if any(mark.name == "explore" for mark in marks):
+        if any(mark.name in ("explore", "check_torch") for mark in marks):
             setattr(collector.obj, name, _disguised(obj))
 
 
@@ -73,6 +79,10 @@ def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    if pyfuncitem.get_closest_marker("check_torch"):
+        if failure := run_marked(pyfuncitem):
+            _fail(failure)
+        return True
     marks = list(pyfuncitem.iter_markers("explore"))
     if not marks:
         return None

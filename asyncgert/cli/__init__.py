@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from asyncgert.cli import demo, explore, graph, run, trace
+from asyncgert.cli import check, demo, explore, graph, run, trace
 from asyncgert.cli.terminal import reporting_bad_input
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ _COMMANDS: list[Callable[..., None]] = [
 ]
 for command in _COMMANDS:
     app.command()(reporting_bad_input(command))
+app.command(context_settings=check.SETTINGS)(reporting_bad_input(check.check))
 
 
 def main() -> None:

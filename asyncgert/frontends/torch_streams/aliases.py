@@ -3,44 +3,75 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asyncgert.device import Buffer
+from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch_streams.storages import Block, Region
 from asyncgert.ordering.edits import Site
 
 
 class Alias:
-    """One block that arrays refer to, and its bytes as they were last seen."""
+    """A block's bytes, as they are and as they were last seen."""
 
-    def __init__(self, block: Block, storage: torch.UntypedStorage, site: Site) -> None:
-        self.site = site
-        self._block = block
-        self._arrays: list[weakref.ref[NDArray[Any]]] = []
-        with torch._C._DisableTorchDispatch():
-            self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
-        self._seen = self._bytes.copy()
+    def __init__(self, storage: torch.UntypedStorage | None) -> None:
+        self.site: Site = "", 0
+        self.arrays = 0  # how many are alive
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            self.bytes = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()  # type: ignore[arg-type]
+        self.seen = self.bytes.copy()
 
-    def add(self, array: NDArray[Any], site: Site) -> None:
-        self.site = site
-        self._arrays = [*(earlier for earlier in self._arrays if earlier() is not None), weakref.ref(array)]
 
-    @property
-    def is_alive(self) -> bool:
-        return any(array() is not None for array in self._arrays)
+class Aliases(dict[Block, Alias]):
+    """A write counts from the next look, so one must come before the block's next use or a synchronise."""
 
-    def changes(self) -> Iterator[Buffer]:
-        """What has been written since the last look, if anything has."""
-        changed = self._bytes != self._seen
-        if changed.any():
-            self._seen[...] = self._bytes
-            edges = np.flatnonzero(np.diff(changed, prepend=False, append=False)).tolist()
-            yield Region(self._block.buffer, list(zip(edges[::2], edges[1::2], strict=True)))
+    def __init__(self) -> None:
+        super().__init__()
+        # Those that a synchronise has to look at: a copy may be using them, or an array has just died.
+        self._watched: dict[Block, None] = {}
 
-    def accept_changes(self) -> None:
-        self._seen[...] = self._bytes
+    def add(self, block: Block, array: NDArray[Any], site: Site) -> None:
+        if block not in self:
+            self[block] = Alias(block.storage())
+        alias = self[block]
+        alias.site = site
+        alias.arrays += 1
+        self._watched[block] = None
+        weakref.finalize(array, self._died, block).atexit = False
+
+    def in_flight(self, block: Block, stream: Stream) -> None:
+        """The latest work of `stream` uses this host memory, of which an array may yet be made."""
+        if (last := stream._lane.last) is not None:
+            block.device_uses[stream] = last.step
+        if block in self:
+            self._watched[block] = None
+
+    def writes(self, blocks: Iterable[Block | None] | None = None) -> Iterator[tuple[Buffer, Site]]:
+        """What has changed since the last look at `blocks`, or at all that are watched."""
+        for block in list(self._watched if blocks is None else blocks):
+            if block is None or (alias := self.get(block)) is None:
+                continue
+            changed = alias.bytes != alias.seen
+            if changed.any():
+                self.accept([block])
+                edges = np.flatnonzero(np.diff(changed, prepend=False, append=False)).tolist()
+                yield Region(block.buffer, list(zip(edges[::2], edges[1::2], strict=True))), alias.site
+            if not alias.arrays or all(step.is_settled for step in block.device_uses.values()):
+                self._watched.pop(block, None)
+            if not alias.arrays:
+                del self[block]
+
+    def accept(self, blocks: Iterable[Block | None]) -> None:
+        """The changes to these are torch's own."""
+        for block in blocks:
+            if block is not None and (alias := self.get(block)):
+                alias.seen[...] = alias.bytes
+
+    def _died(self, block: Block) -> None:
+        if alias := self.get(block):
+            alias.arrays -= 1
+            self._watched[block] = None

@@ -10,7 +10,7 @@ from asyncgert.frontends.torch_streams.simulation import Simulation
 
 
 class NpuDevice(str):
-    """`torch.device("npu")`. torch cannot forget a device type once it is told of one, so this is a string."""
+    """`torch.device("npu")`. It is a string, as torch cannot forget a device type that it is told of."""
 
     type = "npu"
 
@@ -26,7 +26,7 @@ def accelerator(simulation: Simulation, index: int | None = 0) -> Any:
     if simulation.device_type == "npu":
         return NpuDevice("npu" if index is None else f"npu:{index}")
     with torch._C.DisableTorchFunction():
-        return torch.device("cuda", index)
+        return torch.device("cuda" if index is None else f"cuda:{index}")
 
 
 def type_of(simulation: Simulation, device: Any) -> str:

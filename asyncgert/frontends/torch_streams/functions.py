@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from asyncgert.frontends.torch_streams.aliases import Alias
 from asyncgert.frontends.torch_streams.devices import NpuDevice, accelerator, is_accelerator, type_of
 from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Place, tensors_in
@@ -157,7 +156,9 @@ def _cpu(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> An
 
 
 @_handles(Tensor.type)
-def _type(simulation: Simulation, func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _type(
+    simulation: Simulation, func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     if dtype is None:
         name = func(tensor)
         return name.replace(".", f".{simulation.device_type}.", 1) if simulation.on_device(tensor) else name
@@ -172,7 +173,8 @@ def _type(simulation: Simulation, func: Any, tensor: Tensor, dtype: Any = None, 
 def _from_data(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> Any:
     """These fill a tensor on the host, out of the dispatcher's sight, and then copy it."""
     if func is torch.as_tensor and len(args) == 3:
-        args, kwargs["device"] = args[:2], args[2]
+        kwargs["device"] = args[-1]
+        args = args[:-1]
     place = _take_target(simulation, kwargs)
     if func is Tensor.new_tensor and place is None:
         place = Place.DEVICE if simulation.on_device(args[0]) else Place.HOST
@@ -237,10 +239,8 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
     block = simulation.storages.block(tensor)
     if block is not None and block.place is Place.PINNED:
         with simulation:
-            simulation.look_at_aliases()
-            if block not in simulation.aliases:
-                simulation.aliases[block] = Alias(block, tensor.untyped_storage(), simulation.site)
-            simulation.aliases[block].add(array, simulation.site)
+            simulation.look_at_aliases([block])
+            simulation.aliases.add(block, array, simulation.site)
     return array
 
 

@@ -32,8 +32,10 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         (torch.autograd, "_engine_run_backward", backward),
         (torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
         (torch._C, "_group_tensors_by_device_and_dtype", partial(_group_tensors, simulation)),
-        (torch._dynamo.eval_frame, "_callback_from_stance", partial(_run_eagerly, simulation)),
+        (torch._dynamo.eval_frame, "_callback_from_stance", partial(_list_compiled, simulation)),
         (torch.autocast, "__init__", partial(_autocast, simulation)),
+        (torch, "is_autocast_enabled", partial(_ask_autocast, simulation)),
+        (torch, "get_autocast_dtype", partial(_ask_autocast, simulation)),
         (torch.serialization, "location_tag", partial(_save_storage, simulation)),
         (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
         (UntypedStorage, "clone", partial(_clone_storage, simulation)),
@@ -41,6 +43,9 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     ]
     for owner, name, around in wrappers:
         patches.wrap(owner, name, around)
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.set(torch._C, "_scatter", lambda tensor, devices, *rest: [tensor.to(index) for index in devices])
+    patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
 
 
 def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_indices: bool = False) -> Any:
@@ -49,7 +54,9 @@ def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_ind
     with torch._C.DisableTorchFunction():
         for (device, dtype), (columns, indices) in group(lists, True).items():
             for on_device in True, False:
-                rows = [row for row, first in enumerate(columns[0]) if simulation.on_device(first) == on_device]
+                rows = [
+                    row for row, first in enumerate(columns[0]) if simulation.on_device(first) == on_device
+                ]
                 if rows:
                     groups[accelerator(simulation) if on_device else device, dtype] = (
                         [[column[row] for row in rows] if column else [] for column in columns],
@@ -58,19 +65,28 @@ def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_ind
     return groups
 
 
-def _run_eagerly(simulation: Simulation, choose: Original, compiler: Any) -> Any:
-    if compiler is None or compiler is False:
-        return compiler
-    simulation.skip("the kernels of torch.compile; the function ran eagerly in their place")
-    return None
+def _list_compiled(simulation: Simulation, choose: Original, compiler: Any) -> Any:
+    if compiler not in (None, False):
+        simulation.skip("the kernels of torch.compile; the function ran eagerly in their place")
+    return choose(compiler)
 
 
 def _autocast(
-    simulation: Simulation, init: Original, self: Any, device_type: Any, dtype: Any = None, *args: Any, **kwargs: Any
+    simulation: Simulation,
+    init: Original,
+    self: Any,
+    device_type: Any,
+    dtype: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     if isinstance(device_type, str) and is_accelerator(simulation, device_type):
-        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        device_type, dtype = "cpu", dtype or torch.float16
     init(self, device_type, dtype, *args, **kwargs)
+
+
+def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cuda") -> Any:
+    return ask("cpu" if is_accelerator(simulation, device_type) else device_type)
 
 
 def _block(simulation: Simulation, storage: Any) -> Block | None:
@@ -102,7 +118,7 @@ def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStor
     block = _block(simulation, storage)
     if block is None or block.place is not Place.DEVICE:
         return clone(storage)
-    copy = UntypedStorage(storage.nbytes())
+    copy = UntypedStorage(storage.nbytes())  # type: ignore[no-untyped-call]
     with simulation:
         simulation.adopt(copy, Place.DEVICE)
     return copy.copy_(storage)

@@ -26,8 +26,9 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
     if simulation is None:
         return work()
     read, written = _regions(simulation, reads, name), _regions(simulation, writes, name)
-    with simulation:
-        simulation.look_at_aliases()
+    with simulation, torch._C.DisableTorchFunction():
+        blocks = [simulation.storages.block(tensor) for tensor in (*reads, *writes)]
+        simulation.look_at_aliases(blocks)
         first_new = simulation.device._engine.count
     thread = simulation.thread
     outer, thread.in_kernel = thread.in_kernel, True
@@ -36,12 +37,14 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
     finally:
         thread.in_kernel = outer
     with simulation, torch._C.DisableTorchFunction():
-        for alias in simulation.aliases.values():
-            alias.accept_changes()
+        simulation.aliases.accept(blocks)
         for block in map(simulation.storages.block, tensors_in(result)):
             if block and block.place is Place.DEVICE and block.buffer.allocation.made.id > first_new:
                 written.append(block.buffer)
         simulation.launch(name, read, written, simulation.device.profile.launch_overhead)
+        for block in blocks:
+            if block and block.place is Place.PINNED:
+                simulation.aliases.in_flight(block, simulation.stream)
     return result
 
 

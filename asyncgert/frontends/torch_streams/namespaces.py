@@ -12,9 +12,16 @@ from typing import Any, NoReturn
 import torch
 
 from asyncgert.frontends.torch_streams import streams
-from asyncgert.frontends.torch_streams.devices import accelerator, require_accelerator, type_of
+from asyncgert.frontends.torch_streams.devices import (
+    accelerator,
+    is_accelerator,
+    require_accelerator,
+    type_of,
+)
 from asyncgert.frontends.torch_streams.patches import Patches
 from asyncgert.frontends.torch_streams.simulation import Simulation, active
+
+_TorchGenerator = torch.Generator
 
 
 class DeviceContext(nullcontext[None]):
@@ -25,6 +32,24 @@ class DeviceContext(nullcontext[None]):
     def __init__(self, device: Any) -> None:
         super().__init__()
         _set_device(device)
+
+
+class ExternalStream:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        active().refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
+
+
+class _LikeGenerator(type(_TorchGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _TorchGenerator)
+
+
+class Generator(_TorchGenerator, metaclass=_LikeGenerator):
+    """For `torch.Generator`. The device's generators are the CPU's."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        is_simulated = Simulation.current is not None and is_accelerator(active(), device)
+        return _TorchGenerator("cpu" if is_simulated else device)
 
 
 def _set_device(device: Any) -> None:
@@ -54,7 +79,9 @@ def _free_and_total_memory(device: Any = None) -> tuple[int, int]:
 def _properties(device: Any = None) -> SimpleNamespace:
     profile = active().device.profile
     name, memory = f"Simulated {profile.name} device", _total_memory()
-    return SimpleNamespace(name=name, major=8, minor=0, total_memory=memory, multi_processor_count=profile.cores)
+    return SimpleNamespace(
+        name=name, major=8, minor=0, total_memory=memory, multi_processor_count=profile.cores
+    )
 
 
 def _sleep(cycles: int) -> None:
@@ -113,7 +140,9 @@ _STAND_INS: dict[str, Any] = {
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
     **dict.fromkeys(["init", "empty_cache", "reset_peak_memory_stats"], _always(None)),
+    "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
     "_sleep": _sleep,
+    "ExternalStream": ExternalStream,
     "graph_pool_handle": _refuse_graph,
     "make_graphed_callables": _refuse_graph,
 }
@@ -128,7 +157,8 @@ def install(patches: Patches, simulation: Simulation) -> None:
     }
     stand_ins[torch.cuda.is_available] = _always(simulation.device_type == "cuda")
     stand_ins[torch.get_device_module] = _device_module
-    patches.replace_everywhere({**stand_ins, torch.Stream: streams.Stream, torch.Event: streams.Event})
+    stand_ins |= {torch.Stream: streams.Stream, torch.Event: streams.Event, torch.Generator: Generator}
+    patches.replace_everywhere(stand_ins)
     patches.set(torch.cuda, "_lazy_init", _refuse_real_device)
     for graph in torch.cuda.CUDAGraph, torch.accelerator.Graph, torch.cuda.graph:
         patches.set(graph, "__init__", _refuse_graph)

@@ -46,7 +46,7 @@ class OperatorMode(TorchDispatchMode):
         if not isinstance(func, torch._ops.OpOverload):
             simulation.skip(f"the operators inside `{func.name()}`")
             return func(*args, **kwargs)
-        if types:
+        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass goes first, and then its plain tensors come here
         schema = schema_of(func)
         with torch._C.DisableTorchFunction():
@@ -57,7 +57,9 @@ class OperatorMode(TorchDispatchMode):
                 return func(*args, **kwargs)
             if simulation.aliases:
                 with simulation:
-                    simulation.look_at_aliases()
+                    simulation.look_at_aliases(
+                        map(simulation.storages.block, tensors_in((args, *kwargs.values())))
+                    )
             result = func(*args, **kwargs)
             _Call(simulation, schema, args, kwargs, result).report()
             return result
@@ -96,8 +98,7 @@ class _Call:
             else:
                 self._on_host(place)
             if simulation.aliases:
-                for block in simulation.aliases.keys() & blocks:
-                    simulation.aliases[block].accept_changes()
+                simulation.aliases.accept(blocks)
 
     def _block(self, tensor: Tensor) -> Block | None:
         simulation, storage = self.simulation, storage_of(tensor)
@@ -123,7 +124,7 @@ class _Call:
     def _new_results(self, place: Place, stream: Any = None) -> list[Buffer]:
         """Give memory to the results that have none, and return what the operator wrote of it."""
         simulation, written = self.simulation, []
-        for tensor in self.results:
+        for tensor in self.results[: self.schema.results_on_device]:
             storage = storage_of(tensor)
             if storage is None:
                 simulation.skip(f"a tensor with the layout {tensor.layout}, from `{self.schema.name}`")
@@ -227,3 +228,5 @@ class _Call:
         simulation.launch(name, reads, writes, target.nbytes / simulation.device.profile.copy_bandwidth)
         if not non_blocking:
             simulation.synchronize(simulation.stream)
+        elif host_block := source_block if is_upload else target_block:
+            simulation.aliases.in_flight(host_block, simulation.stream)

@@ -35,7 +35,7 @@ class Patches(ExitStack):
             self.callback(sys.modules.__setitem__, module.__name__, before)
 
     def replace_everywhere(self, stand_ins: Mapping[Any, Any]) -> None:
-        """Replace objects under every global name that they have, as `from torch.cuda import ...` makes more."""
+        """Replace objects under all their global names, to which `from torch.cuda import ...` adds."""
         self.enter_context(_replacing(stand_ins))
 
 
@@ -45,16 +45,26 @@ def _replacing(stand_ins: Mapping[Any, Any]) -> Iterator[None]:
         (original, new if isinstance(new, type) else _named_after(original, new))
         for original, new in stand_ins.items()
     ]
+    spared = {name for name in list(sys.modules) if _is_spared(name)}
     try:
-        _rebind({id(original): new for original, new in pairs})
+        _rebind({id(original): new for original, new in pairs}, spared)
         yield
     finally:
-        _rebind({id(new): original for original, new in pairs})  # also in the modules imported meanwhile
+        _rebind({id(new): original for original, new in pairs}, spared)  # also in what was imported meanwhile
 
 
-def _rebind(replacements: dict[int, object]) -> None:
+@functools.cache
+def _is_spared(module: str) -> bool:
+    """These have no such names that matter, and searching them would take most of a short check's time."""
+    package, _, rest = module.partition(".")
+    if package == "torch":
+        return rest.partition(".")[0] not in ("", "cuda", "accelerator")
+    return package in ("asyncgert", "numpy", "sympy", "mpmath") or package in sys.stdlib_module_names
+
+
+def _rebind(replacements: dict[int, object], spared: set[str]) -> None:
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and not name.startswith(__package__ or __name__):
+        if name not in spared and issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
             if not replacements.keys().isdisjoint(map(id, names.values())):
                 for key, value in list(names.items()):

@@ -38,7 +38,9 @@ def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
     pieces = pieces[np.argsort(pieces[:, 0], kind="stable")]
     starts, stops = pieces[:, 0], np.maximum.accumulate(pieces[:, 1])
     gaps = np.flatnonzero(starts[1:] > stops[:-1])
-    return list(zip(starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist(), strict=True))
+    return list(
+        zip(starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist(), strict=True)
+    )
 
 
 def _positions(index: Tensor) -> NDArray[np.int64]:
@@ -74,7 +76,9 @@ def is_mask(index: Tensor) -> bool:
 # The operators that touch only a part of their first argument. Each function takes the same arguments.
 SELECTORS: Mapping[str, Callable[..., Selection]] = {
     **dict.fromkeys(["index", "_unsafe_index", "index_put_", "_index_put_impl_"], _by_indices),
-    **dict.fromkeys(["index_select", "index_copy_", "index_add_", "index_fill_", "index_reduce_"], _by_slices),
+    **dict.fromkeys(
+        ["index_select", "index_copy_", "index_add_", "index_fill_", "index_reduce_"], _by_slices
+    ),
     **dict.fromkeys(["gather", "scatter_", "scatter_add_", "scatter_reduce_"], _by_elements),
     "embedding": _by_rows,
 }

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +23,7 @@ from asyncgert.frontends.torch_streams.functions import FunctionMode
 from asyncgert.frontends.torch_streams.operators import OperatorMode
 from asyncgert.frontends.torch_streams.patches import Patches
 from asyncgert.frontends.torch_streams.simulation import Simulation
+from asyncgert.frontends.torch_streams.source import is_library
 from asyncgert.frontends.torch_streams.wording import reworded
 from asyncgert.ordering.findings import Report
 from asyncgert.trace import Trace
@@ -49,7 +52,9 @@ def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: T
 @contextmanager
 def _installed(simulation: Simulation) -> Iterator[None]:
     if not _ONE_AT_A_TIME.acquire(blocking=False):
-        raise StateError("a check is already running, and there is only one torch; run them one after another")
+        raise StateError(
+            "a check is already running, and there is only one torch; run them one after another"
+        )
     with Patches() as patches:
         patches.callback(_ONE_AT_A_TIME.release)
         patches.set(Simulation, "current", simulation)
@@ -73,7 +78,7 @@ def _installed(simulation: Simulation) -> Iterator[None]:
 
 def _restore_default_device(device: torch.device | None) -> None:
     if default_device.CURRENT_DEVICE != device:  # noqa: SIM300
-        torch.set_default_device(device)  # type: ignore[no-untyped-call]
+        torch.set_default_device(device)
 
 
 def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable[[Any], Any]) -> None:
@@ -91,9 +96,23 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
             simulation.skip("what another process does")
         start(process)
 
+    for thread in _older_threads_of_torch_code():
+        simulation.skip(f"what the thread {thread.name!r} does, as it is older than the check", False)
     patches.wrap(threading.Thread, "start", start_thread)
     patches.wrap(ThreadPoolExecutor, "submit", submit)
     patches.wrap(BaseProcess, "start", start_process)
+
+
+def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
+    """Modes cannot be put on a running thread. Most are harmless, such as a notebook's or a test runner's."""
+    frames = sys._current_frames()
+    for thread in set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}:
+        frame = frames.get(thread.ident or 0)
+        if frame is not None and any(
+            not is_library(caller.f_code.co_filename) and caller.f_globals.get("torch") is torch
+            for caller, _ in traceback.walk_stack(frame)
+        ):
+            yield thread
 
 
 def _report(simulation: Simulation, trace: Trace) -> Report:

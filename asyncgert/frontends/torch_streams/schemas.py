@@ -39,6 +39,7 @@ class Schema:
     is_composite: bool
     is_view: bool
     fills_results: bool
+    results_on_device: int | None  # how many, if the rest stay on the host
     synchronizes: bool  # the host needs a value, or a shape that depends on values
     select: Callable[..., Selection] | None
 
@@ -66,6 +67,7 @@ def schema_of(operator: Any) -> Schema:
         is_composite=is_built_in and _has_kernel(operator, torch.DispatchKey.CompositeImplicitAutograd),
         is_view=operator.is_view and name != "lift_fresh",
         fills_results=name not in _UNINITIALISED and not metadata_only,
+        results_on_device=1 if name == "_pack_padded_sequence" else None,
         synchronizes=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
         select=SELECTORS.get(name),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,7 +17,7 @@ from asyncgert.device import Buffer, Device, DeviceProfile, Event, Stream
 from asyncgert.device.operation import Operation
 from asyncgert.device.owner import Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
-from asyncgert.frontends.torch_streams.aliases import Alias
+from asyncgert.frontends.torch_streams.aliases import Aliases
 from asyncgert.frontends.torch_streams.source import assigned_name, user_frame
 from asyncgert.frontends.torch_streams.storages import Block, Place, Storages
 from asyncgert.ordering.edits import Site
@@ -66,7 +66,7 @@ class Simulation:
         self.device = Device(profile, check=True, trace=trace)
         self.device_type = "npu" if self.device.profile.name == "ascend" else "cuda"
         self.storages = Storages()
-        self.aliases: dict[Block, Alias] = {}
+        self.aliases = Aliases()
         self.thread = HostThread(self.device.default_stream)
         self.unchecked: dict[str, None] = {}
         self.has_launched = False
@@ -126,7 +126,7 @@ class Simulation:
         self._names[name] += 1
         if name.endswith("[]"):
             return self.device.stream(f"{name[:-2]}[{earlier}]")
-        return self.device.stream(f"{name}#{earlier + 1}" if earlier else name)
+        return self.device.stream(f"{name}_{earlier + 1}" if earlier else name)
 
     def new_event(self) -> Event:
         return self.device.event(self._name_or("event"))
@@ -201,18 +201,14 @@ class Simulation:
         self.launch(name, [region], [])
         self.synchronize(self.stream)
 
-    def look_at_aliases(self) -> None:
-        """Report writes through NumPy. This must come before the host's knowledge, or a copy, moves on."""
-        if not self.aliases:
-            return
-        here = self.site
-        for block, alias in list(self.aliases.items()):
-            self._blame.site = alias.site
-            for region in alias.changes():
+    def look_at_aliases(self, blocks: Iterable[Block | None] | None = None) -> None:
+        """Report what has been written through NumPy."""
+        if self.aliases:
+            here = self.site
+            for region, site in self.aliases.writes(blocks):
+                self._blame.site = site
                 self.host_touches("a write through numpy", region, writes=True)
-            if not alias.is_alive:
-                del self.aliases[block]
-        self._blame.site = here
+            self._blame.site = here
 
     def on_device(self, tensor: Tensor) -> bool:
         return self.storages.place(tensor) is Place.DEVICE
@@ -240,7 +236,9 @@ class Simulation:
 
 def active() -> Simulation:
     if Simulation.current is None:
-        raise StateError("this stand-in for a part of torch has outlived its check; use it inside check_torch")
+        raise StateError(
+            "this stand-in for a part of torch has outlived its check; use it inside check_torch"
+        )
     return Simulation.current
 
 

@@ -22,13 +22,13 @@ _Position = tuple[int, int]
 def user_frame() -> FrameType:
     """The innermost frame outside torch, this package and the standard library, or else the outermost."""
     frame = sys._getframe(1)
-    while _is_library(frame.f_code.co_filename) and frame.f_back is not None:
+    while is_library(frame.f_code.co_filename) and frame.f_back is not None:
         frame = frame.f_back
     return frame
 
 
 @lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and "-packages" not in file)
 
 

@@ -1,20 +1,21 @@
-"""The device's buffer for each storage. Every tensor really is on the CPU, so only this table knows better."""
+"""The device's buffer for each storage. To torch every tensor is on the CPU, and only this knows better."""
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from asyncgert.device import Buffer, HostBuffer
+from asyncgert.device import Buffer, HostBuffer, Stream
 from asyncgert.device.layout import Ranges
 from asyncgert.frontends.torch_streams.regions import Selection, selected_ranges, view_ranges
 from asyncgert.frontends.torch_streams.source import user_frame
+from asyncgert.ordering.clocks import Step
 from asyncgert.ordering.edits import Site
 
 
@@ -40,6 +41,7 @@ class Block:
     buffer: Buffer
     nbytes: int
     storage: weakref.ref[UntypedStorage]
+    device_uses: dict[Stream, Step] = field(default_factory=dict)  # of host memory: each stream's latest
 
     def region(self, tensor: Tensor, selection: Selection | None = None) -> Buffer:
         if selection:
@@ -58,6 +60,7 @@ class Storages:
     def add(self, storage: UntypedStorage, place: Place, buffer: Buffer) -> Block:
         key = storage._cdata
         block = Block(place, buffer, storage.nbytes(), weakref.ref(storage, lambda _: self._died(key)))
+        buffer._ranges = [(0, block.nbytes)] if block.nbytes else []  # to spare the general reckoning
         self.blocks[key] = block
         return block
 
@@ -81,7 +84,7 @@ class Storages:
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """None for a tensor without one plain storage, such as a sparse one."""
     try:
-        return torch._C.TensorBase.untyped_storage(tensor)
+        return tensor.untyped_storage()
     except RuntimeError:
         functorch = torch._C._functorch
         is_wrapped = functorch.is_functorch_wrapped_tensor(tensor)

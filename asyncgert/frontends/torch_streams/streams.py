@@ -10,7 +10,8 @@ from asyncgert import device as simulated
 from asyncgert.frontends.torch_streams.devices import accelerator, require_accelerator, type_of
 from asyncgert.frontends.torch_streams.simulation import active
 
-_TorchStream, _TorchEvent = torch.Stream, torch.Event
+_TorchStream = torch.Stream
+_TorchEvent = torch.Event
 _CUDA = 1  # torch's number for the device type
 
 
@@ -203,7 +204,9 @@ def queue_of(stream: object) -> simulated.Stream:
     if old.device is not simulation.device:
         with simulation:
             is_default = old is old.device.default_stream
-            stream._queue = simulation.device.default_stream if is_default else simulation.device.stream(old.name)
+            stream._queue = (
+                simulation.device.default_stream if is_default else simulation.device.stream(old.name)
+            )
     return stream._queue
 
 

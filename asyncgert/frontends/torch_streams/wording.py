@@ -27,7 +27,7 @@ def reworded(finding: Finding, device_type: str) -> Finding:
         return finding
 
     def variable(name: str) -> str:
-        return f"torch.{device_type}.default_stream()" if name == "default" else name.partition("#")[0]
+        return f"torch.{device_type}.default_stream()" if name == "default" else name
 
     fix = _WORDING[edit.action].format(
         stream=variable(edit.stream), target=variable(edit.target), before=edit.before, after=edit.after

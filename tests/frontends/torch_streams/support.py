@@ -1,0 +1,25 @@
+import linecache
+
+import asyncgert as ag
+
+
+def checked(fn, *args, profile="cuda", **kwargs):
+    """The report and the result of a program that is modelled in full."""
+    results = []
+    report = ag.check_torch(lambda: results.append(fn(*args, **kwargs)), profile)
+    assert report.unchecked == []
+    return report, results[0]
+
+
+def clean(fn, *args, **kwargs):
+    report, result = checked(fn, *args, **kwargs)
+    assert not report.findings, str(report)
+    return result
+
+
+def findings(fn, *args, **kwargs):
+    return checked(fn, *args, **kwargs)[0].findings
+
+
+def lines(finding):
+    return [linecache.getline(*site).strip() for site in finding.sites]
