@@ -24,7 +24,9 @@ def read(path: str | os.PathLike[str]) -> Timeline:
             f"{name} was not saved by asyncgert, as it has no format version; "
             "open another tool's trace in Perfetto"
         )
-    if (version := header.get("format")) != FORMAT:
+    if not isinstance(version := header.get("format"), int):
+        raise TraceError(f"{name} is a damaged trace (its format version is {version!r}); save it again")
+    if version != FORMAT:
         raise TraceError(
             f"{name} has the format version {version!r}, and this asyncgert reads version {FORMAT}; "
             "upgrade asyncgert"

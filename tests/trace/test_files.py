@@ -71,11 +71,12 @@ def test_a_trace_that_an_editor_saved_again_loads_the_same(tmp_path, encoding):
         ('[{"ph": "X", "ts": 0, "dur": 1}]', "another tool's trace"),
         ('{"traceEvents": []}', "another tool's trace"),
         (TEXT.replace('"format": 1', '"format": 2'), "format version 2.*upgrade"),
+        (TEXT.replace('"format": 1', '"format": "1"'), "damaged trace .its format version"),
         (TEXT.replace('"spans": ', '"spans": 1'), "damaged trace .it has"),
         (TEXT.replace('"dur":30.0', '"dur":"long"'), "damaged trace .'long' is not a time"),
         (TEXT.replace('"track":', '"lane":'), "damaged trace .'track' is missing"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
     path = tmp_path / "bad.json"
