@@ -20,16 +20,22 @@ class TilingCache(Generic[T]):
     def __init__(self, capacity: int = 120, evict: int = 8) -> None:
         self._capacity, self._evict = capacity, evict
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self._newest: tuple[Hashable, T | None] = None, None
 
     def get(self, key: Hashable) -> T | None:
+        newest, entry = self._newest
+        if key == newest:  # comparing is far cheaper than hashing, and shapes repeat
+            return entry
         entry = self._entries.get(key)
         if entry is not None:
             self._entries.move_to_end(key)
+            self._newest = key, entry
         return entry
 
     def add(self, key: Hashable, entry: T) -> None:
-        if key is not None:
-            self._entries.setdefault(key, entry)
+        if key is not None and key not in self._entries:
+            self._entries[key] = entry
+            self._newest = key, entry
         if len(self._entries) > self._capacity:
             for _ in range(min(self._evict, len(self._entries) - 1)):
                 self._entries.popitem(last=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from asyncgert.device import Buffer, Event, Stream
@@ -22,23 +23,27 @@ async def launch_operator(
     """`tensors` are the buffers of the inputs and then of the outputs."""
     if args.record:
         check_sizes(args, (*tensors, *workspaces))
-    inputs, outputs = tensors[: -len(args.outputs)], tensors[-len(args.outputs) :]
-
-    def enqueue() -> None:
-        name = args.op.name
-        if args.tiling.atomic_clean:
-            profile = stream.device.profile
-            time = profile.launch_overhead + sum(out.nbytes for out in outputs) / profile.memory_bandwidth
-            stream.launch(_clean, (), outputs, time, f"{name} (atomic clean)")
-        stream.launch(_Execution(args), inputs, [*outputs, *workspaces], args.duration, name)
-
-    if args.op.rule.launch is None:
-        enqueue()
+    count = len(tensors) - len(args.outputs)
+    inputs, outputs, own_launch = list(tensors[:count]), list(tensors[count:]), args.op.rule.launch
+    if own_launch is None:
+        _enqueue(stream, args, inputs, outputs, workspaces)
     else:
-        args.op.rule.launch(LaunchContext(stream, events, inputs, outputs, enqueue))
+        enqueue = partial(_enqueue, stream, args, inputs, outputs, workspaces)
+        own_launch(LaunchContext(stream, events, inputs, outputs, enqueue))
 
 
 kernel(name="AicpuLaunchKernel")(launch_operator)  # the same, for the arguments of a tiling that failed
+
+
+def _enqueue(
+    stream: Stream, args: LaunchArgs, inputs: list[Any], outputs: list[Any], workspaces: Sequence[Buffer]
+) -> None:
+    name = args.op.name
+    if args.tiling.atomic_clean:
+        profile = stream.device.profile
+        time = profile.launch_overhead + sum(out.nbytes for out in outputs) / profile.memory_bandwidth
+        stream.launch(_clean, (), outputs, time, f"{name} (atomic clean)")
+    stream.launch(_Execution(args), inputs, [*outputs, *workspaces], args.duration, name)
 
 
 def _clean(*outputs: Array) -> None:

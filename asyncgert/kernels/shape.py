@@ -63,6 +63,4 @@ async def view_variable(spec: TensorSpec, storage: Array) -> Array:
 
 def viewed(memory: Array, spec: TensorSpec | Array) -> Array:
     """The tensor at the start of `memory`. NumPy refuses one that would reach beyond its end."""
-    if memory.shape == spec.shape and memory.dtype == spec.dtype:
-        return memory
     return np.ndarray(spec.shape, spec.dtype, memory if memory.flags.c_contiguous else memory.ravel())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
 from asyncgert.graph.compute_types import TensorType, ValueType
-from asyncgert.lowering.attributes import COUNT, COUNTS, EVENT_IDS, FLAG, RECORDS, TEXT, Form, read
+from asyncgert.lowering.attributes import COUNTS, EVENT_IDS, FLAG, RECORDS, TEXT, Form, is_count, read
 
 _V1, _V2, _V2_STREAMS = (
     "_attached_sync_res_info",
@@ -18,7 +18,8 @@ _V1, _V2, _V2_STREAMS = (
 )
 _FIELD = "_attached_resource_"
 _V1_TYPE: Form = "'event' or 'notify'", lambda value: isinstance(value, str) and value in ("event", "notify")
-_V2_TYPE: Form = "0 (event), 1 (notify) or 2 (invalid)", lambda value: COUNT[1](value) and value < 3
+_V2_TYPE: Form = "0 (event), 1 (notify) or 2 (invalid)", lambda value: is_count(value) and value < 3
+_V2_ID: Form = "an integer, -1 or more", lambda value: is_count(value, -1)
 _MOST_EVENTS = 2**32 - 1
 
 
@@ -60,8 +61,8 @@ def attached_events(model: ComputeGraph) -> tuple[dict[Operator, list[int]], int
 
 
 def _assign(model: ComputeGraph, event_num: int) -> tuple[list[_Request], int]:
-    if not COUNT[1](event_num):
-        raise ModelError(f"event_num must be {COUNT[0]}, not {event_num!r}.")
+    if not is_count(event_num):
+        raise ModelError(f"event_num must be an integer, 0 or more, not {event_num!r}.")
     taken = [id for node in model.walk() for id in read(node, EVENT_IDS, COUNTS, ())]
     unkeyed = itertools.count()
     graphs = [
@@ -105,11 +106,11 @@ def _v2_request(node: Operator, index: int, unkeyed: Iterator[int]) -> Iterator[
             ("name", TEXT, ""),
             ("reuse_key", TEXT, ""),
             ("required_flag", FLAG, False),
-            ("id", COUNT, None),
+            ("id", _V2_ID, -1),
             ("is_valid", FLAG, False),
         ]
     )
-    if kind == 0 and required and is_valid and id is not None:
+    if kind == 0 and required and is_valid and id >= 0:
         yield _Request(node, _V2, index, key or f"{node.name}_id_{id}", id)  # its key has the name in it
     elif kind == 0 and required:
         yield _Request(node, _V2, index, name + (key or f"{node.name}_attr_{next(unkeyed)}"))

@@ -16,7 +16,7 @@ EVENT_IDS = "event_id"  # GE's name, and the only one without a leading `_`
 Form = tuple[str, Callable[[Any], bool]]
 
 
-def _is_count(value: Any, least: int = 0) -> bool:
+def is_count(value: Any, least: int = 0) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
@@ -26,8 +26,8 @@ def _is_list(value: Any, of: Callable[[Any], bool]) -> bool:
 
 TEXT: Form = "a string", lambda value: isinstance(value, str)
 FLAG: Form = "true or false", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1)
-COUNT: Form = "an integer, 0 or more", _is_count
-COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, _is_count)
+COUNT: Form = "an integer, 0 or more", is_count
+COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, is_count)
 RECORDS: Form = "a list of dicts", lambda value: _is_list(value, lambda item: isinstance(item, dict))
 _FORMS: dict[str, Form] = {
     "_stream_label": TEXT,
@@ -36,7 +36,7 @@ _FORMS: dict[str, Form] = {
     "_ori_op_para_size": COUNT,
     "_workspace_bytes": (
         f"a list of at most {MOST_WORKSPACES} sizes in bytes, with -1 for one that tiling decides",
-        lambda value: _is_list(value, lambda size: _is_count(size, -1)) and len(value) <= MOST_WORKSPACES,
+        lambda value: _is_list(value, lambda size: is_count(size, -1)) and len(value) <= MOST_WORKSPACES,
     ),
 }
 

@@ -64,7 +64,9 @@ def add_launch(
             g.guard(workspaces, "FreeBatchHbm")
         return g.call(kernel, stream, args, workspaces, tuple(events), *inputs, *outputs)
 
-    has_workspaces = bool(compiled or (op.rule.tiling and op.rule.uses_workspaces))
+    uses = op.rule.uses_workspaces
+    may_ask = options.deterministic if uses == "if deterministic" else uses
+    has_workspaces = bool(compiled or (op.rule.tiling and may_ask))
     if not op.rule.fallible:
         args = g.call("Tiling", tiler, *specs)
         return Launch(outputs, args, finish("LaunchKernelWithHandle", args, has_workspaces))

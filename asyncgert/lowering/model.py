@@ -39,7 +39,7 @@ def lower(
         )
     if placement not in ("host", "device"):
         raise ModelError(f"The placement {placement!r} is not supported. Use 'host' or 'device'.")
-    if not attributes.COUNT[1](streams) or streams < 1:
+    if not attributes.is_count(streams, 1):
         raise ModelError(f"streams must be an integer, 1 or more, not {streams!r}.")
     options = Options(int(streams), trust_shape_on_out_tensor, deterministic, memcheck)
     if placement == "host" and options != Options():

@@ -80,13 +80,15 @@ class Placement:
             place = self.places[node] = Place.CONTROL if is_control_flow(node) else self._place(node)
             for subgraph in node.subgraphs:
                 self._place_all(subgraph)
-            if place in (Place.VIEW, Place.LAUNCH):
+            if _makes_other_than_numbers(node):
+                self._opaque.update(node.outputs)
+            elif place in (Place.VIEW, Place.LAUNCH) or self._keeps_to_numbers(node):
                 self.numeric.update(node.outputs)
-            elif place is not Place.CONTROL and not node.domain:
-                if _makes_other_than_numbers(node):
-                    self._opaque.update(node.outputs)
-                elif self.numeric.issuperset(node.reads):
-                    self.numeric.update(node.outputs)
+
+    def _keeps_to_numbers(self, node: Operator) -> bool:
+        returned = [output.value for subgraph in node.subgraphs for output in subgraph.outputs.values()]
+        sources = filter(None, [*node.inputs, *returned])
+        return not node.domain and (node.type in SHAPE_READERS or self.numeric.issuperset(sources))
 
     def _add_literal(self, value: Value, size: int) -> None:
         for known in (self.literal, self.constant, self._from_shapes, *[self._small] * (size <= SMALL)):
@@ -134,4 +136,4 @@ def _makes_other_than_numbers(node: Operator) -> bool:
         return any(np.asarray(value).dtype.kind in "OUS" for value in node.attrs.values())
     if node.type == "Cast":
         return bool(node.attrs.get("to") == _STRING)
-    return node.type in ("Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence")
+    return node.type in ("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceMap", "SplitToSequence")

@@ -116,7 +116,7 @@ class Timeline:
             free = self._g.guard(memory.data, "FreeMemory", *others)
         else:
             free = self._g.guard(memory.data, "FreeOwnMemory", memory.borrowed, *others)
-        for task in (*users, *chain[first : first + 1]):
+        for task in chain[first : first + 1] or users:
             self._g.add_dependency(task.tail, free)
         if first + 1 < len(chain):
             _precede(self._g, free, chain[first + 1])  # so that this one can have the block

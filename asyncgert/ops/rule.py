@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -90,7 +90,7 @@ class DeviceRule:
     launch: Callable[[LaunchContext], None] | None = None
     fallible: bool = False
     cacheable: bool = True
-    uses_workspaces: bool = True
+    uses_workspaces: bool | Literal["if deterministic"] = True
     takes_any_type: bool = False
     is_view: bool = False
 

@@ -134,5 +134,9 @@ _register("BatchNormalization LayerNormalization", shape=_like_first, applies=_h
 _REDUCTION: dict[str, Any] = {"shape": _reduce, "value_inputs": [1], "flops": _input_flops}
 _register("ReduceSumSquare ReduceMax ReduceMin", **_REDUCTION)
 _register(
-    "ReduceSum ReduceMean", tiling=blocks.tile_sum, block=blocks.sum_block, uses_workspaces=True, **_REDUCTION
+    "ReduceSum ReduceMean",
+    tiling=blocks.tile_sum,
+    block=blocks.sum_block,
+    uses_workspaces="if deterministic",
+    **_REDUCTION,
 )

@@ -58,8 +58,11 @@ def own_operators(monkeypatch):
     monkeypatch.setattr(registry, "_device_rules", dict(registry._device_rules))
 
 
-def random_model(seed, operators=24, labels=(), window=8):
-    """A branching model over float32[rows, 8], and a plain NumPy function that computes the same."""
+def random_model(seed, operators=24, labels=(), mixed=False, window=8):
+    """A branching model over float32[rows, 8], and a plain NumPy function that computes the same.
+
+    A `mixed` one also falls back to the host, and has outputs that other operators read.
+    """
     rng = random.Random(seed)
     model = ag.ComputeGraph(f"random{seed}")
     values, steps, unread = [model.input("x", "float32", ("rows", 8))], [], {}
@@ -72,6 +75,7 @@ def random_model(seed, operators=24, labels=(), window=8):
                 ("MatMul", 1, [weight], lambda a, weight=weight: a @ weight),
                 ("Sub", 2, [], np.subtract),
                 ("Mean", 3, [], lambda *parts: sum(parts) / 3),
+                *[("Atan", 1, [], np.arctan)] * mixed,
             ]
         )
         chosen = [rng.randrange(max(0, len(values) - window), len(values)) for _ in range(reads)]
@@ -83,6 +87,7 @@ def random_model(seed, operators=24, labels=(), window=8):
         for index in chosen:
             unread.pop(index, None)
         unread[len(values) - 1] = None
+    unread |= dict.fromkeys(rng.sample(range(len(values)), 4) if mixed else ())
     for index in unread:
         model.output(f"y{index}", values[index])
 

@@ -7,6 +7,7 @@ import pytest
 
 import asyncgert as ag
 from asyncgert.lowering import mutation, timeline
+from benchmarks import bench_lowering
 from tests.lowering import sweep
 from tests.lowering.support import floats, random_model, serve, types
 from tests.ops.support import assert_same
@@ -26,6 +27,17 @@ def test_random_models_are_right_and_have_no_needless_wait(seed):
     device = ag.Device(check=True, seed=seed)
     results, _ = asyncio.run(serve(graph, [{"x": x} for x in arrays], device))
     assert_same(results, list(map(compute, arrays)))
+    assert (device.findings, device.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_models_with_fallbacks_fill_their_out_arrays(seed):
+    model, compute = random_model(seed, labels=["a"] * (seed % 2), mixed=True)
+    graph = ag.lower(model, "device", streams=1 + seed % 4, trust_shape_on_out_tensor=seed % 3 == 0)
+    x, device = floats(5, 8), ag.Device(check=True, seed=seed)
+    out = {name: np.empty_like(x) for name in model.outputs}
+    asyncio.run(serve(graph, [{"x": x}], device, out=out))
+    assert_same(out, compute(x))
     assert (device.findings, device.warnings) == ([], [])
 
 
@@ -128,6 +140,11 @@ async def test_cancelling_at_any_turn_leaves_nothing_behind():
 )
 def test_real_models_equal_onnxruntime_with_no_finding(make, streams):
     sweep.check(make, [streams], [streams])
+
+
+def test_inception_meets_its_targets_for_virtual_time_events_and_memory():
+    figures = list(bench_lowering.inception())
+    assert len(figures) == 5 and [str(figure) for figure in figures if not figure.met] == []
 
 
 @pytest.mark.parametrize("streams", [0, 1.5, "4", True])
