@@ -1,0 +1,95 @@
+"""The plugin, as installed, in a pytest of its own."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+TESTS = """
+import asyncio
+import pytest
+
+devices = []
+
+async def race(device):
+    x = device.alloc(1)
+    device.stream().launch(None, writes=[x], name="first")
+    device.stream().launch(None, writes=[x], name="second")
+
+@pytest.mark.explore(schedules=7, profile="cuda")
+@pytest.mark.parametrize("size", [1, 2])
+async def test_passes_with_fixtures(ag_device, tmp_path, size):
+    assert tmp_path.is_dir() and ag_device.profile.name == "cuda" and ag_device not in devices
+    devices.append(ag_device)
+    await asyncio.sleep(3600)
+
+@pytest.mark.asyncio
+async def test_passes_on_asyncio():
+    assert len(devices) == 14
+
+@pytest.mark.explore(schedules=5)
+class TestClass:
+    @pytest.mark.explore(expect="race")
+    async def test_passes_as_expected(self, ag_device):
+        await race(ag_device)
+
+    async def test_fails_on_a_race(self, ag_device):
+        await race(ag_device)
+
+    async def test_is_skipped(self):
+        pytest.skip("not today")
+
+@pytest.mark.explore(schedules=20)
+async def test_fails_on_some_schedules():
+    log = []
+    async def note(name):
+        await asyncio.sleep(0)
+        log.append(name)
+    await asyncio.gather(note(1), note(2))
+    assert log == [1, 2]
+
+@pytest.mark.explore(schedules=2, expect="deadlock")
+async def test_fails_without_the_expected(ag_device):
+    await race(ag_device)
+
+@pytest.mark.explore(shedules=2)
+async def test_fails_on_a_typo(): ...
+
+@pytest.mark.explore(expect="rice")
+async def test_fails_on_an_unknown_kind(): ...
+
+def test_errs_unmarked(ag_device): ...
+"""
+
+
+def run(folder, *arguments):
+    options = "-W", "error", "--strict-markers", "-o", "asyncio_default_fixture_loop_scope=function"
+    plugins = "--disable-plugin-autoload", "-p", "asyncgert", "-p", "asyncio"
+    command = [sys.executable, "-m", "pytest", "-v", *options, *plugins, *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("mode", ["auto", "strict"])
+def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    output = run(tmp_path, f"--asyncio-mode={mode}")
+    verdicts = re.findall(r"::test_(passes|fails|is|errs)\S* ([A-Z]+)", output)
+    assert len(verdicts) == 11, output
+    assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED"), ("errs", "ERROR")}
+    for message in "nothing orders 'first' and 'second'", "of kind 'deadlock'", "takes only these", "'rice'":
+        assert message in output
+    if mode == "auto":
+        command = re.search(r"pytest (\S+some_schedules --asyncgert-replay=\S+)", output)[1]
+        replayed = run(tmp_path, *shlex.split(command))
+        assert "assert [2, 1] == [1, 2]" in replayed and "in 1 schedule\n" in replayed
+
+
+def test_loading_it_imports_nothing_heavy():
+    code = "import sys, asyncgert.pytest_plugin; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+    assert {name for name in modules if name.startswith(("asyncgert", "numpy", "anyio"))} == {
+        "asyncgert",
+        "asyncgert.pytest_plugin",
+    }
