@@ -153,9 +153,8 @@ class DeviceLowering:
 
     def _synchronised(self, specs: Iterable[Value | None], values: Iterable[Value | None]) -> dict[int, Task]:
         """The last download on each stream that the host has waited for, once it has these."""
-        known = [self._tensor(x).synchronised for x in specs] + [
-            self._tensor(x).host_synchronised for x in values
-        ]
+        known = [self._tensor(x).synchronised for x in specs]
+        known += [self._tensor(x).host_synchronised for x in values]
         tasks = sorted((task for each in known for task in each.values()), key=lambda task: task.number)
         return {task.stream: task for task in tasks}
 
@@ -187,27 +186,26 @@ class DeviceLowering:
         return self.g.call("SyncStream", stream, copy), task
 
     def _on_device(self, value: Value, stream: int) -> Memory:
-        tensor, g, placement = self._tensor(value), self.g, self._placement
+        tensor, placement, scopes = self._tensor(value), self._placement, self._tensors.maps
         if tensor.memory is not None:
             return tensor.memory
-        is_in_main = len(self._tensors.maps) == 1
-        if value in placement.numeric and value in (placement.constant if is_in_main else placement.literal):
+        known_at_load = placement.constant if len(scopes) == 1 else placement.literal
+        if value in placement.numeric and value in known_at_load:
             memory = Memory(self._resident(tensor.host, value.name, value in placement.literal))
-            self._tensors.maps[-1 if value.graph is self._model else 0][value] = replace(
-                tensor, memory=memory
-            )
+            if value.graph is self._model:  # so that every branch finds it
+                scopes[-1][value] = replace(tensor, memory=memory)
         else:
-            default = value.data if value.graph is self._model and value in placement.numeric else None
-            resident = None if default is None else self._resident(g.const(default), value.name, True)
-            on_stream = self._timeline.streams[stream]
-            data = g.call(
-                "CopyH2D", on_stream, tensor.host, value.name, default, resident, placement="device"
-            )
-            memory = Memory(data, resident)
-            self._timeline.add(
-                stream, value.name, [data], data, (), [memory], tensor.host_synchronised.values()
-            )
+            memory = self._upload(value, tensor, stream)
         self._tensors[value] = replace(tensor, memory=memory)
+        return memory
+
+    def _upload(self, value: Value, tensor: _Tensor, index: int) -> Memory:
+        g, name, stream = self.g, value.name, self._timeline.streams[index]
+        default = value.data if value.graph is self._model and value in self._placement.numeric else None
+        resident = None if default is None else self._resident(g.const(default), name, True)
+        data = g.call("CopyH2D", stream, tensor.host, name, default, resident, placement="device")
+        memory = Memory(data, resident)
+        self._timeline.add(index, name, [data], data, (), [memory], tensor.host_synchronised.values())
         return memory
 
     def _resident(self, array: Holder | None, name: str, is_literal: bool) -> Holder:
@@ -222,6 +220,7 @@ class DeviceLowering:
         tensors = [self._tensor(output.value) for output in self._model.outputs.values()]
         given = [g.output_data(name, required=trusted) for name in names]
         outs = g.call("OutputData", names, given, feeds, trusted, outputs=len(names))
+        # Under trust the specs become the out arrays themselves, and only tiling checks those.
         tilings = [tensor.tiling for tensor in tensors if tensor.tiling is not None]
         checked = [g.call("CheckOutputs", names, given, [tensor.spec for tensor in tensors], after=tilings)]
         ensure, results = "EnsureTensorAtOutMemory", {}

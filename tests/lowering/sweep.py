@@ -41,4 +41,7 @@ if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 8
     for make in minilm, resnet50, inception_v1:
         check(make, [1, 2, 4, 8], [None, *range(count)])
-        print(f"{make.__name__}: equal to onnxruntime with no finding, unseeded and under {count} seeds")
+        print(
+            f"{make.__name__}: equal to onnxruntime with no finding, unseeded and under {count} seeds",
+            flush=True,
+        )
