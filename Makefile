@@ -1,14 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
+NEED_EXTRAS := frontends ops lowering cli/test_models.py examples/test_custom_operators.py \
+	examples/test_embedding_service.py kernels/test_tiling.py ordering/test_sanitizer.py \
+	runtime/test_clusters.py trace/test_browser.py trace/test_otel.py
+CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS))
 
-.PHONY: demo test test-core test-lowest lint bench models soak installs
+.PHONY: demo test test-core test-lowest coverage lint bench models soak installs
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -rs
+	$(BIN)/$(PYTEST)
+
+# The tests that need no extra, in an environment that has none.
+test-core:
+	$(PYTHON) -m venv --clear .venv-core
+	.venv-core/bin/python -m pip install -q -e ".[test-core]" $(PINS)
+	.venv-core/bin/$(PYTEST) $(CORE_TESTS)
+
+test-lowest:
+	$(MAKE) test-core PINS="$(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)"
+
+coverage: $(VENV)/.has-test
+	$(BIN)/$(PYTEST) $(CORE_TESTS) --cov=asyncgert --cov-branch --cov-report=
+	for folder in scheduler device ordering; do \
+		$(BIN)/coverage report --include="asyncgert/$$folder/*" --fail-under=95 -m || exit; \
+	done
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
