@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 import asyncgert as ag
-from asyncgert.frontends.torch_streams.marker import run_marked
 
 if TYPE_CHECKING:
     from asyncgert.stress.trial import Scenario
@@ -80,6 +79,8 @@ def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if pyfuncitem.get_closest_marker("check_torch"):
+        from asyncgert.frontends.torch_streams.marker import run_marked
+
         if failure := run_marked(pyfuncitem):
             _fail(failure)
         return True

@@ -66,7 +66,7 @@ def test_errs_unmarked(ag_device): ...
 
 def run(folder, *arguments):
     options = "-W", "error", "--strict-markers", "-o", "asyncio_default_fixture_loop_scope=function"
-    plugins = "--disable-plugin-autoload", "-p", "asyncgert", "-p", "asyncio"
+    plugins = "--disable-plugin-autoload", "-p", "asyncgert", "-p", "pytest_asyncio.plugin"
     command = [sys.executable, "-m", "pytest", "-v", *options, *plugins, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
