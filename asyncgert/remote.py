@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import concurrent.futures
 import importlib
+import io
+import marshal
 import pickle
 import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 from asyncgert.errors import KernelError
@@ -20,8 +23,8 @@ class Parcel:
     A pool may hang on a result that it cannot pickle, or break on one that it cannot unpickle.
     """
 
-    def __init__(self, value: Any, what: str, pickler: str, trace: str = "") -> None:
-        self.pickler = pickler
+    def __init__(self, value: Any, what: str, with_code: bool, trace: str = "") -> None:
+        self.with_code = with_code
         self._value = value
         self._what = what
         self._trace = trace  # an exception's traceback, which pickling drops
@@ -31,7 +34,7 @@ class Parcel:
     def __getstate__(self) -> dict[str, Any]:
         if self._bytes is None and not self._problem:
             try:
-                self._bytes = importlib.import_module(self.pickler).dumps(self._value)
+                self._bytes = _dumps_with_code(self._value) if self.with_code else pickle.dumps(self._value)
             except Exception as error:
                 self._problem = f"cannot be pickled ({error})"
         return vars(self) | {"_value": None}
@@ -55,6 +58,20 @@ class Parcel:
         return value
 
 
+def _dumps_with_code(value: Any) -> bytes:
+    base: Any = importlib.import_module("cloudpickle").Pickler
+
+    class Pickler(base):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            # cloudpickle would drop the file's name, which findings and tracebacks point to.
+            if type(obj) is CodeType:
+                return marshal.loads, (marshal.dumps(obj),)
+            return super().reducer_override(obj)
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 Outcome = tuple[bool, Parcel]  # whether the call returned, and its result or exception
 
 
@@ -72,10 +89,9 @@ def submit(
     pool: concurrent.futures.Executor, what: str, call: Callable[[], Any]
 ) -> concurrent.futures.Future[Outcome]:
     """Start `call`, which errors will refer to as `what`. Give the future's result to `unpack`."""
-    pickler = "cloudpickle" if ships_code(pool) else "pickle"
     # The token keeps Dask from running equal calls only once.
     return pool.submit(
-        _serve, Parcel(call, f"{what} or one of its arguments", pickler), what, uuid.uuid4().hex
+        _serve, Parcel(call, f"{what} or one of its arguments", ships_code(pool)), what, uuid.uuid4().hex
     )
 
 
@@ -88,6 +104,8 @@ def unpack(outcome: Outcome) -> Any:
 
 def _serve(call: Parcel, what: str, token: str) -> Outcome:
     try:
-        return True, Parcel(call.open()(), f"the result of {what}", call.pickler)
+        return True, Parcel(call.open()(), f"the result of {what}", call.with_code)
     except BaseException as error:
-        return False, Parcel(error, f"the exception of {what}", call.pickler, traceback.format_exc().strip())
+        return False, Parcel(
+            error, f"the exception of {what}", call.with_code, traceback.format_exc().strip()
+        )

@@ -1,16 +1,21 @@
-"""Pool kernels in other processes: on a real Dask cluster on the loopback address, and on a process pool."""
+"""Kernels and campaigns in other processes: a Dask cluster on the loopback address, and a process pool."""
 
 import asyncio
 import concurrent.futures
+import json
 import multiprocessing.connection
 import os
 import signal
+import subprocess
+import sys
 import threading
 import uuid
+from functools import partial
 
 import pytest
 
 import asyncgert as ag
+from examples import stream_bugs
 from tests.helpers import assert_nothing_left, run_once, single
 
 
@@ -127,3 +132,34 @@ def test_a_cancelled_run_keeps_its_keys_until_the_far_kernel_returns(pool):
 
     with multiprocessing.connection.Listener(("127.0.0.1", 0)) as listener:
         asyncio.run(main(listener))
+
+
+def test_a_campaign_gives_the_same_report_on_any_pool(pool):
+    alone = ag.explore(stream_bugs.early_reuse, schedules=40)
+    assert alone.findings
+    assert ag.explore(stream_bugs.early_reuse, schedules=40, pool=pool).to_dict() == alone.to_dict()
+
+
+async def kills_a_worker_once(marker, caller, device):
+    if os.getpid() != caller:
+        dies_the_first_time(marker)
+    await stream_bugs.early_reuse(device)
+
+
+def test_a_campaign_survives_a_killed_worker_or_says_why_not(dask_pool, processes, tmp_path):
+    scenario = partial(kills_a_worker_once, tmp_path / "died", os.getpid())
+    alone = ag.explore(scenario, schedules=40)
+    assert ag.explore(scenario, schedules=40, pool=dask_pool).to_dict() == alone.to_dict()
+    (tmp_path / "died").unlink()
+    with pytest.raises(ag.ScenarioError, match="terminated abruptly"):
+        ag.explore(scenario, schedules=40, pool=processes)
+
+
+def test_the_command_spreads_a_campaign_over_a_cluster(dask_client):
+    command = [sys.executable, "-m", "asyncgert", "explore", f"{stream_bugs.__file__}:early_reuse", "--json"]
+    alone = subprocess.run(command, capture_output=True, text=True)
+    spread = subprocess.run(
+        [*command, "--dask", dask_client.scheduler.address], capture_output=True, text=True
+    )
+    assert (spread.returncode, alone.returncode) == (1, 1), spread.stderr
+    assert json.loads(spread.stdout) == json.loads(alone.stdout)
