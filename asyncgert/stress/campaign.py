@@ -111,8 +111,13 @@ class _Campaign:
                 self._add(1, sampler.run([number]))
         else:
             with closing(_spread(sampler, numbers, pool)) as batches:
+                seen: set[object] = set()
                 for count, found in batches:
-                    self._add(count, found)
+                    # Code that travelled by value has lost its file names, so what is new is run here again.
+                    for outcome in (first for key, (_, first) in found.items() if key not in seen):
+                        self._keep(_found_in(_confirm(self._subject, outcome)))
+                    seen |= found.keys()
+                    self._add(count, {})
         return self._report(default, exhausted=False)
 
     def search(self, schedules: int, search: Exhaustive) -> Report:
@@ -132,9 +137,12 @@ class _Campaign:
             _confirm(self._subject, default)
         return self._report(default, exhausted=is_complete and not has_more)
 
-    def _add(self, count: int, found: _Found) -> None:
+    def _keep(self, found: _Found) -> None:
         for key, first in found.items():
             self._found.setdefault(key, first)
+
+    def _add(self, count: int, found: _Found) -> None:
+        self._keep(found)
         self._count += count
         self._progress(self._count)
 
@@ -209,17 +217,23 @@ def _starts_alike(outcome: Outcome, default: Outcome) -> bool:
     """Up to its first departure, every run must be the default one."""
     first = next(iter(outcome.schedule.departures), None)
     if first is None:
-        return outcome.schedule == default.schedule and _found_in(outcome).keys() == _found_in(default).keys()
+        return _is_same_run(outcome, default)
     return (
         first < len(default.choices)
         and outcome.choices[first].fingerprint == default.choices[first].fingerprint
     )
 
 
-def _confirm(subject: Subject, outcome: Outcome) -> None:
+def _is_same_run(one: Outcome, other: Outcome) -> bool:
+    found = [{(finding.kind, finding.ops) for finding in run.findings} for run in (one, other)]
+    return one.schedule == other.schedule and found[0] == found[1]
+
+
+def _confirm(subject: Subject, outcome: Outcome) -> Outcome:
     again = subject.run(Follow(outcome.schedule.departures))
-    if again.schedule != outcome.schedule or _found_in(again).keys() != _found_in(outcome).keys():
+    if not _is_same_run(again, outcome):
         _refuse_as_not_deterministic(subject)
+    return again
 
 
 def _refuse_as_not_deterministic(subject: Subject) -> NoReturn:

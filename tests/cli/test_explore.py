@@ -1,5 +1,6 @@
 import json
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,6 +49,17 @@ def test_jobs_do_not_change_the_report():
     alone = invoke(command).stdout
     del sys.modules["my_cases"]
     assert json.loads(alone)["findings"] and invoke(f"{command} --jobs 2").stdout == alone
+
+
+def test_a_cluster_that_lacks_the_file_gives_the_same_report(dask_client):
+    command = [sys.executable, "-m", "asyncgert", "explore", "my_cases.py:two_delays", "--schedules", "20"]
+    Path("elsewhere").mkdir()
+    Path("my_cases.py").rename("elsewhere/my_cases.py")
+    alone, spread = (
+        subprocess.run([*command, *more], cwd="elsewhere", capture_output=True, text=True)
+        for more in ([], ["--dask", dask_client.scheduler.address])
+    )
+    assert (spread.returncode, spread.stdout) == (1, alone.stdout), spread.stderr
 
 
 @pytest.mark.parametrize(
