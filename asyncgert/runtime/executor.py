@@ -196,6 +196,7 @@ class Executor:
             priority = parent.run.priority if parent and parent.run else 0
         elif not isinstance(priority, Real) or math.isnan(priority):
             raise ArgumentError(f"priority must be a number, not {priority!r}")
+        label = None if label is None else str(label)
         info = RunInfo(
             next(session._run_numbers), self.graph.name, part, label, running_kernel() if parent else None
         )

@@ -16,7 +16,7 @@ from numpy import ndarray
 
 from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
-from asyncgert.hooks import Execution
+from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.keys import Claim
 from asyncgert.scheduler.plan import Activation, Call
@@ -55,7 +55,11 @@ class Attempt:
         self.note: str | None = None  # for its error, if other attempts came before
         self.thread: int | None = None  # the one that is running the call, if it is not the loop's
         position = activation.position
-        self.execution = Execution(run.info, self.call.node, next(run.numbers), cause, position, number)
+        self.execution = Execution(run.info, self._node(), next(run.numbers), cause, position, number)
+
+    def _node(self) -> NodeInfo:
+        call = self.call
+        return call.node if self._run.audience is None else call.facts or call.make_facts()
 
     async def make(self, timeout: float | None) -> None:
         """Store the results in the frame, or raise what `self.call` raised."""
@@ -167,7 +171,7 @@ class Attempt:
             return False
         before, self.call = self.execution, call
         self.execution = Execution(
-            before.run, self.call.node, next(self._run.numbers), before.number, before.position
+            before.run, self._node(), next(self._run.numbers), before.number, before.position
         )
         return True
 

@@ -127,8 +127,6 @@ async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Ex
         return False
     call = _fallback(node, error) if pause is None else step
     run.parked[item] = attempt = Attempt(run, call, (), activation, failed.execution.number, number + 1)
-    if pause is None:  # a trace keeps the node, and must not keep the error that its kernel is bound to
-        attempt.execution.node = dataclasses.replace(call.node, action=node.action)
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )

@@ -4,29 +4,54 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
+from asyncgert.graph.execute_graph import Location, describe
 from asyncgert.scheduler.fusion import group
 
 if TYPE_CHECKING:
     from asyncgert.scheduler.control import Container
 
 
+@dataclass(slots=True, eq=False)
+class NodeFacts:
+    """A node without its kernel and constants, which a trace would otherwise keep alive."""
+
+    name: str
+    type: str
+    compute_node: str | None
+    keys: tuple[str, ...]
+    runs_on: str
+    location: Location
+
+    def __str__(self) -> str:
+        return describe(self.name, self.compute_node, self.location)
+
+
 class Call:
     """How to call one node's kernel on a frame's values."""
 
-    __slots__ = ("drops", "fn", "gather", "node", "slot")
+    __slots__ = ("drops", "facts", "fn", "gather", "node", "slot")
 
     def __init__(self, node: Node, spare_slot: int) -> None:
         self.node = node
+        self.facts: NodeFacts | None = None  # until a subscriber needs them
         self.gather = _gatherer(node.arguments)
         self.slot = node.outputs[0] if node.outputs else spare_slot
         self.drops: tuple[int, ...] = ()  # values that die with this call, inside a shared hop
         if isinstance(node.action, Kernel):
             self.fn = _callable(node, node.action.fn)
+
+    def make_facts(self) -> NodeFacts:
+        node = self.node
+        self.facts = NodeFacts(
+            node.name, node.type, node.compute_node, node.keys, node.runs_on, node.location
+        )
+        return self.facts
 
     def store(self, values: list[Any], result: Any) -> None:
         outputs = self.node.outputs

@@ -148,17 +148,19 @@ class Worker:
     def _consume(self) -> Generator[Any, None, None]:
         run = self.run
         ready, audience, info, numbers = run.ready, run.audience, run.info, run.numbers
-        thread = get_ident()
+        thread, new = get_ident(), object.__new__
         while ready:
             step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
             if step.is_plain and not run.is_stopping:
                 if audience is not None:
-                    execution = Execution(
-                        info, step.node, next(numbers), cause, activation.position, 1, self.since, thread
-                    )
-                    cause = execution.number
+                    execution = new(Execution)  # filled in here, since `__init__` would take twice as long
+                    execution.node = step.facts or step.make_facts()
+                    execution.run, execution.cause = info, cause
+                    execution.position, execution.attempt, execution.thread = activation.position, 1, thread
+                    execution.start, execution.end, execution.outcome = self.since, None, "unfinished"
+                    execution.number = cause = next(numbers)
                     audience.start(execution)
                 try:
                     values[step.slot] = yield from step.fn(*step.gather(values))

@@ -211,6 +211,31 @@ async def test_a_trace_holds_no_values_or_exceptions():
     assert names(trace.spans).count("failing") == 2
 
 
+@pytest.mark.parametrize("bound", [None, 100])
+async def test_a_trace_holds_nothing_that_a_graph_or_a_label_was_made_of(bound):
+    class Request:
+        async def on_loop(self, *args, **kwargs):
+            await settle()
+
+        def on_thread(self, *args):
+            pass
+
+    g, trace, request = ag.GraphBuilder(), ag.Trace(bound), Request()
+    watched = weakref.ref(request)
+    g.call(request.on_thread, g.call(request.on_thread, g.call(request.on_loop)))
+    for _ in range(2):
+        g.call(request.on_loop, kwargs={"constant": request}, keys=["db"])
+    g.call(fail, KeyError, fallback=request.on_loop)
+    async with ag.Session(trace=trace) as session:
+        await session.run(g.build(), label=request)
+    label = str(request)
+    del session, g, request
+    await settle()
+    gc.collect()
+    assert watched() is None
+    assert (len(trace.spans), trace.runs[0].label) == (8, label)
+
+
 async def test_a_kernel_that_blocks_the_loop_is_named():
     async def hog():
         time.sleep(0.003)
