@@ -38,7 +38,7 @@ class Checker:
         self.pools = Pools()
         self._findings = Ledger()
         self._warnings = Ledger()
-        self._needed = NeededWaits()
+        self.needed = NeededWaits()
         self._suspects: list[tuple[Leftover, Memory, Step]] = []  # of reuse that `record_stream` may cover
         self.saw_bits = False
 
@@ -48,11 +48,7 @@ class Checker:
 
     @property
     def warnings(self) -> list[Finding]:
-        return [
-            warning
-            for warning in self._warnings.entries.values()
-            if warning.kind != "needless-wait" or not self._needed.include(warning.ops[0], warning.sites[0])
-        ]
+        return [warning for warning in self._warnings.entries.values() if not self.needed.refute(warning)]
 
     def touch(self, step: Step, memory: Memory, ranges: Ranges, writes: bool) -> None:
         """Add an access to a step that is about to be enqueued, or to a callback that is running."""
@@ -79,7 +75,7 @@ class Checker:
 
     def empty_wait(self, event: str, wait: Step) -> None:
         wait.track.empty_wait = wait
-        self._needed.add(wait.name, wait.site)
+        self.needed.add(wait.name, wait.site)
         self._warn("empty-wait", (wait,), partial(wording.empty_wait, event, wait))
 
     def replaced_record(self, event: str, first: Step, second: Step) -> None:
@@ -97,12 +93,12 @@ class Checker:
                     self._check_reuse(memory, step)
             step.accesses.clear()
         elif implied:
-            if not self._needed.include(step.name, step.site):
+            if not self.needed.include(step.name, step.site):
                 self._warn("needless-wait", (step,), partial(wording.needless_wait, step))
         elif step.role == "wait":
             if step.track.empty_wait is not step:
                 step.track.empty_wait = None
-            self._needed.add(step.name, step.site)
+            self.needed.add(step.name, step.site)
         elif step.role != "record":
             self._judge_bit(step.bit, step)
 

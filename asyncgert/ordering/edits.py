@@ -24,6 +24,8 @@ WORDING: Mapping[str, str] = MappingProxyType(
         "or let `{stream}` first wait for an answer from the stream that clears `{target}`",
         "record": "record `{target}` before {before}; if another task records it, wait for that task first",
         "remove": "remove {before}",
+        "heed_record": "wait for {after} before {before}, or give each an event of its own; "
+        "remove the first only if nothing ever waits for it",
     }
 )
 

@@ -41,6 +41,15 @@ class NeededWaits:
         elif len(names) < self._MOST_NAMES:
             names.add(name)
 
+    def update(self, other: NeededWaits) -> None:
+        for site, names in other._names.items():
+            for name in names:
+                self.add(name, site)
+
+    def refute(self, warning: Finding) -> bool:
+        """Whether it calls one of these waits needless."""
+        return warning.kind == "needless-wait" and self.include(warning.ops[0], warning.sites[0])
+
     def include(self, name: str, site: Site) -> bool:
         names = self._names.get(site, ())
         return name in names or len(names) == self._MOST_NAMES

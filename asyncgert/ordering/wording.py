@@ -76,7 +76,8 @@ def needless_wait(wait: Step) -> Finding:
 
 def replaced_record(event: str, first: Step, second: Step) -> Finding:
     headline = f"{event!r} is recorded again, and nobody has waited for its earlier record"
-    edit = Edit("remove", first.track.name, event, _place(first))
+    # Not "remove": another round of a loop, or another order of the tasks, may wait for that very line.
+    edit = Edit("heed_record", first.track.name, event, _place(second), _place(first))
     return _finding("replaced-record", headline, [(first, "is lost"), (second, "replaces it")], edit)
 
 

@@ -234,6 +234,18 @@ async def test_a_record_that_nobody_heeded_is_replaced(device, a, b, heed):
     assert listed(device.warnings) == [("replaced-record", "record e", "record e")] * (heed == "nobody")
 
 
+async def test_a_record_that_only_some_rounds_need_is_not_to_be_removed(device, a, b):
+    event = device.event("e")
+    for step in range(4):
+        a.launch(None)
+        a.record(event)
+        if step % 2:
+            b.wait(event)
+    [warning] = device.warnings
+    assert (warning.kind, warning.edit.action) == ("replaced-record", "heed_record")
+    assert warning.fix.startswith("wait for 'record e'")
+
+
 async def test_an_endless_racy_loop_lists_few_findings(device, a, b):
     x = device.alloc(1)
     for i in range(4 * MOST_PER_PLACE):
