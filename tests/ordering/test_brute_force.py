@@ -55,7 +55,7 @@ PLANTED = {
     ),
     "a wait that was once needless always is": (
         Checker._judge,
-        "self._needed.add(step.name, step.site)",
+        "self.needed.add(step.name, step.site)",
         "pass",
     ),
     "the fix waits for the wrong stream": (wording._order, "first.track.name", "second.track.name"),
