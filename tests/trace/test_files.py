@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import re
 from pathlib import Path
@@ -98,6 +99,18 @@ def test_a_failed_save_leaves_the_good_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*run\.json"):
         ag.Trace().save(path)
     assert (path.read_text(), list(tmp_path.iterdir())) == (TEXT, [path])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes and named pipes")
+def test_saving_keeps_a_private_file_private_and_a_pipe_a_pipe(tmp_path):
+    private, pipe = tmp_path / "private.json", tmp_path / "pipe.json"
+    private.touch(mode=0o600)
+    ag.Trace().save(private)
+    assert private.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        ag.Trace().save(pipe)
+        assert pipe.is_fifo() and reader.read() == private.read_bytes()
 
 
 async def test_a_finding_is_marked_and_kept(tmp_path):
