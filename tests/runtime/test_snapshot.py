@@ -1,8 +1,11 @@
 import asyncio
 import threading
+from contextlib import asynccontextmanager
+
+import pytest
 
 import asyncgert as ag
-from tests.helpers import Gate, ThreadGate, identity, settle, single
+from tests.helpers import Gate, ThreadGate, cancel, fail, identity, settle, single
 
 
 def functions(kernel):
@@ -75,3 +78,73 @@ async def test_a_watchdog_sees_the_kernel_that_blocks_the_loop():
     [outside], [inside] = (snapshot.running for snapshot in snapshots)
     assert functions(outside)[:2] == ["hog", "blocking_library"]
     assert functions(inside)[0] == inside.node == "hog"
+
+
+@pytest.mark.parametrize("way", ["iterating", "stepping", "entering", "leaving", "joining"])
+async def test_a_stack_goes_through_generators_and_tasks(way):
+    gate = Gate()
+
+    async def rows(pause_first=True):
+        if pause_first:
+            await gate.wait()
+        try:
+            yield
+        finally:
+            await gate.wait()
+
+    async def kernel():
+        if way == "iterating":
+            async for _ in rows():
+                pass
+        elif way == "stepping":
+            await anext(stream := rows(), None)
+            await stream.aclose()
+        elif way == "joining":
+            await asyncio.create_task(gate.wait())
+        else:
+            async with asynccontextmanager(rows)(way == "entering"):
+                pass
+
+    async with ag.Session() as session:
+        run = asyncio.create_task(session.run(single(kernel)))
+        await gate.entered.wait()
+        [running] = session.snapshot().running
+        gate.open()
+        await run
+    assert (functions(running)[0], functions(running)[-2:]) == ("kernel", ["Gate.wait", "Event.wait"])
+
+
+async def test_it_shows_nodes_that_wait_for_a_thread_or_a_retry_and_a_run_that_is_stopping():
+    g, gate = ag.GraphBuilder(), ThreadGate()
+    g.call(fail, KeyError, retry=ag.Retry(2, backoff=3600), name="flaky")
+    for name in "first", "second":
+        g.call(gate.wait, name=name)
+    async with ag.Session(threads=1) as session:
+        run = asyncio.create_task(session.run(g.build()))
+        await gate.entered.wait()
+        await settle()
+        before = session.snapshot()
+        run.cancel()
+        await settle()
+        after = session.snapshot()
+        gate.open()
+        await cancel(run)
+    assert {waiter.node: waiter.reason for waiter in before.waiting} == {
+        "flaky": "its next attempt",
+        "second": "a thread",
+    }
+    assert "  second waits for a thread" in str(before) and before.runs[0].state == "running"
+    assert " s old, stopping\n  first has run for " in str(after) and not after.waiting
+
+
+async def test_it_says_that_a_run_has_only_device_work_left():
+    g, gate = ag.GraphBuilder(), Gate()
+    g.call(lambda device: device.default_stream.callback(gate.wait), g.device(), runs_on="loop")
+    async with ag.Session(device=ag.Device()) as session:
+        run = asyncio.create_task(session.run(g.build()))
+        await gate.entered.wait()
+        await settle()
+        snapshot = session.snapshot()
+        gate.open()
+        await run
+    assert str(snapshot).endswith(" s old, waiting for the device")
