@@ -26,7 +26,9 @@ def assemble(recorder: Recorder) -> Timeline:
     ]
     if under_way:
         spanless = set(markers)
-        records = [record for record in records if record not in spanless][-(recorder.bound or 0) :]
+        records = [record for record in records if record not in spanless]
+        if recorder.bound is not None and len(records) > recorder.bound:
+            records = _within(recorder.bound, records, [each for each in under_way if each not in spanless])
 
     host = _Host(recorder)
     spans = host.spans(record for record in records if not isinstance(record, DeviceRecord))
@@ -40,6 +42,13 @@ def assemble(recorder: Recorder) -> Timeline:
         [(_on_device("memory", each.number), time, size) for each, time, size in recorder.memory.copy()],
         [text for _, _, text in recorder.findings.copy()],
     )
+
+
+def _within(bound: int, records: list[Record], under_way: list[Record]) -> list[Record]:
+    """Of what is under way the oldest stays, kernels first: a stuck one, and not the queue behind it."""
+    kept, unfinished = under_way[:bound], set(under_way)
+    ended = [record for record in records if record not in unfinished]
+    return ended[len(ended) + len(kept) - bound :] + kept
 
 
 class _Host:

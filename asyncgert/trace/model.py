@@ -72,7 +72,10 @@ class Span:
 
     def __str__(self) -> str:
         item = "".join([f"[{index}]" for index in self.position])
-        return f"{self.name}{item}{f' (attempt {self.attempt})' if self.attempt > 1 else ''}"
+        attempt = f" (attempt {self.attempt})" if self.attempt > 1 else ""
+        # In a wait's name they go with the node, or they would read as part of the key.
+        node, *keys = self.name.partition(" waits for ") if self.kind == "key-wait" else [self.name]
+        return "".join([node, item, attempt, *keys])
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ class Trace:
         """The spans that decided the end time, in order; by the virtual clock if there is device work.
 
         The path goes through a wait to the work that ended it. If that work is not in the trace, or not part
-        of `run`, the wait stands in for it.
+        of `run`, the wait stands in for it. A failure stands in for the kernels that it cancelled.
         """
         if clock not in (None, *get_args(Clock)):
             raise TraceError(f"clock must be 'wall', 'virtual' or None, not {clock!r}")

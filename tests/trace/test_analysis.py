@@ -3,8 +3,10 @@ import itertools
 import random
 import re
 
+import pytest
+
 import asyncgert as ag
-from tests.helpers import Gate, identity, settle
+from tests.helpers import Gate, fail, forever, identity, settle, single
 from tests.trace.support import everything, names, random_program
 
 
@@ -95,3 +97,35 @@ async def test_a_runs_device_path_passes_over_other_runs_work():
         await asyncio.gather(*[executor.run({"name": name}, label=name) for name in "ab"])
     assert names(trace.critical_path()) == ["a1", "b1", "a2", "b2"]
     assert [(span.name, span.start) for span in trace.critical_path("b")] == [("b1", 5), ("b2", 15)]
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+async def test_a_failed_runs_path_leads_to_the_failure_and_not_to_what_that_cancelled(is_guarded):
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    g.call(fail, KeyError, fallback=identity, name="recovered")
+    resource = g.call(identity, name="open")
+    for name in "holder", "waiter":
+        g.call(forever, resource, keys=["db"], name=name)
+    g.call(fail, ValueError, g.call(settle, name="slow"), name="culprit")
+    if is_guarded:
+        g.guard(resource, identity)
+    async with ag.Session() as session:
+        with pytest.raises(ValueError):
+            await session.run(g.build(), trace=trace)
+    assert [span.outcome for span in trace.spans].count("cancelled") == 2
+    path = trace.critical_path()
+    assert names(path[:2]) == ["slow", "culprit"] and len(path) == 2 + is_guarded
+
+
+async def test_a_run_is_never_mistaken_for_another():
+    trace, other = ag.Trace(), ag.Trace()
+    async with ag.Session() as session:
+        for label in 2, 42, "third":
+            await session.run(single(identity, name=f"of {label}"), trace=trace, label=label)
+        await session.run(single(identity), trace=other)
+    for wanted, name in ("2", "of 2"), (42, "of 42"), (3, "of third"), (trace.runs[1], "of 42"):
+        assert names(trace.critical_path(wanted)) == [name]
+    with pytest.raises(ag.TraceError, match="2 is the label of one run and the id of another; pass '2'"):
+        trace.critical_path(2)
+    with pytest.raises(ag.TraceError, match="is of another trace"):
+        trace.summary(other.runs[0])

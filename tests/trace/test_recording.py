@@ -288,3 +288,29 @@ async def test_bad_arguments():
         trace.critical_path("req-7")
     with pytest.raises(ag.TraceError, match="'wall', 'virtual'"):
         trace.critical_path(clock="device")
+
+
+async def test_a_full_bounded_trace_keeps_the_stuck_kernel_and_not_the_queue_behind_it():
+    gate, trace = Gate(), ag.Trace(max_spans=3)
+    async with ag.Session(trace=trace) as session:
+        await session.run(single(identity))
+        executor = await session.load(single(gate.wait, keys=["db"], name="stuck"))
+        runs = asyncio.gather(*[executor.run(label=f"r{number}") for number in range(6)])
+        await settle()
+        spans, path = trace.spans, trace.critical_path()
+        gate.open()
+        await runs
+    assert [(span.kind, span.run.label) for span in spans] == [
+        ("kernel", "r0"),
+        ("key-wait", "r1"),
+        ("key-wait", "r2"),
+    ]
+    assert names(path) == ["stuck"]
+
+
+async def test_a_waits_item_is_shown_with_its_node_and_not_its_key():
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    g.map(lambda item: g.call(settle, item, keys=["db"], name="fetch"), [30, 30])
+    async with ag.Session() as session:
+        await session.run(g.build(), trace=trace)
+    assert str(named(trace, "fetch waits for db")) == "fetch[1] waits for db"
