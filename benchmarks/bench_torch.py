@@ -5,28 +5,34 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 import asyncgert as ag
-from benchmarks.harness import Figure, interleave
+from benchmarks.harness import Figure, interleave, ratio
 
-OPERATORS = 2000
+OPERATORS = 1000
 STEPS = 10_000
-WARM_STEPS = 2000  # by which the trace, and the record of stream switches, have reached their bounds
+WARM_STEPS = 2000  # by which the trace has reached its bound
 
 
-def add_many(device: str) -> float:
-    x = torch.ones(8, device=device)
+def add_many(device: str, sizes: int) -> float:
+    """With many sizes in turn, no result can take over the buffer of a recent one."""
+    inputs = [torch.ones(8 + size, device=device) for size in range(sizes)] * (OPERATORS // sizes)
     start = time.perf_counter()
-    for _ in range(OPERATORS):
+    for x in inputs:
         torch.add(x, x)
     return time.perf_counter() - start
 
 
-def checked_adds() -> float:
+def plain_adds(sizes: int) -> float:
+    return statistics.mean(add_many("cpu", sizes) for _ in range(20))
+
+
+def checked_adds(sizes: int) -> float:
     seconds = []
-    report = ag.check_torch(lambda: seconds.append(add_many("cuda")))
+    report = ag.check_torch(lambda: seconds.append(add_many("cuda", sizes)))
     assert not report.findings and not report.unchecked
     return seconds[0]
 
@@ -58,13 +64,12 @@ def live_blocks_of_a_long_run() -> dict[int, int]:
 
 
 def figures() -> Iterator[Figure]:
-    samples = interleave(
-        {"plain": lambda: min(add_many("cpu") for _ in range(3)), "checked": checked_adds}, 9
-    )
-    pairs = list(zip(samples["checked"], samples["plain"], strict=True))
-    added = statistics.median((checked - plain) / plain for checked, plain in pairs)
-    yield Figure("check_torch: time added to an operator, in plain torch.add calls", added, at_most=100)
-    yield Figure("check_torch: one checked torch.add", min(samples["checked"]) / OPERATORS * 1e6, "us")
+    for what, sizes in ("one size", 1), ("20 sizes in turn", 20):
+        samples = interleave(
+            {"plain": partial(plain_adds, sizes), "checked": partial(checked_adds, sizes)}, 7
+        )
+        added = ratio(samples, "checked", "plain") - 1
+        yield Figure(f"check_torch: time added to torch.add, in plain calls; {what}", added, at_most=100)
     live = live_blocks_of_a_long_run()
     what = f"check_torch: live Python memory blocks after {STEPS:,} steps, over {WARM_STEPS:,}"
     yield Figure(what, live[STEPS] / live[WARM_STEPS], at_most=1.1)

@@ -14,7 +14,7 @@ from asyncgert.trace import Trace
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SPANS_KEPT = 4000
+_SPANS_KEPT = 2000
 
 
 def check_torch(

@@ -63,6 +63,7 @@ def _always(value: object) -> Callable[..., Any]:
 def _memory(field: str) -> Callable[..., int]:
     def measure(device: Any = None) -> int:
         with active():
+            active().spares.free_all()
             return int(getattr(active().device.usage().memory, field))
 
     return measure

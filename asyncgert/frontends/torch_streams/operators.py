@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from asyncgert.device import Buffer
+from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch_streams.regions import is_mask
 from asyncgert.frontends.torch_streams.schemas import Operand, Schema, schema_of
 from asyncgert.frontends.torch_streams.simulation import Simulation
@@ -121,15 +121,16 @@ class _Call:
             on_device = thread.backward is not None and thread.backward.is_on_device()
         return Place.DEVICE if on_device else Place.HOST
 
-    def _new_results(self, place: Place, stream: Any = None) -> list[Buffer]:
+    def _new_results(self, place: Place, stream: Stream | None = None) -> list[Buffer]:
         """Give memory to the results that have none, and return what the operator wrote of it."""
         simulation, written = self.simulation, []
+        filled_on = stream if self.schema.fills_results else None
         for tensor in self.results[: self.schema.results_on_device]:
             storage = storage_of(tensor)
             if storage is None:
                 simulation.skip(f"a tensor with the layout {tensor.layout}, from `{self.schema.name}`")
             elif storage._cdata not in simulation.storages.blocks and self._is_new(tensor):
-                written.append(simulation.adopt(storage, place, stream).buffer)
+                written.append(simulation.adopt(storage, place, filled_on).buffer)
         return written if self.schema.fills_results else []
 
     def _is_new(self, result: Tensor) -> bool:

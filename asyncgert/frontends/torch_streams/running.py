@@ -16,7 +16,7 @@ import torch
 from torch.utils import _device as default_device
 
 from asyncgert.device import DeviceProfile
-from asyncgert.errors import DeviceArgumentError, StateError
+from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
 from asyncgert.frontends.torch_streams import internals, namespaces
 from asyncgert.frontends.torch_streams.backward import ENGINE_EVENT
 from asyncgert.frontends.torch_streams.functions import FunctionMode
@@ -68,8 +68,13 @@ def _installed(simulation: Simulation) -> Iterator[None]:
                 with functions, operators.on_this_thread():
                     yield
 
-        namespaces.install(patches, simulation)
-        internals.install(patches, simulation, functions)
+        try:
+            namespaces.install(patches, simulation)
+            internals.install(patches, simulation, functions)
+        except AttributeError as error:
+            raise UnsupportedError(
+                f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."
+            ) from error
         _follow_threads(patches, simulation, lambda work: modes()(work))
         patches.callback(_restore_default_device, default_device.CURRENT_DEVICE)
         patches.enter_context(modes())

@@ -19,6 +19,7 @@ from asyncgert.device.owner import Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch_streams.aliases import Aliases
 from asyncgert.frontends.torch_streams.source import assigned_name, user_frame
+from asyncgert.frontends.torch_streams.spares import Spares
 from asyncgert.frontends.torch_streams.storages import Block, Place, Storages
 from asyncgert.ordering.edits import Site
 from asyncgert.trace import Trace
@@ -67,6 +68,7 @@ class Simulation:
         self.device_type = "npu" if self.device.profile.name == "ascend" else "cuda"
         self.storages = Storages()
         self.aliases = Aliases()
+        self.spares = Spares(self._free)
         self.thread = HostThread(self.device.default_stream)
         self.unchecked: dict[str, None] = {}
         self.has_launched = False
@@ -88,8 +90,7 @@ class Simulation:
         self._engine.thread = threading.get_ident()  # the lock makes all threads one host
         dead = self.storages.dead
         while dead:
-            block, self._blame.site = dead.popleft()
-            self._free(block)
+            self._release(*dead.popleft())
         frame = user_frame()
         self._blame.site = frame.f_code.co_filename, frame.f_lineno
         self._name = assigned_name(frame)
@@ -131,13 +132,18 @@ class Simulation:
     def new_event(self) -> Event:
         return self.device.event(self._name_or("event"))
 
-    def adopt(self, storage: UntypedStorage, place: Place, stream: Stream | None = None) -> Block:
+    def adopt(self, storage: UntypedStorage, place: Place, filled_on: Stream | None = None) -> Block:
+        """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
         name, nbytes = self._name_or("tensor"), storage.nbytes()
-        if place is Place.DEVICE:
-            buffer = self.device.alloc(nbytes, _BYTE, stream or self.stream, name)
-        else:
-            buffer = self.device.alloc_host(nbytes, _BYTE, name)
-        return self.storages.add(storage, place, buffer)
+        if place is not Place.DEVICE:
+            return self.storages.add(storage, place, self.device.alloc_host(nbytes, _BYTE, name))
+        if filled_on is None or self.thread.in_kernel:
+            self.spares.free_all()
+        elif spare := self.spares.take(nbytes, filled_on, name):
+            return self.storages.add(storage, place, spare)
+        return self.storages.add(
+            storage, place, self.device.alloc(nbytes, _BYTE, filled_on or self.stream, name)
+        )
 
     def resized(self, storage: UntypedStorage, block: Block) -> Block:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
@@ -145,7 +151,7 @@ class Simulation:
         new = self.adopt(storage, block.place)
         if block.place is Place.DEVICE and block.nbytes and new.nbytes:
             self.launch("resize_", [block.buffer], [new.buffer])
-        self._free(block)
+        self._release(block, self.site)
         return new
 
     def launch(
@@ -228,10 +234,15 @@ class Simulation:
     def _name_or(self, default: str) -> str:
         return (self._name or default).replace("[]", "[i]")
 
-    def _free(self, block: Block) -> None:
+    def _release(self, block: Block, site: Site) -> None:
         # torch holds pinned memory back by itself until its copies have ended.
         if block.place is Place.DEVICE:
-            self.device.free(block.buffer)
+            self.spares.give(block, site)
+
+    def _free(self, buffer: Buffer, site: Site) -> None:
+        here, self._blame.site = self.site, site
+        self.device.free(buffer)
+        self._blame.site = here
 
 
 def active() -> Simulation:

@@ -49,7 +49,7 @@ class Stream(_TorchStream):
         return accelerator(active())
 
     @property
-    def native_handle(self) -> int:  # type: ignore[override]
+    def native_handle(self) -> int:
         if not active().thread.in_kernel:
             active().skip("what is launched through a stream's handle; describe it with ag.torch_launch")
         return self.stream_id

@@ -3,6 +3,8 @@
 Each returns whether its values were right. `stall` lets a GPU show the bug, by holding one stream back.
 """
 
+import contextlib
+
 import torch
 
 N = 1024
@@ -297,6 +299,31 @@ def forward_on_a_side_stream_and_backward_on_the_default(device):
             loss = (weight @ weight).tanh().sum()
     loss.backward()
     return weight.grad.tolist()
+
+
+@correct
+def input_made_on_one_stream_and_summed_on_another(device):
+    """The wait and the `record_stream` that PyTorch's notes on CUDA streams prescribe."""
+    data = torch.empty(N, device=device).fill_(2)
+    if device == "cpu":
+        return data.sum().item()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.default_stream())
+    with torch.cuda.stream(side):
+        total = data.sum()
+    data.record_stream(side)
+    del data
+    torch.zeros(N, device=device)
+    side.synchronize()
+    return total.item()
+
+
+@correct
+def gradient_made_and_used_in_one_stream_context(device):
+    with contextlib.nullcontext() if device == "cpu" else torch.cuda.stream(torch.cuda.Stream()):
+        weight = torch.ones(4, device=device, requires_grad=True)
+        (weight * 3).backward(torch.full((4,), 2.0, device=device))
+        return weight.grad.tolist()
 
 
 @correct

@@ -295,6 +295,13 @@ def test_bad_calls(call, error, message):
     assert clean(ones).tolist() == [1] * 4
 
 
+def test_a_torch_with_other_internals_is_refused_and_put_back(monkeypatch):
+    monkeypatch.delattr(torch.serialization, "location_tag")
+    with pytest.raises(ag.UnsupportedError, match=r"Use torch 2\.13"):
+        ag.check_torch(ones)
+    assert torch.cuda.Stream is ImportedStream and "asyncgert" not in ImportedStream.__module__
+
+
 def test_torch_is_optional():
     code = "import sys, asyncgert as ag; assert 'torch' not in sys.modules; sys.modules['torch'] = None; "
     run = subprocess.run([sys.executable, "-c", code + "ag.check_torch(int)"], capture_output=True, text=True)
