@@ -98,6 +98,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     report = _run(_scenario(pyfuncitem, verdicts), options, pyfuncitem.config.getoption("asyncgert_replay"))
     if verdicts:
         raise verdicts[0]
+    for what in report.unchecked:
+        pyfuncitem.warn(pytest.PytestWarning(f"not checked: {what}, `ag_device`"))
     if expect is not None:
         if all(finding.kind != expect for finding in report.findings):
             _fail(f"expected a finding of kind {expect!r}, but got:\n\n{report}")
@@ -111,10 +113,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
     fixtures = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+    test = item.obj
+    # It has claimed the test if the mark came late, as from `pytest.param` or a hook.
+    if getattr(test, "__globals__", {}).get("__package__") == "pytest_asyncio":
+        test = test.__wrapped__
 
     async def scenario(device: ag.Device) -> None:
         try:
-            result = item.obj(**(fixtures | {"ag_device": device} if "ag_device" in fixtures else fixtures))
+            result = test(**(fixtures | {"ag_device": device} if "ag_device" in fixtures else fixtures))
             if inspect.isawaitable(result):
                 await result
         except (pytest.skip.Exception, pytest.xfail.Exception) as verdict:
@@ -129,7 +135,7 @@ def _run(scenario: Scenario, options: dict[str, Any], schedule: str | None) -> a
         if schedule is None:
             return ag.explore(scenario, **{"schedules": 200, **options})
         shared = {name: options[name] for name in ("profile", "max_steps") if name in options}
-        return ag.replay(scenario, schedule, **shared)
+        return ag.replay(scenario, schedule, **{"profile": "ascend", **shared})
     except ag.Error as error:
         message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         raise pytest.fail.Exception(message, pytrace=False) from None

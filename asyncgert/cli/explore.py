@@ -68,7 +68,7 @@ def explore(
 def replay(
     target: Target,
     schedule: Annotated[str, typer.Argument(help="From a finding.", show_default=False)],
-    profile: Profile = "ascend",
+    profile: Annotated[str | None, typer.Option(help="The device's rules. The schedule knows them.")] = None,
     trace: TraceFile = None,
     max_steps: MaxSteps = MAX_STEPS,
     as_json: AsJson = False,
@@ -83,8 +83,8 @@ def replay(
     _show(report, as_json, target, profile, max_steps)
 
 
-def _show(report: ag.Report, as_json: bool, target: str, profile: str, max_steps: int) -> None:
-    options = ["--profile", profile] if profile != "ascend" else []
+def _show(report: ag.Report, as_json: bool, target: str, profile: str | None, max_steps: int) -> None:
+    options = ["--profile", profile] if profile and profile != "ascend" else []
     options += ["--max-steps", str(max_steps)] if max_steps != MAX_STEPS else []
     commands = {
         finding.schedule: shlex.join(["asyncgert", "replay", target, finding.schedule, *options])

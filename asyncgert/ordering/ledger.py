@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, Key, key_of
@@ -41,10 +41,8 @@ class NeededWaits:
         elif len(names) < self._MOST_NAMES:
             names.add(name)
 
-    def update(self, other: NeededWaits) -> None:
-        for site, names in other._names.items():
-            for name in names:
-                self.add(name, site)
+    def __iter__(self) -> Iterator[tuple[str, Site]]:
+        return ((name, site) for site, names in self._names.items() for name in names)
 
     def refute(self, warning: Finding) -> bool:
         """Whether it calls one of these waits needless."""

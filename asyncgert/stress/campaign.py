@@ -9,12 +9,14 @@ import random
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal, NoReturn, get_args
 
 from asyncgert import remote
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import ScenarioError, ScheduleError
 from asyncgert.ordering.findings import Finding, Report
+from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.stress.choices import SEEDS, Follow, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
 from asyncgert.stress.schedule import Schedule
@@ -26,7 +28,7 @@ from asyncgert.trace import Trace
 StrategyName = Literal["random", "pct", "exhaustive"]
 MAX_STEPS = 200_000
 _BATCHES = 64  # for a pool
-_Found = dict[object, tuple[bool, Outcome]]  # by a finding's key: whether it is a warning, and its first run
+_Found = dict[object, Outcome]  # the first run to show each finding's key, needed wait or unchecked thing
 
 
 def explore(
@@ -48,7 +50,7 @@ def explore(
         ScenarioError: The scenario is not deterministic, does real I/O or never ends.
     """
     subject = _subject(scenario, profile, max_steps)
-    _check_count("schedules", schedules)
+    schedules = _count("schedules", schedules)
     if not hasattr(seed, "__index__"):
         raise ScenarioError(f"`seed` must be an integer, not {seed!r}")
     if strategy not in get_args(StrategyName):
@@ -64,16 +66,24 @@ def explore(
 def replay(
     scenario: Scenario,
     schedule: str,
-    profile: str | DeviceProfile = "ascend",
+    profile: str | DeviceProfile | None = None,
     *,
     max_steps: int = MAX_STEPS,
 ) -> Report:
     """Run the one schedule again. The report's `trace` marks its findings.
 
+    The schedule knows a built-in profile, so only one of your own has to be given.
+
     Raises:
         ScheduleError: The schedule is garbled, is of another version, or does not fit the scenario.
     """
-    subject, wanted = _subject(scenario, profile, max_steps), Schedule.parse(schedule)
+    wanted = Schedule.parse(schedule)
+    if profile is None and wanted.profile == "custom":
+        raise ScheduleError(
+            f"the schedule {schedule!r:.200} was explored under a DeviceProfile that is not built in; "
+            "pass that as `profile`"
+        )
+    subject = _subject(scenario, wanted.profile if profile is None else profile, max_steps)
     trace = Trace()
     outcome = subject.run(Follow(wanted.departures), trace)
     if outcome.schedule != wanted:
@@ -87,7 +97,7 @@ def replay(
     )
     for finding in findings:
         trace._mark(finding.op_ids, str(finding))
-    return Report(findings, warnings, trace=trace)
+    return Report(findings, warnings, trace=trace, unchecked=list(dict.fromkeys(outcome.unchecked)))
 
 
 class _Campaign:
@@ -114,7 +124,7 @@ class _Campaign:
                 seen: set[object] = set()
                 for count, found in batches:
                     # Code that travelled by value has lost its file names, so what is new is run here again.
-                    for outcome in (first for key, (_, first) in found.items() if key not in seen):
+                    for outcome in _distinct(first for key, first in found.items() if key not in seen):
                         self._keep(_found_in(_confirm(self._subject, outcome)))
                     seen |= found.keys()
                     self._add(count, {})
@@ -148,11 +158,18 @@ class _Campaign:
 
     def _report(self, default: Outcome, exhausted: bool) -> Report:
         report = Report(schedules=self._count, exhausted=exhausted)
-        for key, (is_warning, outcome) in self._found.items():
+        runs, needed = _distinct(self._found.values()), NeededWaits()
+        report.unchecked = list(dict.fromkeys(what for run in runs for what in run.unchecked))
+        for name, site in (wait for run in runs for wait in run.needed):
+            needed.add(name, site)
+        listed = {each.key: each for run in runs for each in (*run.findings, *run.warnings)}
+        for key in (key for key, each in listed.items() if not needed.refute(each)):
+            outcome = self._found[key]
             if outcome is not default:
                 outcome = Shrinker(self._subject, default, outcome, key).shrink()
                 _confirm(self._subject, outcome)
             finding = next(each for each in (*outcome.findings, *outcome.warnings) if each.key == key)
+            is_warning = finding in outcome.warnings
             (report.warnings if is_warning else report.findings).append(_stamped(finding, outcome))
         return report
 
@@ -202,11 +219,12 @@ def _spread(
 
 
 def _found_in(outcome: Outcome) -> _Found:
-    return {
-        finding.key: (is_warning, outcome)
-        for is_warning, listed in ((False, outcome.findings), (True, outcome.warnings))
-        for finding in listed
-    }
+    keys = (finding.key for finding in (*outcome.findings, *outcome.warnings))
+    return dict.fromkeys((*keys, *outcome.needed, *outcome.unchecked), outcome)
+
+
+def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return list({id(outcome): outcome for outcome in outcomes}.values())
 
 
 def _stamped(finding: Finding, outcome: Outcome) -> Finding:
@@ -255,10 +273,10 @@ def _subject(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Sub
             f"a scenario is an async function of one argument, the device, and {scenario!r} is not; "
             "write `async def scenario(device)`"
         ) from None
-    _check_count("max_steps", max_steps)
-    return Subject(scenario, profile, max_steps)
+    return Subject(scenario, profile, _count("max_steps", max_steps))
 
 
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise ScenarioError(f"`{name}` must be a positive integer, not {value!r}")
+    return int(value)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from asyncgert.errors import DeadlockError
+from asyncgert.device.engine import Engine
+from asyncgert.errors import DeadlockError, DeviceError
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, quote
 from asyncgert.stress.loop import DeterministicLoop
@@ -29,6 +30,8 @@ def from_error(error: BaseException) -> Iterator[Finding]:
         yield error.finding
         return
     frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, DeviceError) and error.__cause__ is not None:  # one wait hears of any launch's fault
+        frames += traceback.extract_tb(error.__cause__.__traceback__)
     sites = _users((frame.filename, frame.lineno or 0) for frame in frames)[-_MOST_LISTED:]
     if isinstance(error, DeadlockError):
         message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
@@ -64,6 +67,11 @@ def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
     ]
     places = dict.fromkeys((who, sites[-1]) for who, stack in stacks if (sites := _users(stack)))
     return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
+
+
+def stuck_streams(engine: Engine) -> list[str]:
+    heads = sorted((lane.queue[0] for lane in engine.parked if lane.queue), key=lambda op: op.id)
+    return [f"stream {op.stream.name!r} waits at {quote(op.site)}" for op in heads[:_MOST_LISTED]]
 
 
 def _awaits(task: asyncio.Task[Any]) -> list[Site]:

@@ -1,4 +1,4 @@
-"""The schedule string: `s1-<fingerprint>-<departures>-<check>`, in letters, digits, dots and dashes."""
+"""The schedule string: `s1-[<profile>-]<fingerprint>-<departures>-<check>`. No profile means `ascend`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from asyncgert.errors import ScheduleError
 VERSION = 1  # goes up whenever the choices that a scenario meets, or their order, change
 FINGERPRINT_BITS = 24
 _DEPARTURE = r"[0-9a-f]{1,12}\.[1-9a-f][0-9a-f]{0,11}"
-_FORM = re.compile(rf"(s{VERSION}-([0-9a-f]{{6}})((?:-{_DEPARTURE})*))-([0-9a-f]{{3}})")
+_FORM = re.compile(rf"(s{VERSION}-(?:(cuda|custom)-)?([0-9a-f]{{6}})((?:-{_DEPARTURE})*))-([0-9a-f]{{3}})")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Schedule:
 
     departures: dict[int, int]  # the option taken, by the position of the choice, in ascending order
     fingerprint: int
+    profile: str = "ascend"  # or "cuda", or "custom" for any other
 
     @classmethod
     def parse(cls, text: object) -> Schedule:
@@ -34,17 +35,18 @@ class Schedule:
                 f"this one reads {VERSION}); replay it with that version, or explore again"
             )
         parts = _FORM.fullmatch(text)
-        if parts is None or parts[4] != _check(parts[1]):
+        if parts is None or parts[5] != _check(parts[1]):
             raise ScheduleError(f"the schedule {text!r:.200} is garbled; copy all of it from the finding")
         departures, position = {}, -1
-        for departure in parts[3].split("-")[1:]:
+        for departure in parts[4].split("-")[1:]:
             gap, option = (int(number, 16) for number in departure.split("."))
             position += gap + 1
             departures[position] = option
-        return cls(departures, int(parts[2], 16))
+        return cls(departures, int(parts[3], 16), parts[2] or "ascend")
 
     def __str__(self) -> str:
-        text, previous = f"s{VERSION}-{self.fingerprint:06x}", -1
+        profile = "" if self.profile == "ascend" else f"{self.profile}-"
+        text, previous = f"s{VERSION}-{profile}{self.fingerprint:06x}", -1
         for position, option in self.departures.items():
             text += f"-{position - previous - 1:x}.{option:x}"
             previous = position

@@ -7,13 +7,15 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
 from asyncgert.device.waits import fail_stuck_waits
 from asyncgert.errors import ScenarioError
 from asyncgert.ordering.findings import Finding
+from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.stress import diagnosis, stalls
 from asyncgert.stress.choices import Choice, Choices, ChosenRandom, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
@@ -34,6 +36,8 @@ class Outcome:
     is_complete: bool
     findings: list[Finding]
     warnings: list[Finding]
+    needed: NeededWaits
+    unchecked: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,15 @@ class Subject:
     @property
     def name(self) -> str:
         return repr(getattr(self.scenario, "__qualname__", self.scenario))
+
+    @cached_property
+    def profile_name(self) -> str:
+        """As a schedule has it."""
+        if not isinstance(self.profile, DeviceProfile):
+            return self.profile
+        return next(
+            (name for name in ("ascend", "cuda") if self.profile == DeviceProfile.named(name)), "custom"
+        )
 
     def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
         loop = DeterministicLoop()
@@ -74,21 +87,45 @@ class _Trial:
             with stalls.watching(self._step, self._give_up):
                 self._run_to_end(loop.create_task(self._main()))
             self._choices.note(device._engine.count)
-            unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
-            errors = [error for error in (*loop.errors, *unheard) if error is not None]
-            findings = [
-                *device.findings,
-                *self._findings,
-                *(f for e in errors for f in diagnosis.from_error(e)),
-            ]
-            choices = self._choices
-            return Outcome(choices.close(), choices.made, choices.is_complete, findings, device.warnings)
+            return self._outcome()
         except ScenarioError as error:
-            for line in diagnosis.waiters(loop).values():
+            for line in self._state():
                 error.add_note(line)
             raise
         finally:
             self._clean_up()
+
+    def _outcome(self) -> Outcome:
+        device, choices = self._device, self._choices
+        findings, warnings, needed, unchecked = device.findings, device.warnings, device._checker().needed, []
+        for engine in self._turns.other_engines:
+            lacks = "its timing is not varied" if engine.checking else "it is neither checked nor varied"
+            unchecked.append(
+                f"the scenario has a device of its own, and {lacks}; use the one that it is given"
+            )
+            if engine.checking:
+                checker = engine.checking.checker
+                # Their ids would mark the wrong operations in the trace.
+                findings += [replace(finding, op_ids=()) for finding in checker.findings]
+                warnings += [replace(warning, op_ids=()) for warning in checker.warnings]
+                for name, site in checker.needed:
+                    needed.add(name, site)
+        findings += self._findings
+        unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
+        for error in (*self._loop.errors, *unheard):
+            if error is not None:
+                findings += diagnosis.from_error(error)
+        schedule = replace(choices.close(), profile=self._subject.profile_name)
+        return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)
+
+    def _state(self) -> list[str]:
+        """What a run that is given up has shown so far. A lost signal may be why it never ends."""
+        lines = [*diagnosis.waiters(self._loop).values(), *diagnosis.stuck_streams(self._device._engine)]
+        if any(choice.taken for choice in self._choices.made):
+            lines.append(
+                "this was not the default schedule, so it may depend on the order; the seed repeats it"
+            )
+        return lines + [f"found before that: {finding}" for finding in self._device.findings]
 
     def _step(self) -> int | None:
         return self._turns.steps_left if self._loop.threads.running is None else None

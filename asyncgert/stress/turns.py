@@ -40,6 +40,7 @@ class Turns:
     def __init__(self, loop: DeterministicLoop, engine: Engine, choices: Choices, max_steps: int) -> None:
         self.steps_left = self._max_steps = max_steps
         self.footprints: Footprints | None = None
+        self.other_engines: dict[Engine, None] = {}  # of devices that the scenario brought itself
         self._loop, self._engine, self._choices = loop, engine, choices
         engine.driver, engine.timing, engine.trusted = _PassiveDriver(engine, None), self, None
         engine.driver.loop = loop
@@ -238,3 +239,8 @@ class Turns:
 
     def stand_in(self, pool: Executor) -> Executor:
         return StandIn(self._loop.threads, pool)
+
+    def device_bound(self, engine: Engine) -> None:
+        if engine is not self._engine:
+            self.other_engines[engine] = None
+            self._choices.is_complete = False

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -156,6 +157,107 @@ def test_a_bad_schedule_is_refused_by_name():
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises(ag.Error, match=message):
         ag.explore(**{"scenario": twin, **options})
+
+
+def test_a_count_may_be_numpys():
+    assert ag.explore(twin, np.int64(3)).schedules == 3
+
+
+async def shared_wait(device):
+    """Whichever task goes first needs its wait, and the other does not. Nobody needs the last."""
+    a, b, x, event = device.stream(), device.stream(), device.alloc(1), device.event("e")
+    a.launch(None, writes=[x])
+    a.record(event)
+
+    async def one():
+        await asyncio.sleep(0)
+        b.wait(event)
+        b.launch(None, reads=[x])
+
+    async def other():
+        await asyncio.sleep(0)
+        b.wait(event)
+        b.launch(None, reads=[x])
+
+    await asyncio.gather(one(), other())
+    b.wait_stream(a)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_wait_that_some_schedule_needs_is_not_needless(strategy):
+    _, always = ag.explore(shared_wait, 1).warnings
+    report = ag.explore(shared_wait, 30, strategy=strategy)
+    assert (report.findings, report.warnings) == ([], [always])
+    with ThreadPoolExecutor(1) as pool:
+        assert ag.explore(shared_wait, 30, strategy=strategy, pool=pool) == report
+
+
+def test_a_schedule_knows_its_profile():
+    async def scenario(device):
+        assert not device.profile.default_stream_blocks
+
+    for profile in "cuda", ag.DeviceProfile.named("cuda"):
+        [finding] = ag.explore(scenario, 1, profile=profile).findings
+        assert ag.replay(scenario, finding.schedule).findings == [finding]
+    with pytest.raises(ag.ScheduleError, match="another profile"):
+        ag.replay(scenario, finding.schedule, "ascend")
+    own = ag.DeviceProfile.named("cuda", max_streams=2)
+    [finding] = ag.explore(scenario, 1, profile=own).findings
+    assert ag.replay(scenario, finding.schedule, own).findings == [finding]
+    with pytest.raises(ag.ScheduleError, match="pass that as `profile`"):
+        ag.replay(scenario, finding.schedule)
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_device_of_the_scenarios_own_does_not_pass_in_silence(check):
+    async def scenario(device):
+        async with ag.Device(check=check) as own:
+            x = own.alloc(1)
+            own.stream().launch(None, writes=[x])
+            own.stream().launch(None, writes=[x])
+
+    report = ag.explore(scenario, 5, strategy="exhaustive")
+    assert [finding.kind for finding in report.findings] == ["race"] * check
+    assert len(report.unchecked) == 1 and "a device of its own" in str(report)
+    assert not report.exhausted
+
+
+def test_faults_of_two_launches_are_two_findings():
+    def divides():
+        return 1 / 0
+
+    def looks_up():
+        return {}[0]
+
+    async def scenario(device):
+        device.stream().launch(device.rng.choice([divides, looks_up]))
+        await device.synchronize()
+
+    findings = ag.explore(scenario, 10, strategy="exhaustive").findings
+    assert sorted(finding.sites[0][1] for finding in findings) == [
+        body.__code__.co_firstlineno + 1 for body in (divides, looks_up)
+    ]
+
+
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_scenario_that_never_ends_tells_what_it_had_found(polls):
+    async def scenario(device):
+        a, b, bit, done = device.stream("a"), device.stream("b"), device.notify(), device.event()
+        b.record(bit)
+        b.record(bit)
+        await b.synchronize()
+        a.wait(bit)
+        a.wait(bit)  # for ever
+        a.record(done)
+        waiter = None if polls else asyncio.create_task(done.synchronize())
+        while not (done.query() if polls else waiter.done()):
+            await asyncio.sleep(1)
+
+    with pytest.raises(ag.ScenarioError, match="never ends") as raised:
+        ag.explore(scenario, max_steps=200)
+    notes = "\n".join(raised.value.__notes__)
+    assert "lost-signal" in notes
+    assert re.search("stream 'a' waits at .* # for ever", notes)
 
 
 def test_a_called_scenario_is_refused():

@@ -29,6 +29,16 @@ async def test_passes_with_fixtures(ag_device, tmp_path, size):
 async def test_passes_on_asyncio():
     assert len(devices) == 14
 
+@pytest.mark.asyncio
+@pytest.mark.parametrize("explored", [False, pytest.param(True, marks=pytest.mark.explore(schedules=2))])
+async def test_passes_with_a_mark_on_one_case(explored):
+    assert (asyncio.get_running_loop().time() == 0) == explored
+
+@pytest.mark.explore(schedules=2)
+async def test_fails_on_a_warning_of_another_device():
+    import asyncgert
+    asyncgert.Device()
+
 @pytest.mark.explore(schedules=5)
 class TestClass:
     @pytest.mark.explore(expect="race")
@@ -76,10 +86,11 @@ def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
     (tmp_path / "test_it.py").write_text(TESTS)
     output = run(tmp_path, f"--asyncio-mode={mode}")
     verdicts = re.findall(r"::test_(passes|fails|is|errs)\S* ([A-Z]+)", output)
-    assert len(verdicts) == 11, output
+    assert len(verdicts) == 14, output
     assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED"), ("errs", "ERROR")}
     for message in "nothing orders 'first' and 'second'", "of kind 'deadlock'", "takes only these", "'rice'":
         assert message in output
+    assert "a device of its own" in output
     if mode == "auto":
         command = re.search(r"pytest (\S+some_schedules --asyncgert-replay=\S+)", output)[1]
         replayed = run(tmp_path, *shlex.split(command))
