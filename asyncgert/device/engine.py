@@ -312,3 +312,5 @@ class Engine:
             if earlier is None or earlier.is_closed():
                 self.thread, self.trusted, self.driver.loop = get_ident(), None, loop
             self.admit()
+            if chooser := getattr(loop, "asyncgert_chooser", None):
+                chooser.device_bound(self)
