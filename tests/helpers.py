@@ -1,6 +1,9 @@
 """Small kernels and ways to steer a test by events, not by time."""
 
 import asyncio
+import inspect
+import sys
+import textwrap
 import threading
 
 import pytest
@@ -59,6 +62,15 @@ async def cancel(task):
 def assert_nothing_left(session):
     assert not session._resources.keys.keys
     assert not [task for task in asyncio.all_tasks() if task.get_name() == "asyncgert worker"]
+
+
+def plant(monkeypatch, function, right, wrong):
+    """Give `function` a bug, by replacing a piece of its source."""
+    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
+    assert source.count(right) == 1
+    names = dict(vars(sys.modules[function.__module__]))
+    exec("from __future__ import annotations\n" + source.replace(right, wrong), names)
+    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
 
 
 class Gate:

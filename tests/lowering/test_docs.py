@@ -1,19 +1,15 @@
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import asyncgert as ag
 from tests.lowering.support import floats, own_operators, serve  # noqa: F401
-
-PAGE = Path(__file__).parents[2] / "docs" / "lowering.md"
+from tests.test_manual import samples
 
 
 @pytest.mark.usefixtures("own_operators")
 async def test_the_pages_programs_do_what_it_says():
     names = {}
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text())), names)
+    exec("\n".join(samples("docs/lowering.md")), names)
     np.testing.assert_allclose(await names["main"](), np.full((4, 8), 1 / (1 + np.exp(-1))), rtol=1e-6)
 
     model = ag.ComputeGraph()

@@ -1,7 +1,3 @@
-import inspect
-import sys
-import textwrap
-
 import pytest
 
 from asyncgert.device.checking import Checking
@@ -10,6 +6,7 @@ from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.history import History, Spans
 from asyncgert.ordering.reuse import Leftover, Pool, Pools
 from asyncgert.ordering.timeline import Timeline
+from tests.helpers import plant
 from tests.ordering.soak import compare
 from tests.ordering.support import on_new_loop
 
@@ -64,11 +61,6 @@ PLANTED = {
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_the_comparison_catches_a_planted_bug(bug, monkeypatch):
-    function, right, wrong = PLANTED[bug]
-    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
-    assert source.count(right) == 1
-    names = dict(vars(sys.modules[function.__module__]))
-    exec("from __future__ import annotations\n" + source.replace(right, wrong), names)
-    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
+    plant(monkeypatch, *PLANTED[bug])
     with pytest.raises(AssertionError, match=r"not real|missed|not fixed|needed after all"):
         on_new_loop(compare(range(PROGRAMS), rerun_every=PROGRAMS))

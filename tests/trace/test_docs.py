@@ -1,17 +1,15 @@
 import asyncio
-import re
 from pathlib import Path
 
 import asyncgert as ag
 from examples import traced_service
+from tests.test_manual import samples
 from tests.trace.support import names
-
-PAGE = Path(__file__).parents[2] / "docs" / "tracing.md"
 
 
 def test_the_pages_programs_run_as_they_stand(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text())), {})
+    exec("\n".join(samples("docs/tracing.md")), {})
     assert "Contention by key" in capsys.readouterr().out and Path("run.html").exists()
     assert names(ag.Trace.load("run.json").critical_path("req-42")) == ["profile", "history"]
 
