@@ -50,6 +50,11 @@ class Aliases(dict[Block, Alias]):
         if block in self:
             self._watched[block] = None
 
+    def hold(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` lies in one of these blocks, as the `torch.from_numpy` of an array does."""
+        address = tensor.data_ptr()
+        return any(0 <= address - alias.bytes.ctypes.data < alias.bytes.size for alias in self.values())
+
     def writes(self, blocks: Iterable[Block | None] | None = None) -> Iterator[tuple[Buffer, Site]]:
         """What has changed since the last look at `blocks`, or at all that are watched."""
         for block in list(self._watched if blocks is None else blocks):

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
 from asyncgert.frontends.torch_streams.devices import NpuDevice, accelerator, is_accelerator, type_of
+from asyncgert.frontends.torch_streams.kernels import launch_kernel
 from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Place, tensors_in
 from asyncgert.frontends.torch_streams.streams import queue_of
@@ -157,16 +158,41 @@ def _cpu(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> An
 
 @_handles(Tensor.type)
 def _type(
-    simulation: Simulation, func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any
+    simulation: Simulation,
+    func: Any,
+    tensor: Tensor,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    **kwargs: Any,
 ) -> Any:
     if dtype is None:
         name = func(tensor)
         return name.replace(".", f".{simulation.device_type}.", 1) if simulation.on_device(tensor) else name
     if isinstance(dtype, torch.dtype):
-        return func(tensor, dtype, *args, **kwargs)
+        return func(tensor, dtype, non_blocking, **kwargs)
     parts = (dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}").split(".")
-    place = Place.DEVICE if parts[1:2] in (["cuda"], ["npu"]) else Place.HOST
-    return func(move(simulation, tensor, place), f"torch.{parts[-1]}")
+    device = parts[1] if parts[1:2] in (["cuda"], ["npu"]) else "cpu"
+    with torch._C._DisableTorchDispatch():
+        element = func(torch.empty(0, device="cpu"), f"torch.{parts[-1]}").dtype
+    return _to(simulation, Tensor.to, tensor, device, element, non_blocking, **kwargs)
+
+
+@_handles(torch._foreach_copy_)
+def _copy_each(simulation: Simulation, func: Any, self: Any, src: Any, non_blocking: bool = False) -> Any:
+    """With the host at one end, these are separate transfers."""
+    if len(self) != len(src) or len({simulation.on_device(tensor) for tensor in (*self, *src)}) < 2:
+        return func(self, src, non_blocking)
+    for target, source in zip(self, src, strict=True):
+        target.copy_(source, non_blocking)
+    return self
+
+
+@_handles(torch.nn.functional.one_hot)
+def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any = -1) -> Any:
+    """Only on the CPU does torch fetch the labels to check their range, which would count as a wait."""
+    if simulation.on_device(input) and (num_classes := int(num_classes)) != -1:
+        return launch_kernel(lambda: func(input, num_classes), [input], [], "one_hot")
+    return func(input, num_classes)
 
 
 @_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

@@ -39,6 +39,8 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         (torch.serialization, "location_tag", partial(_save_storage, simulation)),
         (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
         (UntypedStorage, "clone", partial(_clone_storage, simulation)),
+        (UntypedStorage, "cpu", partial(_download_storage, simulation)),
+        (UntypedStorage, "__getitem__", partial(_index_storage, simulation)),
         (UntypedStorage, "resize_", partial(_resize_storage, simulation)),
     ]
     for owner, name, around in wrappers:
@@ -122,6 +124,20 @@ def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStor
     with simulation:
         simulation.adopt(copy, Place.DEVICE)
     return copy.copy_(storage)
+
+
+def _download_storage(simulation: Simulation, cpu: Original, storage: UntypedStorage) -> Any:
+    block = _block(simulation, storage)
+    if block is None or block.place is not Place.DEVICE:
+        return cpu(storage)
+    return UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[no-untyped-call]
+
+
+def _index_storage(simulation: Simulation, index: Original, storage: UntypedStorage, key: Any) -> Any:
+    """A slice is a new storage over the same bytes, which would pass for the host's."""
+    if _block(simulation, storage) and not simulation.thread.in_kernel:
+        simulation.skip("what is done with a part of a storage; use a view of the tensor")
+    return index(storage, key)
 
 
 def _resize_storage(simulation: Simulation, resize: Original, storage: UntypedStorage, nbytes: int) -> Any:

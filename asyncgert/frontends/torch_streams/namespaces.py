@@ -102,6 +102,14 @@ def _refuse_real_device() -> NoReturn:
     )
 
 
+def _to_dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Unlike `Tensor.__dlpack__`, this goes round the function mode."""
+    simulation = Simulation.current
+    if simulation is not None and not simulation.thread.in_kernel and simulation.storages.block(tensor):
+        simulation.skip("what is done with a tensor's `to_dlpack()`; describe it with ag.torch_launch")
+    return torch._C._to_dlpack(tensor, *args, **kwargs)
+
+
 def _device_module(device: Any = None) -> Any:
     kind = active().device_type if device is None else type_of(active(), device)
     return getattr(torch, kind)
@@ -140,7 +148,7 @@ _STAND_INS: dict[str, Any] = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
-    **dict.fromkeys(["init", "empty_cache", "reset_peak_memory_stats"], _always(None)),
+    **dict.fromkeys(["init", "empty_cache", "ipc_collect", "reset_peak_memory_stats"], _always(None)),
     "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
     "_sleep": _sleep,
     "ExternalStream": ExternalStream,
@@ -159,7 +167,9 @@ def install(patches: Patches, simulation: Simulation) -> None:
     stand_ins[torch.cuda.is_available] = _always(simulation.device_type == "cuda")
     stand_ins[torch.get_device_module] = _device_module
     stand_ins |= {torch.Stream: streams.Stream, torch.Event: streams.Event, torch.Generator: Generator}
+    stand_ins[torch._C._to_dlpack] = _to_dlpack
     patches.replace_everywhere(stand_ins)
+    patches.set(torch.utils.dlpack, "to_dlpack", vars(torch)["to_dlpack"])
     patches.set(torch.cuda, "_lazy_init", _refuse_real_device)
     for graph in torch.cuda.CUDAGraph, torch.accelerator.Graph, torch.cuda.graph:
         patches.set(graph, "__init__", _refuse_graph)

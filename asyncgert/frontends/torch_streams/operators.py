@@ -86,7 +86,7 @@ class _Call:
     def report(self) -> None:
         simulation, name = self.simulation, self.schema.name
         blocks = [block for _, _, block in self.uses if block is not None]
-        from_device = any(block.place is Place.DEVICE for block in blocks)
+        from_device = Place.DEVICE in [block.place for block in blocks]
         place = simulation.thread.target or (Place.DEVICE if from_device else self._inherited_place())
         if not blocks and place is Place.HOST:
             return
@@ -136,7 +136,7 @@ class _Call:
     def _is_new(self, result: Tensor) -> bool:
         if self.schema.name == "lift_fresh":
             return True
-        return result.is_cpu and not any(result is tensor for _, tensor, _ in self.uses)
+        return result.is_cpu and id(result) not in [id(tensor) for _, tensor, _ in self.uses]
 
     def _regions(self, on_device: bool) -> tuple[list[Buffer], list[Buffer]]:
         """What it read and what it wrote of its arguments, on the device or on the host."""
@@ -157,13 +157,13 @@ class _Call:
     def _launch(self, place: Place) -> None:
         simulation, schema = self.simulation, self.schema
         name, stream, backward = schema.name, simulation.stream, simulation.thread.backward
-        if not simulation.thread.in_kernel:
-            self._list_doubts()
         if backward is not None:
             name, stream = backward.describe(name, [block for _, _, block in self.uses])
         reads, writes = self._regions(on_device=True)
-        if len(reads) + len(writes) < len(self.uses):
+        if len(reads) + len(writes) < len(self.uses) or not schema.is_built_in:
             self._touch_host()
+            if not simulation.thread.in_kernel:
+                self._list_doubts()
         if schema.synchronizes and self._needs_values():
             simulation.launch(name, reads, (), stream=stream)
             simulation.synchronize(stream)

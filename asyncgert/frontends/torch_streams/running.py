@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import inspect
 import sys
 import threading
@@ -93,6 +94,9 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
         thread.run = in_modes(thread.run)
         start(thread)
 
+    def start_bare_thread(start: Callable[..., int], work: Any, *args: Any) -> int:
+        return start(in_modes(work), *args)
+
     def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit(pool, in_modes(work), *args, **kwargs)
 
@@ -104,6 +108,7 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
     for thread in _older_threads_of_torch_code():
         simulation.skip(f"what the thread {thread.name!r} does, as it is older than the check", False)
     patches.wrap(threading.Thread, "start", start_thread)
+    patches.wrap(_thread, "start_new_thread", start_bare_thread)
     patches.wrap(ThreadPoolExecutor, "submit", submit)
     patches.wrap(BaseProcess, "start", start_process)
 

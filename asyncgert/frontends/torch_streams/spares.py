@@ -7,6 +7,7 @@ allocated. The spare that was used last is never taken, and then speaks for the 
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -16,12 +17,13 @@ from asyncgert.frontends.torch_streams.storages import Block
 from asyncgert.ordering.edits import Site
 
 _KEPT = 8  # for each stream
+_Spare = tuple[int, int, Block, Site]  # its last use, an id to break ties, and where it died
 
 
 class Spares:
     def __init__(self, free: Callable[[Buffer, Site], None]) -> None:
         self._free = free
-        self._kept: defaultdict[Lane, list[tuple[int, Block, Site]]] = defaultdict(list)  # by last use
+        self._kept: defaultdict[Lane, list[_Spare]] = defaultdict(list)
         # An heir is not checked against the frees since its buffer's allocation, so those must be harmless.
         self._last_shared_free = 0
 
@@ -34,24 +36,25 @@ class Spares:
             self._last_shared_free = allocation.engine.count
             return
         kept = self._kept[allocation.pool]
-        kept.append((use.index, block, site))
-        kept.sort(key=lambda spare: spare[0])
+        insort(kept, (use.index, allocation.id, block, site))
         if len(kept) > _KEPT:
-            _, block, site = kept.pop(0)
+            _, _, block, site = kept.pop(0)
             self._free(block.buffer, site)
 
     def take(self, nbytes: int, stream: Stream, name: str) -> Buffer | None:
         kept = self._kept[stream._lane]
-        for position in range(len(kept) - 1):
-            block = kept[position][1]
-            allocation = block.buffer.allocation
-            if block.nbytes == nbytes and allocation.made.id > self._last_shared_free:
-                del kept[position]
+        for spare in kept[:-1]:
+            block = spare[2]
+            if (
+                block.nbytes == nbytes
+                and (allocation := block.buffer.allocation).made.id > self._last_shared_free
+            ):
+                kept.remove(spare)
                 allocation.name = allocation.checked.name = name
                 return block.buffer
         return None
 
     def free_all(self) -> None:
         while self._kept:
-            for _, block, site in self._kept.popitem()[1]:
+            for _, _, block, site in self._kept.popitem()[1]:
                 self._free(block.buffer, site)
