@@ -138,6 +138,8 @@ def _run(scenario: Scenario, options: dict[str, Any], schedule: str | None) -> a
         return ag.replay(scenario, schedule, **{"profile": "ascend", **shared})
     except ag.Error as error:
         message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        if isinstance(error, ag.ScheduleError):
+            message += "\nTo explore it again, run the test without --asyncgert-replay."
         raise pytest.fail.Exception(message, pytrace=False) from None
 
 

@@ -55,6 +55,13 @@ def test_the_graph_guides_programs(sample):
     exec(sample, {})
 
 
+def test_the_summary_names_a_rate_limit_behind_a_pool(capsys):
+    exec(samples("docs/pipelines.md")[0], {})
+    summary = capsys.readouterr().out
+    assert re.search(r"Holders of 'http' waited .* for 'rate'", summary)
+    assert re.search(r"The \d+ of 'fetch' take", summary)
+
+
 def test_the_pipeline_guide_quotes_its_examples():
-    for sample, name in zip(samples("docs/pipelines.md"), ["with_graph", "with_asyncio"], strict=True):
+    for sample, name in zip(samples("docs/pipelines.md")[1:], ["with_graph", "with_asyncio"], strict=True):
         assert sample in (ROOT / f"examples/crawl_and_index/{name}.py").read_text()

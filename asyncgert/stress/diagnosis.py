@@ -41,7 +41,7 @@ def from_error(error: BaseException) -> Iterator[Finding]:
     yield Finding(
         "exception",
         (type(error).__name__,),
-        "mend the findings beside it, if any; or replay the schedule under a debugger",
+        "mend the findings beside it, if any; or put a `breakpoint()` there and replay the schedule",
         message="\n".join([summary, *(f"at {quote(site)}" for site in reversed(sites))]),
         sites=tuple(sites[-1:]),
     )

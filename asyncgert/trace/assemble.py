@@ -114,8 +114,11 @@ class _Host:
         details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
         if wait.released_by is not None:
             details["released_by"] = _name(wait.released_by)
+        is_inside_kernel = waiter is not None and 0 < waiter.start <= wait.start
+        if waiter is not None and is_inside_kernel and waiter.node.keys:
+            details["holding"] = list(waiter.node.keys)
         span = self._span(wait, name, "key-wait", "key waits", waiter, details)
-        if waiter is not None and not 0 < waiter.start <= wait.start:  # or it is a section inside the kernel
+        if waiter is not None and not is_inside_kernel:
             self._follow(span, waiter)
             self._last_waits[waiter] = span
         return span

@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from operator import attrgetter
 
 from asyncgert.text import printable
@@ -117,6 +118,11 @@ def _path(spans: list[Span], clock: Clock) -> Table:
     if (gaps := extent - sum(map(_duration, path))) >= 0.001:
         note += f", with {show_time(gaps)} between them"
     note += "." if len(path) == len(rows) else "; only the longest are listed."
+    name, group = max(
+        _grouped(path, attrgetter("name")).items(), key=lambda item: sum(map(_duration, item[1]))
+    )
+    if len(group) > 1:
+        note += f" The {len(group):,} of {name!r} take {_percent(sum(map(_duration, group)), extent)}."
     return Table(title, ["span", "run", "track"], ["offset", "time"], rows, note)
 
 
@@ -152,7 +158,17 @@ def _contention(waits: list[Span]) -> Table:
         held_by = ", ".join(name for name, _ in holders.most_common(2))
         return [key, held_by, f"{len(group):,}", *map(show_time, times)]
 
-    return _ranking("Contention by key", ["key", "mostly behind"], ["waits", "total", "longest"], keys, row)
+    table = _ranking("Contention by key", ["key", "mostly behind"], ["waits", "total", "longest"], keys, row)
+    inner: Counter[tuple[str, str]] = Counter()
+    for wait in waits:
+        for pair in product(wait.details.get("holding", ()), wait.details["keys"]):
+            inner[pair] += round(wait.duration)
+    notes = [
+        f"Holders of {outer!r} waited {show_time(time)} for {key!r}, which may be the real limit."
+        for (outer, key), time in inner.most_common(2)
+        if outer in keys
+    ]
+    return replace(table, note=" ".join([table.note, *notes]).strip())
 
 
 def _loop_blockers(kernels: list[Span]) -> Table:
