@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
@@ -115,9 +116,32 @@ def _duration(context: TilingContext, block_dim: int, profile: DeviceProfile) ->
     return profile.launch_overhead + max(arithmetic, moving)
 
 
+def _are_integers(values: Any) -> bool:
+    return hasattr(values, "__len__") and all(isinstance(value, Integral) for value in values)
+
+
+def _is_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return not isinstance(value, Integral)  # `bytes` takes a NumPy integer for a length
+
+
+_TILING_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "block_dim": ("an integer, 1 or more,", lambda value: isinstance(value, Integral) and int(value) >= 1),
+    "key": ("an integer", lambda value: isinstance(value, Integral)),
+    "data": ("bytes", _is_buffer),
+    "workspaces": ("a list of integers", _are_integers),
+}
+
+
 def _checked(op: DeviceOperator, tiling: Tiling) -> Tiling:
-    if not isinstance(tiling, Tiling) or tiling.block_dim < 1:
-        raise KernelError(f"the tiling function of {op!r} must return a Tiling with blocks, not {tiling!r}")
+    if not isinstance(tiling, Tiling):
+        raise KernelError(f"the tiling function of {op!r} must return a Tiling, not {tiling!r}")
+    for field, (expected, fits) in _TILING_FIELDS.items():
+        if not fits(value := getattr(tiling, field)):
+            raise KernelError(f"the tiling function of {op!r} must give {expected} as {field}, not {value!r}")
     if len(tiling.workspaces) > MOST_WORKSPACES or not all(
         0 <= n <= _LARGEST_SIZE for n in tiling.workspaces
     ):
@@ -187,12 +211,12 @@ async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> La
 
 
 def check_sizes(args: LaunchArgs, buffers: Sequence[Any]) -> None:
-    """Memcheck: compare the buffers of a launch with the sizes at the end of its tiling data."""
+    """Memcheck: compare the buffers of a launch with its tensors, and the workspaces in its tiling data."""
     sizes = struct.unpack_from(f"<{len(buffers)}q", args.tiling.data, -8 * (len(buffers) + 1))
-    tensors = len(args.tensors)
+    tensors = args.tensors
     for index, (buffer, size) in enumerate(zip(buffers, sizes, strict=True)):
-        if (_padded(buffer.nbytes) if index < tensors else buffer.nbytes) < size:
-            needed = args.tensors[index].nbytes if index < tensors else size
+        needed = tensors[index].nbytes if index < len(tensors) else size  # a tensor's size there is padded
+        if buffer.nbytes < needed:
             raise KernelError(
                 f"memcheck: argument {index} of {args.op!r} has {buffer.nbytes} bytes, but the launch uses "
                 f"{needed}; give it a buffer of that size ({args})"

@@ -36,6 +36,8 @@ def assign_attached_events(model: ComputeGraph, event_num: int = 0) -> int:
 
     Requests keep the ids that they have, so a second call changes nothing. Nor does one that fails.
     """
+    if not isinstance(model, ComputeGraph):
+        raise ModelError(f"assign_attached_events() takes a ComputeGraph, not {type(model).__name__}.")
     requests, count = _assign(model, event_num)
     for node, attribute, index, key, id in requests:
         if attribute == _V1:
@@ -88,6 +90,7 @@ def _requests(node: Operator, unkeyed: Iterator[int]) -> Iterator[_Request]:
     if "_disable_attached_resource" in node.attrs:
         return
     if _V2 in node.attrs or _V2_STREAMS in node.attrs:
+        read(node, _V2_STREAMS, RECORDS, ())
         for index in range(len(read(node, _V2, RECORDS, ()))):
             yield from _v2_request(node, index, unkeyed)
         return

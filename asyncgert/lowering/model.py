@@ -41,7 +41,18 @@ def lower(
         raise ModelError(f"The placement {placement!r} is not supported. Use 'host' or 'device'.")
     if not attributes.is_count(streams, 1):
         raise ModelError(f"streams must be an integer, 1 or more, not {streams!r}.")
-    options = Options(int(streams), trust_shape_on_out_tensor, deterministic, memcheck)
+    flags = {
+        "trust_shape_on_out_tensor": trust_shape_on_out_tensor,
+        "deterministic": deterministic,
+        "memcheck": memcheck,
+    }
+    expected, fits = attributes.FLAG
+    for name, flag in flags.items():
+        if not fits(flag):
+            raise ModelError(f"{name} must be {expected}, not {flag!r}.")
+    if dump is not None and not callable(dump):
+        raise ModelError(f"dump must be a function that takes a PassDump, not {dump!r}.")
+    options = Options(int(streams), **{name: bool(flag) for name, flag in flags.items()})
     if placement == "host" and options != Options():
         raise ModelError("Streams and the other options are for the device. Pass placement='device' too.")
     check_operators(model)
@@ -54,7 +65,7 @@ def lower(
     chosen = [
         passes.hoist_constants,
         passes.zero_copy,
-        *[passes.trust_out_tensor] * trust_shape_on_out_tensor,
+        *[passes.trust_out_tensor] * options.trust_shape_on_out_tensor,
     ]
     return passes.run(device.g, device.outputs(), chosen, dump)
 

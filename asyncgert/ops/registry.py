@@ -77,6 +77,10 @@ def on_device(
     """Let the device launch an operator whose body is registered. `rule` has the fields of a DeviceRule."""
     if (domain, type) not in _definitions:
         raise ModelError(f"{type!r} has no body yet. Register one with asyncgert.ops.operator first.")
+    for name in ("shape", "applies", "flops", "tiling", "parse", "block", "launch"):
+        function = rule.get(name)
+        if inspect.iscoroutinefunction(function) or not (function is None or callable(function)):
+            raise ModelError(f"The {name!r} of {type!r} must be a plain function (`def`), not {function!r}.")
     if (legacy := tiling_v4 or tiling_v3) and not rule.get("tiling"):
         rule |= adapted(legacy)
     _device_rules[domain, type] = DeviceRule(**rule)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from asyncgert.errors import ArgumentError, KernelError
 from asyncgert.ops.spec import Array, Body, OpSpec
 
 
@@ -121,8 +122,23 @@ class DeviceOperator:
 
     def infer(self, inputs: Sequence[Any]) -> tuple[TensorSpec, ...]:
         inferred = self.rule.shape(self, *self.described(inputs))
-        results = [inferred] if hasattr(inferred, "dtype") else inferred
-        if len(results) < self.spec.outputs:
-            raise ValueError(f"the shape rule of {self!r} must give {self.spec.outputs} results")
-        specs = (TensorSpec(tuple(map(int, result.shape)), np.dtype(result.dtype)) for result in results)
-        return tuple(specs)[: self.spec.outputs]
+        count = self.spec.outputs
+        try:
+            results = [inferred] if hasattr(inferred, "dtype") else inferred[:count]
+            specs = tuple(TensorSpec(tuple(map(int, x.shape)), np.dtype(x.dtype)) for x in results)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            specs = ()
+        if len(specs) < count:
+            raise KernelError(
+                f"the shape rule of {self!r} must give {count} TensorSpec(shape, dtype), "
+                f"not {inferred!r:.200}"
+            )
+        for spec in specs:
+            if spec.dtype.hasobject:  # the device's raw bytes would be taken for pointers
+                raise KernelError(
+                    f"the shape rule of {self!r} gave {spec}, but the device holds no Python objects; "
+                    "leave out the rule, so that the operator runs on the host"
+                )
+            if min(spec.shape, default=0) < 0:
+                raise ArgumentError(f"an output of {self!r} would be {spec}, with a negative dimension")
+        return specs

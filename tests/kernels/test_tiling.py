@@ -47,6 +47,30 @@ async def test_an_impossible_tiling_fails_even_if_fallible(result):
         await kernels.fallible_tiling(tiler(lambda context: result), spec(2), spec(2))
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("block_dim", 2.0),
+        ("block_dim", None),
+        ("key", "fast"),
+        ("data", 5),
+        ("data", np.int64(5)),
+        ("data", "text"),
+        ("workspaces", 512),
+        ("workspaces", [0.5]),
+    ],
+)
+async def test_a_tiling_field_of_the_wrong_type_is_named(field, value):
+    with pytest.raises(ag.KernelError, match=f"<T 'op'> must give .* as {field}, not"):
+        await tiled(Tiling(**{field: value}))
+
+
+async def test_a_tiling_may_be_made_of_numpy_values():
+    args = await tiled(Tiling(np.int64(2), np.int32(7), np.uint8([1, 2]), workspaces=np.array([1, 513])))
+    assert str(args) == "tiling key 7, block dim 2, tiling data 0102"
+    assert args.tiling.workspaces == (512, 1024)
+
+
 async def test_case_14_compile_time_workspaces_lie_under_tilings():
     args = kernels.LaunchArgs(None, (), (), Tiling(workspaces=[1, 2]), 0, 1)
     assert (await kernels.tiling_append_workspace(args, [3, 4, 5])).tiling.workspaces == (1, 2, 5)
@@ -236,3 +260,34 @@ async def test_a_value_input_is_part_of_the_key_and_is_copied():
             assert ((await executor.run(feeds))["y"] == feeds["x"].max(axis, keepdims=True)).all()
             feeds["axes"][0] = 5
             feeds["axes"] = feeds["axes"].copy()
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (None, "must give 1 TensorSpec"),
+        ((2,), "must give 1 TensorSpec"),
+        ([], "must give 1 TensorSpec"),
+        (spec(2, dtype=object), "no Python objects"),
+        (spec(2, dtype=[("field", object)]), "no Python objects"),
+        (spec(-1, -2), "negative dimension"),
+    ],
+)
+async def test_a_shape_that_the_device_cannot_hold_fails_the_run_on_the_host(result, message, trusted):
+    model = doubling()
+    ops.on_device("Double", domain="test", shape=lambda op, x: result)
+    graph = ag.lower(model, "device", trust_shape_on_out_tensor=trusted)
+    with pytest.raises(ag.Error, match=f"<Double 'Double'>.*{message}"):
+        await serve(graph, [{"x": floats(2)}], out={"y": np.empty(2, np.float32)} if trusted else None)
+
+
+async def never_awaited(*args):
+    pass
+
+
+@pytest.mark.parametrize("function", [never_awaited, 3])
+@pytest.mark.parametrize("field", ["tiling", "block", "launch"])
+def test_a_rule_is_made_of_plain_functions(field, function):
+    with pytest.raises(ag.ModelError, match=f"'{field}' of 'Double' must be a plain function"):
+        doubling(**{field: function})

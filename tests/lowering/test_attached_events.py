@@ -87,6 +87,11 @@ def test_case_5_a_static_subgraph_has_ids_of_its_own_and_a_dynamic_one_is_skippe
     assert ids(model) == expected
 
 
+def test_a_lowered_graph_is_no_model():
+    with pytest.raises(ag.ModelError, match="takes a ComputeGraph, not ExecuteGraph"):
+        assign_attached_events(ag.lower(relus({})))
+
+
 def test_the_count_stops_at_uint32_and_a_failure_changes_nothing():
     model = relus(v1("a"), v1("b"))
     with pytest.raises(ag.ModelError, match="uint32"):
@@ -102,6 +107,7 @@ def test_the_count_stops_at_uint32_and_a_failure_changes_nothing():
         (v1(3), "_attached_sync_res_key"),
         (v1("k", type="evnet"), "_attached_sync_res_type"),
         ({V2: [1]}, V2),
+        ({"_attached_stream_info_list": 3}, "_attached_stream_info_list"),
         (v2("n", type="event"), "_attached_resource_type"),
         (v2("n", required="yes"), "_attached_resource_required_flag"),
         (v2(None), "_attached_resource_name"),

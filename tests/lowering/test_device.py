@@ -179,6 +179,15 @@ async def test_a_launch_never_reaches_beyond_too_small_a_buffer(memcheck, error)
         assert ("Neg" in watcher.launches()) != memcheck
 
 
+async def test_memcheck_catches_a_buffer_that_is_one_element_short():
+    model, device = ag.ComputeGraph(), ag.Device()
+    model.output("y", model.op("Neg", model.variable("v")))
+    async with ag.Session(device=device) as session:
+        session.variables.bind("v", device.alloc(7), origin_shape=(8,))
+        with pytest.raises(ag.KernelError, match="has 28 bytes, but the launch uses 32"):
+            await session.run(ag.lower(model, "device", memcheck=True))
+
+
 async def test_a_failed_launch_shows_its_tiling_and_fails_only_its_run():
     device = ag.Device()
     async with ag.Session(device=device) as session:

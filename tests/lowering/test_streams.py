@@ -153,6 +153,19 @@ def test_a_bad_stream_count_is_refused(streams):
         ag.lower(ag.ComputeGraph(), "device", streams=streams)
 
 
+@pytest.mark.parametrize("option", ["trust_shape_on_out_tensor", "deterministic", "memcheck", "dump"])
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(ag.ModelError, match=f"{option} must be .*, not 'no'"):
+        ag.lower(ag.ComputeGraph(), "device", **{option: "no"})
+
+
+def test_a_numpy_boolean_serves_as_a_flag():
+    model = ag.ComputeGraph()
+    model.output("y", model.op("Neg", model.input("x", "float32", (2,))))
+    graph = ag.lower(model, "device", trust_shape_on_out_tensor=np.True_)
+    assert "InferShape" not in {node.type for node in graph.nodes}
+
+
 def test_streams_without_the_device_are_refused():
     with pytest.raises(ag.ModelError, match="placement='device'"):
         ag.lower(ag.ComputeGraph(), streams=np.int64(2))
