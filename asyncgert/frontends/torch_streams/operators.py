@@ -218,6 +218,9 @@ class _Call:
         if storage_of(target) is None or storage_of(source) is None:
             simulation.skip(f"a {name} of a tensor with the layout {source.layout}")
             return
+        host, block = (source, source_block) if is_upload else (target, target_block)
+        if non_blocking and (block is None or block.place is Place.HOST) and simulation.aliases.hold(host):
+            simulation.skip(f"a {name} of pinned memory that came back from NumPy; copy the pinned tensor")
         if target_block is None and non_blocking:
             target_block = simulation.adopt(target.untyped_storage(), Place.HOST)
         reads = [] if source_block is None else [source_block.region(source)]
