@@ -104,7 +104,10 @@ class ComputeGraph:
     def variable(
         self, name: str, dtype: DTypeLike | ValueType = None, shape: Iterable[Dim] | None = None
     ) -> Value:
-        """The session's variable of that name, bound at load and read in place. A type only guides costs."""
+        """The session's variable of that name, bound at load and read in place.
+
+        A type guides the costs of a lowering for the device, and keeps a variable of strings on the host.
+        """
         model = self._scopes[0]
         return model.variables.setdefault(name, Value(name, model, _declared(name, dtype, shape)))
 

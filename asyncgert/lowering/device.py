@@ -58,8 +58,12 @@ class DeviceLowering:
     def outputs(self) -> dict[str, Holder]:
         g, model = self.g, self._model
         for name, value in model.variables.items():
-            spec, storage = add_variable(g, name, "device")
-            self._tensors[value] = _Tensor(spec, memory=Memory(storage))
+            if value in self._placement.numeric:
+                spec, storage = add_variable(g, name, "device")
+                self._tensors[value] = _Tensor(spec, memory=Memory(storage))
+            else:
+                array = g.call("ViewVariable", *add_variable(g, name, "host"))
+                self._tensors[value] = _Tensor(array, array)
         feeds = [add_feed(g, value) for value in model.inputs.values()]
         self._lower(model, feeds, self._schedule)
         results = self._deliver(feeds) if model.outputs else {}

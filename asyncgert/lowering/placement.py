@@ -43,7 +43,7 @@ class Placement:
         self.places: dict[Operator, Place] = {}
         self.bound: dict[Operator, tuple[ops.OpSpec, ops.Body]] = {}
         self.on_device: dict[Operator, DeviceOperator] = {}
-        self.numeric: set[Value] = set(model.variables.values())  # known to be tensors of numbers
+        self.numeric: set[Value] = set()  # known to be tensors of numbers
         self.constant: set[Value] = set()  # known at load
         self.literal: set[Value] = set()  # known at load even inside a subgraph
         self._opaque: set[Value] = set()  # known to be something else
@@ -57,6 +57,8 @@ class Placement:
                 if rule := device_rule(spec):
                     self.on_device[node] = DeviceOperator(node.name, spec, body, rule)
         self._decides_a_shape = self._shape_deciders()
+        for value in model.variables.values():
+            (self.numeric if value.type is None or _holds_numbers(value) else self._opaque).add(value)
         self._place_all(model)
 
     def _shape_deciders(self) -> set[Value | None]:
@@ -72,8 +74,7 @@ class Placement:
     def _place_all(self, graph: ComputeGraph) -> None:
         for value in (*graph.inputs.values(), *graph.constants):
             if value.type is not None:
-                is_numeric = isinstance(value.type, TensorType) and value.type.dtype.kind not in "OS"
-                (self.numeric if is_numeric else self._opaque).add(value)
+                (self.numeric if _holds_numbers(value) else self._opaque).add(value)
         for value in graph.constants:
             self._add_literal(value, np.size(value.data))  # type: ignore[arg-type]
         for node in graph.nodes:
@@ -129,11 +130,16 @@ class Placement:
         return None
 
 
+def _holds_numbers(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.dtype.kind not in "OS"
+
+
 def _makes_other_than_numbers(node: Operator) -> bool:
     if node.domain:
         return False
-    if node.type == "Constant":
-        return any(np.asarray(value).dtype.kind in "OUS" for value in node.attrs.values())
+    if node.type in ("Constant", "ConstantOfShape"):
+        values = (value for name, value in node.attrs.items() if "value" in name and name[0] != "_")
+        return any(np.asarray(value).dtype.kind in "OUS" for value in values)
     if node.type == "Cast":
         return bool(node.attrs.get("to") == _STRING)
     return node.type in ("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceMap", "SplitToSequence")

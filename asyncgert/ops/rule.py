@@ -136,8 +136,8 @@ class DeviceOperator:
         for spec in specs:
             if spec.dtype.hasobject:  # the device's raw bytes would be taken for pointers
                 raise KernelError(
-                    f"the shape rule of {self!r} gave {spec}, but the device holds no Python objects; "
-                    "leave out the rule, so that the operator runs on the host"
+                    f"an output of {self!r} would be {spec}, but the device holds no Python objects; to keep "
+                    "it on the host, declare the dtype of the variable it reads, or give it no shape rule"
                 )
             if min(spec.shape, default=0) < 0:
                 raise ArgumentError(f"an output of {self!r} would be {spec}, with a negative dimension")

@@ -179,6 +179,30 @@ async def test_a_launch_never_reaches_beyond_too_small_a_buffer(memcheck, error)
         assert ("Neg" in watcher.launches()) != memcheck
 
 
+@pytest.mark.parametrize("dtype", [object, None])
+async def test_a_variable_of_strings_stays_on_the_host_if_it_is_declared(dtype):
+    model = ag.ComputeGraph()
+    best = model.op("ArgMax", model.input("x", "float32", (2,)))
+    model.output("word", model.op("Gather", model.variable("words", dtype), best))
+    graph, feeds = ag.lower(model, "device", streams=2), {"x": np.float32([0, 1])}
+    async with ag.Session(device=ag.Device(check=True)) as session:
+        session.variables["words"] = np.array(["no", "yes"], object)
+        if dtype is None:
+            with pytest.raises(ag.KernelError, match="declare the dtype of the variable"):
+                await session.run(graph, feeds)
+        else:
+            assert (await session.run(graph, feeds))["word"].tolist() == ["yes"]
+        assert not session.device.findings
+
+
+async def test_a_tensor_filled_with_a_string_stays_on_the_host():
+    model = ag.ComputeGraph()
+    shape = model.input("shape", "int64", (1,))
+    model.output("y", model.op("ConstantOfShape", shape, attrs={"value": np.array(["a"], object)}))
+    [results], _ = await serve(ag.lower(model, "device"), [{"shape": np.array([2])}])
+    assert results["y"].tolist() == ["a", "a"]
+
+
 async def test_memcheck_catches_a_buffer_that_is_one_element_short():
     model, device = ag.ComputeGraph(), ag.Device()
     model.output("y", model.op("Neg", model.variable("v")))
