@@ -76,15 +76,14 @@ def figures() -> Iterator[Figure]:
             runner.run(record_kernels(session, trace, count * 4 // 5, graph))
             runner.run(record_launches(trace, count // 5))
 
-    # One sample each, and no warming up: the large ones take many seconds.
+    # No warming up, and a small sample on each side of a large one, since those take many seconds.
     with tempfile.TemporaryDirectory() as folder:
-        for what, work in {
-            "saving": lambda trace: trace.save(Path(folder, "run.json")),
-            "the summary, with both critical paths": ag.Trace.summary,
-        }.items():
+        for what, work, rounds in [
+            ("saving", lambda trace: trace.save(Path(folder, "run.json")), 1),
+            ("the summary, with both critical paths", ag.Trace.summary, 3),
+        ]:
             small, large = (timed(lambda trace=trace, work=work: work(trace)) for trace in traces.values())
-            before, seconds, after = small(), large(), small()
-            yield Figure(f"{what}: a span", seconds, "us")
-            yield Figure(
-                f"{what}: time from 100,000 to a million spans", 2 * seconds / (before + after), at_most=12
-            )
+            samples = [(small(), large(), small()) for _ in range(rounds)]
+            yield Figure(f"{what}: a span", statistics.median(seconds for _, seconds, _ in samples), "us")
+            growth = statistics.median(2 * seconds / (before + after) for before, seconds, after in samples)
+            yield Figure(f"{what}: time from 100,000 to a million spans", growth, at_most=12)

@@ -77,7 +77,7 @@ def members(kind):
     internal = INTERNAL.get(kind.__name__, ())
     return (
         [name for name in attributes if name not in internal],
-        [entry(f".{name}", getattr(kind, name)) for name in methods if name not in internal],
+        [entry(f".{name}", getattr(kind, name)) for name in sorted(methods) if name not in internal],
     )
 
 

@@ -39,37 +39,25 @@ class Audience:
             event: [(each, method) for each in subscribers if (method := _override(each, event)) is not None]
             for event in _EVENTS
         }
-        self._starts, self._ends = self._listeners["execute_start"], self._listeners["execute_end"]
-        self.hears_ends = bool(self._ends)
+        self.starts, self.ends = self._listeners["execute_start"], self._listeners["execute_end"]
 
     def tell(self, event: str, *args: Any) -> None:
         for subscriber, method in self._listeners[event]:
             try:
                 method(*args)
             except Exception:
-                self._disable(subscriber, event)
+                self.disable(subscriber, event)
 
     def start(self, execution: Execution) -> None:
         """Call this in the kernel's context."""
         current_execution.set(execution)
-        for subscriber, method in self._starts:  # `tell`, less the cost of a call
-            try:
-                method(execution)
-            except Exception:
-                self._disable(subscriber, "execute_start")
+        self.tell("execute_start", execution)
 
     def end(self, execution: Execution, error: BaseException | None) -> None:
         execution.end, execution.outcome = perf_counter(), outcome_of(error)
-        self.tell_end(execution, error)
+        self.tell("execute_end", execution, error)
 
-    def tell_end(self, execution: Execution, error: BaseException | None) -> None:
-        for subscriber, method in self._ends:
-            try:
-                method(execution, error)
-            except Exception:
-                self._disable(subscriber, "execute_end")
-
-    def _disable(self, subscriber: Subscriber, event: str) -> None:
+    def disable(self, subscriber: Subscriber, event: str) -> None:
         logger.exception("The subscriber %r failed in %s and is disabled", subscriber, event)
         base = self._base or self
         for audience in base, *base._extensions.values():

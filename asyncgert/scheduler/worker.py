@@ -148,20 +148,27 @@ class Worker:
     def _consume(self) -> Generator[Any, None, None]:
         run = self.run
         ready, audience, info, numbers = run.ready, run.audience, run.info, run.numbers
-        thread, new = get_ident(), object.__new__
+        thread, new, set_current = get_ident(), object.__new__, current_execution.set
         while ready:
             step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
             if step.is_plain and not run.is_stopping:
+                # `Execution(...)`, `audience.start` and `audience.end` are spelled out, as the calls
+                # themselves would be a third of what a trace costs.
                 if audience is not None:
-                    execution = new(Execution)  # filled in here, since `__init__` would take twice as long
+                    execution = new(Execution)
                     execution.node = step.facts or step.make_facts()
                     execution.run, execution.cause = info, cause
                     execution.position, execution.attempt, execution.thread = activation.position, 1, thread
                     execution.start, execution.end, execution.outcome = self.since, None, "unfinished"
                     execution.number = cause = next(numbers)
-                    audience.start(execution)
+                    set_current(execution)
+                    for subscriber, method in audience.starts:
+                        try:
+                            method(execution)
+                        except Exception:
+                            audience.disable(subscriber, "execute_start")
                 try:
                     values[step.slot] = yield from step.fn(*step.gather(values))
                 except BaseException as error:
@@ -171,10 +178,13 @@ class Worker:
                         audience.end(execution, error)
                     run.fail(step.node, error, activation.position)
                 else:
-                    if audience is not None:  # `audience.end`, less the cost of a call if nobody listens
+                    if audience is not None:
                         execution.end, execution.outcome = perf_counter(), "ok"
-                        if audience.hears_ends:
-                            audience.tell_end(execution, None)
+                        for subscriber, method in audience.ends:
+                            try:
+                                method(execution, None)
+                            except Exception:
+                                audience.disable(subscriber, "execute_end")
             elif (ended := (yield from dispatch(self, item))) is not None:
                 cause = ended
             else:

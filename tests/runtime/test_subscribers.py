@@ -54,14 +54,13 @@ async def test_a_cancelled_run_is_reported():
     assert recorder.events[-2:] == ["end a CancelledError", "1 ended CancelledError"]
 
 
-async def test_a_failing_subscriber_is_logged_once_and_disabled(caplog):
-    class Broken(ag.Subscriber):
-        def execute_start(self, execution):
-            raise KeyError("oops")
-
+@pytest.mark.parametrize("event", ["model_start", "execute_start", "execute_end"])
+@pytest.mark.parametrize("keys", [[], ["k"]])
+async def test_a_failing_subscriber_is_logged_once_and_disabled(caplog, event, keys):
+    Broken = type("Broken", (ag.Subscriber,), {event: lambda *_: {}["oops"]})
     recorder = Recorder()
     async with ag.Session(subscribers=[Broken(), recorder]) as session:
         for _ in range(2):
-            assert await session.run(single(identity, 1)) == {"out": 1}
+            assert await session.run(single(identity, 1, keys=keys)) == {"out": 1}
     assert len(caplog.records) == 1 and "oops" in caplog.text
     assert len(recorder.events) == 8
