@@ -92,7 +92,7 @@ class Session:
         self._state = "closing"
         closing = asyncio.create_task(self._close())
         try:
-            await wait_out(closing)
+            await wait_out(closing, cancelled=error if isinstance(error, asyncio.CancelledError) else None)
         except asyncio.CancelledError as cancelled:
             _report(closing.result(), cancelled)
             raise
