@@ -145,8 +145,8 @@ class HostBuffer(Buffer):
         if on_loop:
             engine.tell("submitted", op)
         elif engine.driver.loop is not None:
-            # This reaches the loop before the news that the thread has ended, so the order is right.
-            engine.driver.loop.call_soon_threadsafe(engine.tell, "submitted", op)
+            engine.from_threads.append(op)
+            engine.driver.loop.call_soon_threadsafe(engine.tell_from_threads)
 
 
 Operand: TypeAlias = Buffer | Array

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import math
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush, heappushpop
 from threading import get_ident
@@ -50,6 +51,7 @@ class Engine:
         self.parked: dict[Lane, None] = {}  # lanes waiting for something other than an earlier operation
         self.horizon: float = 0
         self.budget = 0
+        self.from_threads: deque[Operation] = deque()  # host accesses that observers have yet to hear of
         self.observers: tuple[Observer, ...] = ()
         self.checking: Checking | None = None  # also one of the observers
         # By a call's code and instruction. Each entry holds its code, so that no other can take that id.
@@ -286,7 +288,14 @@ class Engine:
         op.end = self.now
         return op
 
+    def tell_from_threads(self) -> None:
+        for op in [self.from_threads.popleft() for _ in range(len(self.from_threads))]:
+            self.tell("submitted", op)
+
     def tell(self, method: str, op: Operation) -> None:
+        # A task can learn that its thread has ended without the loop turning, and must not overtake it.
+        if self.from_threads:
+            self.tell_from_threads()
         for observer in self.observers:
             op.label = op.name  # it outlives the subject that it comes from
             try:

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -79,8 +80,14 @@ async def test_pinned_accesses_belong_to_the_callbacks_stream_or_else_the_host()
     stream.callback(lambda: host.write(1))
     await stream.synchronize()
     await asyncio.to_thread(host.read)
+    thread = threading.Thread(target=host.write, args=[2])
+    thread.start()
+    thread.join()  # so the loop has not turned since
+    host.read()
     assert [(call.kind, call.stream) for call in log.calls if call.reads or call.writes] == [
         ("write", "a"),
+        ("read", "host"),
+        ("write", "host"),
         ("read", "host"),
     ]
 
