@@ -5,27 +5,23 @@ from collections.abc import Awaitable, Callable
 from time import perf_counter
 
 import numpy as np
-from rich.progress import MofNCompleteColumn, Progress
 
-from asyncgert.cli.terminal import console, say
+from asyncgert.cli.terminal import progress_bar, say
 
 
 async def send(request: Callable[[int], Awaitable[object]], count: int, concurrency: int) -> None:
     """Await `request(number)` for each number, and print the throughput and latencies."""
     numbers = iter(range(count))
     latencies: list[float] = []
-    screen = console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
 
     async def client() -> None:
         for number in numbers:
             sent = perf_counter()
             await request(number)
             latencies.append(perf_counter() - sent)
-            progress.advance(bar)
+            show_done(len(latencies))
 
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as progress:
-        bar = progress.add_task("requests", total=count)
+    with progress_bar("requests", count) as show_done:
         start = perf_counter()
         try:
             async with asyncio.TaskGroup() as clients:
