@@ -66,7 +66,11 @@ def assert_nothing_left(session):
 
 def plant(monkeypatch, function, right, wrong):
     """Give `function` a bug, by replacing a piece of its source."""
-    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
+    source = (
+        textwrap.dedent(inspect.getsource(function))
+        .removeprefix("@property\n")
+        .removeprefix("@classmethod\n")
+    )
     assert source.count(right) == 1
     names = dict(vars(sys.modules[function.__module__]))
     exec("from __future__ import annotations\n" + source.replace(right, wrong), names)

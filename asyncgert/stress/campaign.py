@@ -14,12 +14,12 @@ from typing import Any, Literal, NoReturn, get_args
 
 from asyncgert import remote
 from asyncgert.device import DeviceProfile
-from asyncgert.errors import ScenarioError, ScheduleError
+from asyncgert.errors import ScenarioError
 from asyncgert.ordering.findings import Finding, Report
 from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.stress.choices import SEEDS, Follow, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
-from asyncgert.stress.schedule import Schedule
+from asyncgert.stress.schedule import Schedule, refusal
 from asyncgert.stress.shrink import Shrinker
 from asyncgert.stress.strategies import Priorities, Uniform
 from asyncgert.stress.trial import Outcome, Scenario, Subject
@@ -79,17 +79,17 @@ def replay(
     """
     wanted = Schedule.parse(schedule)
     if profile is None and wanted.profile == "custom":
-        raise ScheduleError(
-            f"the schedule {schedule!r:.200} was explored under a DeviceProfile that is not built in; "
-            "pass that as `profile`"
+        raise refusal(
+            schedule, "was explored under a DeviceProfile that is not built in; pass that as `profile`"
         )
     subject = _subject(scenario, wanted.profile if profile is None else profile, max_steps)
     trace = Trace()
     outcome = subject.run(Follow(wanted.departures), trace)
     if outcome.schedule != wanted:
-        raise ScheduleError(
-            f"the schedule {schedule!r:.200} does not fit the scenario {subject.name}: the scenario has "
-            "changed, is not deterministic, or was explored under another profile; explore it again"
+        raise refusal(
+            schedule,
+            f"does not fit the scenario {subject.name}: the scenario has changed, is not deterministic, "
+            "or was explored under another profile; explore it again",
         )
     findings, warnings = (
         list({finding.key: _stamped(finding, outcome) for finding in reversed(listed)}.values())[::-1]

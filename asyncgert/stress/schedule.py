@@ -10,8 +10,10 @@ from asyncgert.errors import ScheduleError
 
 VERSION = 1  # goes up whenever the choices that a scenario meets, or their order, change
 FINGERPRINT_BITS = 24
-_DEPARTURE = r"[0-9a-f]{1,12}\.[1-9a-f][0-9a-f]{0,11}"
-_FORM = re.compile(rf"(s{VERSION}-(?:(cuda|custom)-)?([0-9a-f]{{6}})((?:-{_DEPARTURE})*))-([0-9a-f]{{3}})")
+# Pasting adds quotes around it, and a terminal may wrap it.
+_QUOTES = "'\"`\u2018\u2019\u201c\u201d"
+_HEAD = re.compile(rf"s{VERSION}-(?:(cuda|custom)-)?([0-9a-f]{{6}})")
+_DEPARTURE = re.compile(r"-([0-9a-f]{1,12})\.([1-9a-f][0-9a-f]{0,11})")
 
 
 @dataclass(frozen=True)
@@ -25,24 +27,29 @@ class Schedule:
     @classmethod
     def parse(cls, text: object) -> Schedule:
         if not isinstance(text, str):
-            raise ScheduleError(f"a schedule is a string, not {text!r:.80}; pass `finding.schedule`")
-        text = text.strip()
-        version = re.match(r"s([0-9]{1,9})-", text)
-        if version and int(version[1]) != VERSION:
+            raise ScheduleError(f"a schedule is a string, not {type(text).__name__}; pass `finding.schedule`")
+        bare = "".join(text.split()).strip(_QUOTES)
+        if (version := re.match(r"s([1-9][0-9]{0,8})-", bare)) and int(version[1]) != VERSION:
             age = "a newer" if int(version[1]) > VERSION else "an older"
-            raise ScheduleError(
-                f"the schedule {text!r:.200} comes from {age} version of asyncgert (format {version[1]}, and "
-                f"this one reads {VERSION}); replay it with that version, or explore again"
+            raise refusal(
+                text,
+                f"comes from {age} version of asyncgert (format {version[1]}, and this one reads {VERSION}); "
+                "replay it with that version, or explore again",
             )
-        parts = _FORM.fullmatch(text)
-        if parts is None or parts[5] != _check(parts[1]):
-            raise ScheduleError(f"the schedule {text!r:.200} is garbled; copy all of it from the finding")
-        departures, position = {}, -1
-        for departure in parts[4].split("-")[1:]:
-            gap, option = (int(number, 16) for number in departure.split("."))
-            position += gap + 1
-            departures[position] = option
-        return cls(departures, int(parts[3], 16), parts[2] or "ascend")
+        if stray := re.search(r"[^-.0-9a-z]", bare):
+            raise refusal(
+                text,
+                f"is garbled: no schedule has {stray[0]!a}; copy only the schedule, from `s{VERSION}-` on",
+            )
+        if head := _HEAD.match(bare):
+            departures, position = {}, -1
+            for departure in _DEPARTURE.finditer(bare):
+                position += int(departure[1], 16) + 1
+                departures[position] = int(departure[2], 16)
+            schedule = cls(departures, int(head[2], 16), head[1] or "ascend")
+            if str(schedule) == bare:  # which covers the check digits, and all that was skipped
+                return schedule
+        raise refusal(text, "is garbled: it is cut short or mistyped; copy all of it from the finding")
 
     def __str__(self) -> str:
         profile = "" if self.profile == "ascend" else f"{self.profile}-"
@@ -50,8 +57,9 @@ class Schedule:
         for position, option in self.departures.items():
             text += f"-{position - previous - 1:x}.{option:x}"
             previous = position
-        return f"{text}-{_check(text)}"
+        return f"{text}-{zlib.crc32(text.encode()) & 0xFFF:03x}"
 
 
-def _check(text: str) -> str:
-    return f"{zlib.crc32(text.encode()) & 0xFFF:03x}"
+def refusal(text: str, why: str) -> ScheduleError:
+    shown = ascii(text)
+    return ScheduleError(f"the schedule {shown if len(shown) <= 200 else shown[:200] + '...'} {why}")
