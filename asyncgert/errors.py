@@ -73,4 +73,8 @@ class ScheduleError(Error, ValueError):
 
 
 class UnsupportedError(Error):
-    """A program cannot be checked: it needs something that is not modelled, or torch is missing."""
+    """A program cannot be checked: it needs something that is not modelled."""
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature needs an optional dependency that is not installed. The message says how to install it."""

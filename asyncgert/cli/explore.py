@@ -19,6 +19,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import asyncgert as ag
 from asyncgert.cli.terminal import BadInput, console, say
 from asyncgert.cli.trace import TraceFile, check_target, save
+from asyncgert.extras import require_extra
 from asyncgert.stress.campaign import MAX_STEPS
 from asyncgert.stress.trial import Scenario
 
@@ -135,10 +136,8 @@ def _pool(jobs: int, address: str | None, scenario: Scenario) -> Iterator[Execut
     if address is not None:
         if jobs > 1:
             raise BadInput("--jobs and --dask are two places to run; give one of them")
-        try:
-            distributed, cloudpickle = map(importlib.import_module, ("distributed", "cloudpickle"))
-        except ImportError:
-            raise BadInput("--dask needs Dask; install it with `pip install 'asyncgert[dask]'`") from None
+        require_extra("dask", "--dask")
+        distributed, cloudpickle = map(importlib.import_module, ("distributed", "cloudpickle"))
         if module := inspect.getmodule(scenario):  # the cluster's machines do not have the file
             cloudpickle.register_pickle_by_value(module)
         with distributed.Client(address) as client:

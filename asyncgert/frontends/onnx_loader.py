@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asyncgert.errors import ModelError
+from asyncgert.extras import require_extra
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.lowering import check_operators
-from asyncgert.ops.reference import require_onnx
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -24,7 +24,7 @@ def load_onnx(source: str | os.PathLike[str] | ModelProto) -> ComputeGraph:
     Raises:
         ModelError: The model is unreadable, malformed or too large, or has operators that cannot run.
     """
-    require_onnx("Reading an ONNX model")
+    require_extra("onnx", "Reading an ONNX model")
     from onnx import ModelProto
 
     from asyncgert.frontends.onnx_graph import import_model

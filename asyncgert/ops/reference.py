@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncgert.errors import ModelError
+from asyncgert.extras import require_extra
 from asyncgert.ops.spec import OLDEST_OPSET, OpSpec
 
 if TYPE_CHECKING:
@@ -24,18 +25,11 @@ _PACKAGES = {
 }
 
 
-def require_onnx(purpose: str) -> None:
-    try:
-        import onnx  # noqa: F401
-    except ImportError as error:
-        raise ModelError(f"{purpose} needs the onnx package: pip install 'asyncgert[onnx]'") from error
-
-
 @functools.lru_cache(maxsize=4096)
 def implements(type: str, opset: int, domain: str) -> bool:
     if domain not in _PACKAGES or (not domain and opset < OLDEST_OPSET):
         return False
-    require_onnx(f"{type} has no NumPy body, so it")
+    require_extra("onnx", f"{type} has no NumPy body, so it")
     import onnx
     from onnx.reference import ReferenceEvaluator
     from onnx.reference.op_run import RuntimeContextError
@@ -56,7 +50,7 @@ class Reference:
     """A body that evaluates a graph of one node. Given a bare node, the reference would ignore the opset."""
 
     def __init__(self, spec: OpSpec) -> None:
-        require_onnx(f"The NumPy body of {spec.type} does not take these inputs and attributes, so it")
+        require_extra("onnx", f"A {spec.type} with these inputs and attributes has no NumPy body, so it")
         import onnx
 
         self._opsets = {"": onnx.defs.onnx_opset_version(), spec.domain: spec.opset}

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from asyncgert.extras import require_extra
 from asyncgert.hooks import Execution, KeyRequest, RunInfo, Subscriber, outcome_of
 
 if TYPE_CHECKING:
@@ -19,10 +20,9 @@ class OpenTelemetrySubscriber(Subscriber):
     """
 
     def __init__(self, tracer_provider: TracerProvider | None = None) -> None:
-        try:
-            from opentelemetry import context, trace
-        except ImportError as error:
-            raise ImportError("OpenTelemetry is an extra; run `pip install 'asyncgert[otel]'`") from error
+        require_extra("otel", "OpenTelemetrySubscriber")
+        from opentelemetry import context, trace
+
         self._context, self._trace = context, trace
         self._tracer = trace.get_tracer("asyncgert", tracer_provider=tracer_provider)
         self._open: dict[object, Span] = {}

@@ -161,15 +161,19 @@ model.op("Atan", x)
 for needs_onnx in lambda: ag.lower(model), lambda: ag.load_onnx("model.onnx"):
     try:
         needs_onnx()
-    except ag.ModelError as error:
+    except ag.MissingExtraError as error:
         print(error)
 """
 
 
 def test_numpy_bodies_work_without_onnx():
     output = subprocess.run([sys.executable, "-c", WITHOUT_ONNX], capture_output=True, text=True, check=True)
+    remedy = (
+        "needs the onnx extra (import of onnx halted; None in sys.modules). "
+        "Run `pip install 'asyncgert[onnx]'`."
+    )
     assert output.stdout.splitlines() == [
         "[[0.5 0.5]]",
-        "Atan has no NumPy body, so it needs the onnx package: pip install 'asyncgert[onnx]'",
-        "Reading an ONNX model needs the onnx package: pip install 'asyncgert[onnx]'",
+        f"Atan has no NumPy body, so it {remedy}",
+        f"Reading an ONNX model {remedy}",
     ]

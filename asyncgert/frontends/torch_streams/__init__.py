@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.device import DeviceProfile
-from asyncgert.errors import DeviceArgumentError, UnsupportedError
+from asyncgert.errors import DeviceArgumentError
+from asyncgert.extras import require_extra
 from asyncgert.ordering.findings import Report
 from asyncgert.trace import Trace
 
@@ -30,7 +31,7 @@ def check_torch(
     """
     if not callable(fn):
         raise DeviceArgumentError(f"`check_torch` needs a function, not {fn!r}; pass it without calling it")
-    _require_torch()
+    require_extra("torch", "Checking PyTorch code")
     from asyncgert.frontends.torch_streams.running import run_checked
 
     return run_checked(fn, profile, Trace(_SPANS_KEPT) if trace is None else trace)
@@ -47,7 +48,7 @@ def torch_launch(
     It returns `body(*reads, *writes)`, or `body()` if that takes no arguments; None does no work. Outside
     `check_torch` that call is all that it does.
     """
-    _require_torch()
+    require_extra("torch", "Checking PyTorch code")
     from asyncgert.frontends.torch_streams.kernels import launch_kernel, tensor_list
 
     if body is not None and not callable(body):
@@ -66,12 +67,3 @@ def _takes_arguments(body: Callable[..., Any]) -> bool:
     except ValueError:  # a built-in
         return True
     return any(parameter.default is parameter.empty for parameter in parameters)
-
-
-def _require_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except ImportError as error:
-        raise UnsupportedError(
-            "Checking PyTorch code needs torch. Install it with `pip install 'asyncgert[torch]'`."
-        ) from error
