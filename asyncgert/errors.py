@@ -10,6 +10,10 @@ class Error(Exception):
 class GraphError(Error):
     """A graph was built wrongly, or does not fit the session that loads it."""
 
+    def __init__(self, problem: str, location: object = None) -> None:
+        super().__init__(problem if location is None else f"{problem} (at {location})")
+        self.problem = problem
+
 
 class ModelError(GraphError):
     """A model cannot be read or lowered."""

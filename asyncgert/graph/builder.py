@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from asyncgert.errors import GraphError
-from asyncgert.graph.call import AnyKernel, CallOptions, configure
+from asyncgert.graph.call import CallOptions, configure
 from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, caller, mistake
 from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Location, Source
 from asyncgert.graph.freeze import freeze
-from asyncgert.graph.kernel import Kernel, registered
+from asyncgert.graph.kernel import AnyKernel, Kernel, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
 
@@ -38,7 +38,8 @@ class GraphBuilder:
         self._feeds: dict[str, Feed] = {}
         self._sources: dict[Source, Holder] = {}
         self._variables: dict[str, tuple[Holder, ...]] = {}
-        self._kernels: dict[int, Kernel[..., Any]] = {}  # by id, as a callable need not be hashable
+        # By id, as a callable need not be hashable. Holding it keeps its id from being used again.
+        self._kernels: dict[int, tuple[object, Kernel[..., Any]]] = {}
         self._names = Names()
 
     @property
@@ -263,25 +264,23 @@ class GraphBuilder:
     ) -> Any:
         node, name = None, options.get("name")
         try:
-            action = self._as_kernel(kernel)
+            action = self._shared_kernel(kernel)
             node = self._new_node(frame, action, name)
             if not isinstance(outputs, int) or outputs < 0:
                 raise GraphError(f"outputs must be a count, not {outputs!r}")
             configure(node, action, args, options)
         except GraphError as error:
-            problem = str(error).removesuffix(f" (at {caller()})")
             label = f"node {name!r}" if name else "the node"
-            raise GraphError(f"{node or f'{label} added at {caller()}'}: {problem}") from None
+            raise GraphError(f"{node or f'{label} added at {caller()}'}: {error.problem}") from None
         return self._attach(node, [options.get("placement", "host")] * outputs)
 
-    def _as_kernel(self, kernel: AnyKernel) -> Kernel[..., Any]:
-        if isinstance(kernel, Kernel):
-            return kernel
-        if isinstance(kernel, str):
-            return registered(kernel)
-        if id(kernel) not in self._kernels:
-            self._kernels[id(kernel)] = Kernel(kernel)
-        return self._kernels[id(kernel)]
+    def _shared_kernel(self, given: AnyKernel) -> Kernel[..., Any]:
+        """The nodes of one function share a Kernel, so that its signature is read once."""
+        if isinstance(given, str | Kernel):
+            return as_kernel(given)
+        if id(given) not in self._kernels:
+            self._kernels[id(given)] = given, as_kernel(given)
+        return self._kernels[id(given)][1]
 
     def _new_node(self, frame: DraftFrame, action: Kernel[..., Any] | Control, name: str | None) -> DraftNode:
         node_type = action if isinstance(action, str) else action.type

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from asyncgert.errors import GraphError
 from asyncgert.graph.draft import DraftNode, Holder, Placement, ValueHolder
-from asyncgert.graph.kernel import Kernel, KernelOptions, RunsOn, checked_keys, registered
+from asyncgert.graph.kernel import AnyKernel, Kernel, KernelOptions, RunsOn, as_kernel, checked_keys
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import contains, cut_out
-
-AnyKernel = Callable[..., Any] | str
 
 
 class CallOptions(KernelOptions, total=False):
@@ -83,8 +81,7 @@ def _add_keys(node: DraftNode, keys: Iterable[str | Holder]) -> None:
 
 def _fallback(fallback: AnyKernel, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel[..., Any]:
     try:
-        kernel = registered(fallback) if isinstance(fallback, str) else fallback
-        kernel = kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+        kernel = as_kernel(fallback)
         kernel.check_call(1 + len(args), kwargs)
     except GraphError as error:
         raise GraphError(f"its fallback is called as fallback(error, *args, **kwargs), but {error}") from None

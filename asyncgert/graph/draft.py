@@ -27,7 +27,7 @@ def caller(skip: int = 0) -> Location:
 
 
 def mistake(problem: str) -> GraphError:
-    return GraphError(f"{problem} (at {caller()})")
+    return GraphError(problem, caller())
 
 
 class ValueHolder(Generic[T_co]):

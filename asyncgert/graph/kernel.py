@@ -16,6 +16,7 @@ from asyncgert.graph.policy import Retry
 USE_MEMORY = "memory"
 LAUNCH = "launch"
 
+AnyKernel = Callable[..., Any] | str
 RunsOn = Literal["loop", "thread", "compute", "pool"]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +27,7 @@ _registry: dict[str, Kernel[..., Any]] = {}
 class KernelOptions(TypedDict, total=False):
     timeout: float | None
     retry: Retry | None
-    fallback: Callable[..., Any] | str | None
+    fallback: AnyKernel | None
 
 
 class Kernel(Generic[P, T]):
@@ -150,6 +151,12 @@ def registered(name: str) -> Kernel[..., Any]:
         remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
         raise GraphError(f"no kernel is registered as {name!r}; {remedy}")
     return _registry[name]
+
+
+def as_kernel(given: AnyKernel) -> Kernel[..., Any]:
+    if isinstance(given, Kernel):
+        return given
+    return registered(given) if isinstance(given, str) else Kernel(given)
 
 
 def checked_keys(keys: Iterable[str]) -> tuple[str, ...]:

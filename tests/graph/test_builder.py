@@ -324,3 +324,15 @@ assert_type(score("direct"), float)
     command = [sys.executable, "-m", "mypy", "--disable-error-code=empty-body", "--follow-imports=silent"]
     result = subprocess.run([*command, tmp_path / "program.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+async def test_short_lived_partials_of_a_kernel_are_not_mixed_up():
+    g = ag.GraphBuilder()
+    graph = g.build({str(n): g.call(functools.partial(double, n)) for n in range(20)})
+    assert list((await run_once(graph)).values()) == list(range(0, 40, 2))
+
+
+def test_a_refused_call_shows_its_line_once():
+    with pytest.raises(ag.GraphError, match=r"'reader'.*another builder") as caught:
+        ag.GraphBuilder().call(identity, ag.GraphBuilder().feed("x"), name="reader")
+    assert str(caught.value).count(__file__) == 1
