@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections import Counter
 
 from asyncgert.errors import GraphError
 from asyncgert.graph.draft import DraftNode
@@ -14,14 +14,16 @@ class Names:
     def __init__(self) -> None:
         self._chosen: dict[str, DraftNode] = {}
         self._made_up: dict[str, DraftNode] = {}
-        self._numbers = itertools.count()
+        self._uses: Counter[str] = Counter()
 
     def make_up(self, node: DraftNode) -> None:
+        """Name it `fetch`, or else `fetch_2`, `fetch_3` and so on."""
         stem = node.type if node.compute_node is None else f"{node.type}_{node.compute_node}"
-        node.name = f"{stem}_{next(self._numbers)}"
-        while node.name in self._chosen:
-            node.name = f"{stem}_{next(self._numbers)}"
-        self._made_up[node.name] = node
+        while True:
+            self._uses[stem] += 1
+            node.name = stem if self._uses[stem] == 1 else f"{stem}_{self._uses[stem]}"
+            if node.name not in self._chosen and self._made_up.setdefault(node.name, node) is node:
+                return
 
     def take(self, node: DraftNode) -> None:
         if self._made_up.get(node.name) is node:

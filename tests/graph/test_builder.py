@@ -56,16 +56,23 @@ async def test_control_edges_and_last_nodes_order_the_run():
 def test_names_types_and_placement():
     g = ag.GraphBuilder()
     g.call(identity)
-    g.call(identity, name="identity_0")
+    g.call(identity, name="identity")
     with g.compute_node("relu1"):
         on_device = g.call(functools.partial(add, 1), placement="device")
     graph = g.build()
     assert [(node.name, node.type) for node in graph.nodes] == [
-        ("identity_1", "identity"),
-        ("identity_0", "identity"),
-        ("add_relu1_2", "add"),
+        ("identity_2", "identity"),
+        ("identity", "identity"),
+        ("add_relu1", "add"),
     ]
     assert (on_device.placement, g.feed("x").placement) == ("device", "host")
+
+
+def test_each_kernel_numbers_its_own_nodes_from_the_second():
+    g = ag.GraphBuilder()
+    for kernel in add, identity, ag.Kernel(identity, type="identity_2"), identity, add:
+        g.call(kernel, 1)
+    assert [node.name for node in g.build().nodes] == ["add", "identity", "identity_2", "identity_3", "add_2"]
 
 
 async def test_a_built_graph_is_immutable_and_the_builder_goes_on():

@@ -272,7 +272,7 @@ async def test_a_user_span_is_harmless_where_nothing_listens():
     trace = ag.Trace()
     async with ag.Session() as session:
         assert await session.run(single(kernel)) == await session.run(single(kernel), trace=trace)
-    assert [(span.name, span.kind) for span in trace.spans] == [("kernel_0", "kernel"), ("parse", "user")]
+    assert [(span.name, span.kind) for span in trace.spans] == [("kernel", "kernel"), ("parse", "user")]
 
 
 async def test_bad_arguments():
