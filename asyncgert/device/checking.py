@@ -152,7 +152,7 @@ class Checking(Observer):
 
 
 def _step(op: Operation) -> Step:
-    return Step(op.stream.track, str(op.name), op.site, op.id)
+    return Step(op.stream.track, op.name, op.site, op.id)
 
 
 def _outermost(array: Array) -> Array:

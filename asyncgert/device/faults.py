@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
 
 
+class Described:
+    """A launched function with arguments of its own, which the error of a failed launch shows."""
+
+    launched_with: object
+
+
 @dataclass(frozen=True, eq=False)
 class Fault:
     message: str
@@ -61,9 +67,9 @@ class Faults:
         if isinstance(cause, DeadlockError) and cause.finding is None:  # a callback's request closed a cycle
             list_deadlock(self._engine, cause, [op.stream])
         fatal = self._engine.profile.on_fault != "continue"
-        message = f"{_describe(op)} failed: {type(cause).__name__}: {cause}\n{_origin(op)}"
-        if (arguments := getattr(op.subject, "launched_with", None)) is not None:
-            message += f"\nit was launched with {arguments}"
+        message = f"{_describe(op)} failed: {_summary(cause)}\n{_origin(op)}"
+        if isinstance(op.subject, Described):
+            message += f"\nit was launched with {op.subject.launched_with}"
         if fatal:
             message += "\nunder this profile a fault ends all work on the device; make a new Device"
         fault = Fault(message, cause, op.owner)
@@ -117,6 +123,13 @@ class Faults:
 
 def _describe(op: Operation) -> str:
     return f"the {op.kind} {op.name!r} on stream {op.stream.name!r}"
+
+
+def _summary(cause: BaseException) -> str:
+    try:
+        return f"{type(cause).__name__}: {cause}"
+    except Exception:  # raising from here would leave the stream stuck at its failed operation
+        return type(cause).__name__
 
 
 def _origin(op: Operation) -> str:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from asyncgert.device.operation import Operation
+from asyncgert.device.operation import Action, Operation
 from asyncgert.device.signal import Signal
 
 if TYPE_CHECKING:
@@ -34,17 +33,10 @@ class FailurePlan(list[_Planned]):
                 return planned.error
         return None
 
-    def replace(self, fn: Callable[..., object] | None, name: str) -> Callable[..., object] | None:
-        """The function that a launch runs: its own, or one that fails."""
-        error = self.strikes(name)
-        if error is None:
-            return fn
 
-        def fail(*arrays: object) -> None:
-            raise error
-
-        vars(fail).update(getattr(fn, "__dict__", {}))  # what the error says about the launch
-        return fail
+def failing(error: Exception) -> Action:
+    """What a launch does in place of running its function."""
+    return lambda op: op.stream.engine.faults.caught(op, error)
 
 
 class Stall:

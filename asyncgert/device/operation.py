@@ -70,9 +70,9 @@ class Operation:
     @property
     def name(self) -> str:
         if self.label is not None:
-            return self.label
+            return str(self.label)
         if self.kind in ("launch", "callback"):
-            return str(getattr(self.subject, "__name__", self.kind))
+            return function_name(self.subject, self.kind)
         return self.kind if self.subject is None else f"{self.kind} {self.subject.name}"
 
     @property
@@ -159,6 +159,13 @@ class Lane(Party):
 
     def __str__(self) -> str:
         return f"stream {self.name!r}, at {self.queue[0]}" if self.queue else f"stream {self.name!r}"
+
+
+def function_name(fn: Any, default: str) -> str:
+    try:
+        return default if fn is None else str(fn.__name__)
+    except Exception:  # a user's `__getattr__` may raise anything
+        return default
 
 
 def unfinished(operations: Iterable[Operation | None], *, to_wait: bool = False) -> list[Operation]:

@@ -15,7 +15,8 @@ import numpy as np
 from asyncgert.device.buffer import Operand, is_on_device
 from asyncgert.device.callback import Callback
 from asyncgert.device.events import Event, Marker, Notify
-from asyncgert.device.operation import Action, Lane, Operation, Work, when_finished
+from asyncgert.device.inject import failing
+from asyncgert.device.operation import Action, Lane, Operation, Work, function_name, when_finished
 from asyncgert.device.title import Title
 from asyncgert.device.waits import poll, synchronize
 from asyncgert.device.work import check_launch, run_copy, run_launch
@@ -58,10 +59,12 @@ class Stream:
             engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
             return
         work = check_launch(engine, fn, reads, writes)
+        action: Action = run_launch
         if engine.launch_failures:
-            name = getattr(fn, "__name__", "launch") if name is None else name
-            fn = engine.launch_failures.replace(fn, name)
-        engine.submit(work, self._lane, "launch", fn, run_launch, name, duration)
+            error = engine.launch_failures.strikes(function_name(fn, "launch") if name is None else name)
+            if error is not None:
+                action = failing(error)
+        engine.submit(work, self._lane, "launch", fn, action, name, duration)
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from asyncgert.device import Buffer, Event, Stream
+from asyncgert.device.faults import Described
 from asyncgert.graph.kernel import LAUNCH, kernel
 from asyncgert.kernels.shape import viewed
 from asyncgert.kernels.tiling import LaunchArgs, check_sizes
@@ -51,9 +52,11 @@ def _clean(*outputs: Array) -> None:
         out.fill(0)
 
 
-class _Execution:
+class _Execution(Described):
+    launched_with: LaunchArgs
+
     def __init__(self, args: LaunchArgs) -> None:
-        self.launched_with = args  # the device puts this in the error of a failed launch
+        self.launched_with = args
 
     def __call__(self, *arrays: Array) -> None:
         args, memory = self.launched_with, iter(arrays)

@@ -120,3 +120,59 @@ async def test_a_stalled_stream_goes_on_from_when_it_is_released():
     stall.release()
     await waiting
     assert device.now == 32
+
+
+class Configured:
+    """A function object that looks its attributes up in a dict, so that a missing one is a KeyError."""
+
+    def __getattr__(self, name):
+        return {"scale": 2}[name]
+
+    def __call__(self):
+        raise ZeroDivisionError("boom")
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return self.never_set
+
+
+def unprintable():
+    raise Unprintable
+
+
+@pytest.mark.parametrize("check", [False, True], ids=["plain", "checked"])
+@pytest.mark.parametrize("enqueue", [ag.Stream.launch, ag.Stream.callback])
+@pytest.mark.parametrize(
+    ("body", "cause"), [(Configured, ZeroDivisionError), (lambda: unprintable, Unprintable)]
+)
+async def test_a_fault_that_is_hard_to_describe_is_reported_and_the_stream_goes_on(
+    body, cause, enqueue, check
+):
+    device, log = ag.Device(check=check), []
+    enqueue(device.default_stream, body())
+    device.default_stream.launch(lambda: log.append("went on"))
+    waiting = asyncio.create_task(device.synchronize())
+    await idle()
+    assert log == ["went on"]
+    with pytest.raises(ag.DeviceError, match=cause.__name__) as caught:
+        await waiting
+    assert type(caught.value.__cause__) is cause
+
+
+async def test_a_failure_can_be_injected_into_any_function_object():
+    device = ag.Device()
+    device.inject.launch_failure()
+    device.default_stream.launch(Configured())
+    with pytest.raises(ag.DeviceError, match="injected"):
+        await device.synchronize()
+
+
+async def test_a_deadlock_is_reported_when_a_name_in_it_is_not_a_string():
+    device = ag.Device(wait_timeout=0)
+    device.default_stream.callback(asyncio.Event().wait, name=7)
+    waiting = asyncio.create_task(device.synchronize())
+    await idle()
+    assert waiting.done()
+    with pytest.raises(ag.DeadlockError, match="callback '7'"):
+        await waiting
