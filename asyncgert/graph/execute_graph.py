@@ -97,6 +97,10 @@ class Frame:
     results: tuple[int, ...]
     passes_on: bool  # a loop body that may hand a guarded state on to later iterations
 
+    def producers(self) -> dict[int, int]:
+        """For each slot that a node fills, that node's position."""
+        return {slot: index for index, node in enumerate(self.nodes) for slot in node.outputs}
+
     def walk(self) -> Iterator[Node]:
         """Each node, followed by those of its subgraphs."""
         for node in self.nodes:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 from asyncgert import kernels
@@ -51,9 +50,9 @@ class SharedDevice:
 
 
 class DeviceWork(Owner):
-    """Owns every device call that is made under the run's context."""
+    """Owns every device call that is made under the run's context. To the run, it is its `QueuedWork`."""
 
-    __slots__ = ("_run", "_shared", "_stuck", "_worker")
+    __slots__ = ("_holds_clock", "_run", "_shared", "_stuck", "_worker")
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
         super().__init__(shared.device._engine, run.info, None if detached else current_owner())
@@ -62,11 +61,10 @@ class DeviceWork(Owner):
         self._run: Run | None = run
         self._worker: Worker | None = None
         self._stuck: DeadlockError | None = None
+        self._holds_clock = is_expected  # or else from its first call
         run.context.run(owner_context.set, self)
-        run.settle, run.isolate = self._settle_inside_run, self._isolate
-        run.resources.keys.on_wait = shared.on_key_wait
-        if is_expected:
-            self._hold_clock_for(run)
+        run.queued = self
+        self.worker_is_idle()
 
     def lanes_at_risk(self) -> Iterable[Lane]:
         # A kernel's `finally` runs before its run hears of the error.
@@ -79,15 +77,16 @@ class DeviceWork(Owner):
     def claim(self, op: Operation) -> Owner:
         run = self._run
         if run is not None and op.kind not in ("read", "write"):  # those may come from a thread
-            if run.on_idle is None:
-                self._hold_clock_for(run)
+            if not self._holds_clock:
+                self._holds_clock = True
+                self.worker_is_idle()
             if not isinstance(op.code, tuple) and op.code.co_filename.startswith(_BUILT_IN):
                 self._blame_node(op, run)
         return self.heir(op.stream.engine)
 
-    def _hold_clock_for(self, run: Run) -> None:
-        run.on_idle = partial(self._shared.stirred.setdefault, run, None)
-        run.on_idle()
+    def worker_is_idle(self) -> None:
+        if self._holds_clock and self._run is not None:
+            self._shared.stirred.setdefault(self._run)
 
     def _blame_node(self, op: Operation, run: Run) -> None:
         """A line inside a built-in kernel tells the user nothing, so give the line that added its node."""
@@ -106,7 +105,7 @@ class DeviceWork(Owner):
                 await execution
             finally:
                 if self.last:
-                    await self._settle(run.context.copy())
+                    await self._drain_in(run.context.copy())
             if self._stuck is not None:
                 raise self._stuck
             if self.last:
@@ -118,7 +117,7 @@ class DeviceWork(Owner):
         finally:
             self.ended = True
             self._run = self._worker = self._stuck = self.unreported = self.latest_fault = None
-            run.settle = run.isolate = run.on_idle = None
+            run.queued = None
             self._shared.stirred.pop(run, None)
             self.last.clear()
             if self.run.part == "init":  # its guarders are still to come, so the executor gives back for it
@@ -143,8 +142,7 @@ class DeviceWork(Owner):
                 else:
                     heir.adopt(title)
 
-    async def _isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
-        """Await an attempt. If another is going to replace it, leave nothing of its device work behind."""
+    async def isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
         assert self._run is not None
         attempt = AttemptWork(self)
         owner_context.set(attempt)
@@ -161,15 +159,15 @@ class DeviceWork(Owner):
         finally:
             attempt.end()
 
-    async def _settle_inside_run(self) -> None:
+    async def settle(self) -> None:
         owner = current_owner()
         if isinstance(owner, AttemptWork) and self.includes(owner):
             owner.share_work()
         if self.last:
             with suppress(asyncio.CancelledError):  # the run is already stopping
-                await self._settle(None)
+                await self._drain_in(None)
 
-    async def _settle(self, context: Context | None) -> None:
+    async def _drain_in(self, context: Context | None) -> None:
         async def drain() -> None:
             self._stuck = await self.drain() or self._stuck
 

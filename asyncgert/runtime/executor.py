@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
@@ -76,7 +76,7 @@ class Executor:
         init, plan = self._admit()
         out = {} if out is None else out
         main = Activation(plan, binding.run_arguments(self.graph, {} if feeds is None else feeds, out), init)
-        await self._execute("main", main.phases(), **options)
+        await self._execute("main", main.stages(), **options)
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         if out:
             binding.deliver(self.graph, results, out)
@@ -98,7 +98,7 @@ class Executor:
 
         async def run(emit: Emit) -> None:
             main = Activation(plan, [*arguments, emit], self._admit()[0])
-            await self._execute("main", main.phases(), **options)
+            await self._execute("main", main.stages(), **options)
 
         async with streaming(run) as outputs:
             yield outputs
@@ -178,7 +178,7 @@ class Executor:
     async def _execute(
         self,
         part: Literal["init", "main", "deinit"],
-        stages: Iterable[Stage],
+        stages: list[Stage],
         *,
         trace: Trace | None = None,
         label: str | None = None,
@@ -188,7 +188,7 @@ class Executor:
     ) -> None:
         if unknown:
             raise ArgumentError(f"unknown options {list(unknown)} for a run; its feeds go in one dict")
-        if part != "main" and not any(activation.plan.sizes[phase] for activation, phase in stages):
+        if part != "main" and not any(phase in activation.plan.phases for activation, phase in stages):
             return
         session, resources = self._session, self._session._open_resources()
         parent = None if detached else live_scope()

@@ -62,7 +62,8 @@ class Session:
             subscribers = [*subscribers, recorder_of(trace)]
             self._taps.observe_all(recorder_of(trace))
         self.variables = Variables()
-        self._resources = Resources(KeyTable(limits), Threads(threads), pool, Audience(subscribers))
+        keys = KeyTable(limits, self._shared_device.on_key_wait if self._shared_device else None)
+        self._resources = Resources(keys, Threads(threads), pool, Audience(subscribers))
         self._state: Literal["new", "open", "closing", "closed"] = "new"
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = 0
@@ -183,8 +184,8 @@ class Session:
             holding.hold(claim, this_task_only=scope is None)
             yield
         except asyncio.CancelledError:
-            if scope and (run := scope.run) and run.is_stopping and run.settle is not None:
-                await run.settle()
+            if scope and scope.run:
+                await scope.run.settle()
             raise
         finally:
             claim.error = None

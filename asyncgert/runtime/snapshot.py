@@ -111,7 +111,7 @@ def take_snapshot(scopes: Iterable[Scope], table: KeyTable, loop_thread: int) ->
             info = run.info
             runs[info] = live = LiveRun(info.number, info.graph, info.label, now - scope.started, _state(run))
             running += [_running(worker, live, now, threads, loop_thread) for worker in list(run.workers)]
-            parked += [_parked(attempt, live) for attempt in list(run.parked.values())]
+            parked += [_parked(attempt, live) for attempt in list(run.parking.attempts.values())]
     del threads  # it holds this frame
 
     keys: dict[str, KeyState] = {}
@@ -128,7 +128,7 @@ def take_snapshot(scopes: Iterable[Scope], table: KeyTable, loop_thread: int) ->
 
 
 def _state(run: Run) -> RunState:
-    if run.settle is not None and not (run.workers or run.parked or run.ready):
+    if run.queued is not None and not (run.workers or run.parking.attempts or run.ready):
         return "waiting for the device"
     return "stopping" if run.is_stopping else "running"
 

@@ -26,7 +26,7 @@ def with_emitters(graph: ExecuteGraph) -> Frame:
     Ordinary runs keep the graph without them, and pay nothing.
     """
     frame, emit_slot = graph.main, len(graph.main.initial)
-    producers = {slot: index for index, node in enumerate(frame.nodes) for slot in node.outputs}
+    producers = frame.producers()
     emitters: defaultdict[int, list[Node]] = defaultdict(list)
     for name, slot in zip(graph.outputs, frame.results, strict=True):
         producer = frame.nodes[producers[slot]] if slot in producers else None

@@ -19,11 +19,11 @@ from asyncgert.graph import MISSING, Kernel
 from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.keys import Claim
-from asyncgert.scheduler.plan import Activation, Call
+from asyncgert.scheduler.plan import Call
 from asyncgert.scheduler.threads import Job, without_stop_iteration
 
 if TYPE_CHECKING:
-    from asyncgert.scheduler.run import Run
+    from asyncgert.scheduler.run import Item, Run
 
 _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
 
@@ -31,35 +31,42 @@ _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the 
 class Attempt:
     __slots__ = (
         "_rest",
-        "_run",
         "_values",
         "call",
         "claim",
         "execution",
+        "item",
         "note",
+        "run",
         "thread",
         "timer",
         "turned_away_at",
     )
 
-    def __init__(
-        self, run: Run, call: Call, rest: tuple[Call, ...], activation: Activation, cause: int, number: int
-    ) -> None:
-        self._run = run
-        self._values = activation.values
-        self._rest = iter(rest) if rest else None
+    def __init__(self, run: Run, item: Item, call: Call, cause: int, number: int) -> None:
+        step, activation, _ = item
+        self.run = run
+        self.item = item
         self.call = call
         self.claim: Claim | None = None
         self.turned_away_at: str | None = None  # the key in whose line it waits for a worker
         self.timer: asyncio.TimerHandle | None = None  # of the pause before it
         self.note: str | None = None  # for its error, if other attempts came before
         self.thread: int | None = None  # the one that is running the call, if it is not the loop's
+        self._values = activation.values
+        self._rest = iter(step.rest) if step.rest else None
         position = activation.position
         self.execution = Execution(run.info, self._node(), next(run.numbers), cause, position, number)
 
+    def resume(self) -> bool:
+        """Go on, now that the claim is decided. False if the keys are to be handed back."""
+        if not (has_worker := self.run.hire_for(self.item)):
+            self.run.parking.turn_away(self)
+        return has_worker
+
     def _node(self) -> NodeInfo:
         call = self.call
-        return call.node if self._run.audience is None else call.facts or call.make_facts()
+        return call.node if self.run.audience is None else call.facts or call.make_facts()
 
     async def make(self, timeout: float | None) -> None:
         """Store the results in the frame, or raise what `self.call` raised."""
@@ -95,18 +102,18 @@ class Attempt:
 
     def _report_start(self) -> None:
         self.execution.start, self.execution.thread = perf_counter(), threading.get_ident()
-        if self._run.audience is not None:
-            self._run.audience.start(self.execution)
+        if self.run.audience is not None:
+            self.run.audience.start(self.execution)
 
     def _report_end(self, error: BaseException | None) -> None:
-        if self._run.audience is not None and self.execution.start and self.execution.end is None:
-            self._run.audience.end(self.execution, error)
+        if self.run.audience is not None and self.execution.start and self.execution.end is None:
+            self.run.audience.end(self.execution, error)
 
     async def _call_on_pool(self) -> None:
-        call, pool = self.call, self._run.resources.pool
+        call, pool = self.call, self.run.resources.pool
         assert pool is not None and isinstance(call.node.action, Kernel)
-        if self._run.chooser is not None:
-            pool = self._run.chooser.stand_in(pool)
+        if self.run.chooser is not None:
+            pool = self.run.chooser.stand_in(pool)
         inputs = call.gather(self._values)
         args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
         kernel = call.node.action
@@ -132,7 +139,7 @@ class Attempt:
         while True:
             job = Job(lambda: self._call_in_thread(base))
             try:
-                await self._run.hop(job, self.call.node.is_guarder)
+                await self.run.parking.hop(self, job)
             except asyncio.CancelledError:
                 if (returned := job.outcome()) is not None:
                     await _abandon(returned[1])
@@ -148,7 +155,7 @@ class Attempt:
     def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
         self.thread = threading.get_ident()
         try:
-            while not self._run.is_stopping or self.call.node.is_guarder:
+            while not self.run.is_stopping or self.call.node.is_guarder:
                 call, context = self.call, base.copy()
                 context.run(self._report_start)
                 result = context.run(call.fn, *call.gather(self._values))
@@ -171,7 +178,7 @@ class Attempt:
             return False
         before, self.call = self.execution, call
         self.execution = Execution(
-            before.run, self._node(), next(self._run.numbers), before.number, before.position
+            before.run, self._node(), next(self.run.numbers), before.number, before.position
         )
         return True
 

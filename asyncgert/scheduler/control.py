@@ -7,32 +7,75 @@ Release node runs later.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from asyncgert.errors import InputError
 from asyncgert.graph import MISSING, Phase
 from asyncgert.scheduler.plan import Activation, Step
 
+if TYPE_CHECKING:
+    from asyncgert.scheduler.run import Item, Run
+
 Stage = tuple[Activation, Phase]
 Stages = Generator[Stage | None, None, Sequence[Any]]  # None waits for a stage that is under way
+
+
+def advance(run: Run, item: Item) -> int | None:
+    """Start the container's next stage. If it has none, return the cause of its end."""
+    step, outer, cause = item
+    container = run.containers.get((step, outer))
+    if container is None:
+        if run.should_skip(step, outer):
+            return cause
+        container = run.containers[step, outer] = Container(run, step, outer, cause)
+    return None if container.start_next_stage() else run.containers.pop((step, outer)).cause
 
 
 class Container:
     """One execution of an If, Case, While, Map or Release node."""
 
-    def __init__(self, step: Step, outer: Activation, cause: int, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, run: Run, step: Step, outer: Activation, cause: int) -> None:
         self.step = step
         self.outer = outer
         self.cause = cause
-        self.is_ready = False  # on the ready list
-        self.has_more = False  # it could start another stage beside the one that it just yielded
-        self.ended: list[Activation] = []  # since it was last resumed
-        self._is_stopping = is_stopping
+        self._run = run
+        self._is_ready = False  # on the ready list
+        self._has_more = False  # it could start another stage beside the one that it just yielded
+        self._ended: list[Activation] = []  # since it was last resumed
         self._unreleased: list[Activation] = []
-        self.stages = self._run()
+        self._stages = self._all_stages()
 
-    def _run(self) -> Iterator[Stage | None]:
+    def start_next_stage(self) -> bool:
+        """False if there is none."""
+        self._is_ready = self._has_more = False
+        try:
+            stage = next(self._stages)
+        except BaseException as error:  # the end of its stages, or from a predicate, an index or the items
+            if not isinstance(error, StopIteration):
+                self._run.fail(self.step.node, error, self.outer.position)
+            return False
+        self._ended.clear()
+        if self._has_more:
+            self._queue(len(self._run.ready))
+        if stage is not None:
+            stage[0].container = self
+            self._run.start_phase(*stage, self.cause)
+        return True
+
+    def stage_ended(self, activation: Activation, cause: int) -> None:
+        self._ended.append(activation)
+        self.cause = cause
+        if not self._is_ready:
+            # Now and then it goes last, or a loop that never suspends would starve the run's other nodes.
+            self._run.stages_ended += 1
+            self._queue(len(self._run.ready) if self._run.stages_ended % 1024 else 0)
+
+    def _queue(self, position: int) -> None:
+        self._is_ready = True
+        self._run.ready.insert(position, (self.step, self.outer, self.cause))
+
+    def _all_stages(self) -> Iterator[Stage | None]:
         node, values = self.step.node, self.outer.values
         inputs = self.step.gather(values)
         if node.action == "Release":
@@ -60,23 +103,23 @@ class Container:
     def _loop(self, inputs: Sequence[Any]) -> Stages:
         cond, body = self.step.plans
         state = inputs[: len(body.frame.parameters)]
-        while not self._is_stopping():
+        while not self._run.is_stopping:
             test = Activation(cond, state, self.outer)
             yield test, Phase.BODY
             try:
-                is_over = not self._is_stopping() and not test.results()[0]
+                is_over = not self._run.is_stopping and not test.results()[0]
             finally:
-                if cond.sizes[Phase.EPILOGUE]:
+                if Phase.EPILOGUE in cond.phases:
                     yield test, Phase.EPILOGUE
             if is_over:
                 return state
-            if self._is_stopping():
+            if self._run.is_stopping:
                 break
 
             iteration = Activation(body, state, self.outer)
             yield iteration, Phase.BODY
             state = iteration.results()
-            if body.sizes[Phase.EPILOGUE]:
+            if Phase.EPILOGUE in body.phases:
                 if not body.frame.passes_on:
                     yield from _release(self._unreleased)
                 self._unreleased.append(iteration)
@@ -87,18 +130,18 @@ class Container:
         entries = self._listed(items)  # each item, until its result takes its place
         started = running = complete = 0
         while True:
-            for child in self.ended:
+            for child in self._ended:
                 running -= 1
                 results = child.results()
                 complete += all(result is not MISSING for result in results)
                 entries[child.position[-1]] = tuple(results) if returns_tuple else next(iter(results), None)
-                if body.sizes[Phase.EPILOGUE]:
+                if Phase.EPILOGUE in body.phases:
                     self._unreleased.append(child)
-            if started < len(entries) and running < limit and not self._is_stopping():
+            if started < len(entries) and running < limit and not self._run.is_stopping:
                 child = Activation(body, (entries[started],), self.outer)
                 child.position += (started,)
                 started, running = started + 1, running + 1
-                self.has_more = started < len(entries) and running < limit
+                self._has_more = started < len(entries) and running < limit
                 yield child, Phase.BODY
             elif running:
                 yield None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from asyncgert.errors import EndOfSequence, InputError
 from asyncgert.graph import MISSING, Kernel, Node, Phase
 from asyncgert.ordering.holding import hold
+from asyncgert.scheduler import control
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.plan import Activation, Call, Plan
@@ -28,38 +29,38 @@ async def dispatch(worker: Worker, item: Item) -> int | None:
     run = worker.run
     step, activation, cause = item
     if not isinstance(step.node.action, Kernel):
-        return run.advance_container(item)
-    attempt = run.parked.pop(item, None)
+        return control.advance(run, item)
+    attempt = run.parking.attempts.pop(item, None)
     if attempt is None:
         if run.should_skip(step, activation):
             return cause
-        attempt = Attempt(run, step, step.rest, activation, cause, 1)
+        attempt = Attempt(run, item, step, cause, 1)
     worker.attempt = attempt
     try:
-        if not await _make(worker, item, attempt):
-            run.parked[item] = attempt
+        if not await _make(worker, attempt):
+            run.parking.attempts[item] = attempt
             return None
     except Exception as error:
-        if await _prepare_next_attempt(run, item, attempt, error):
+        if await _prepare_next_attempt(attempt, error):
             return None
     finally:
         worker.attempt = None
     return attempt.execution.number if attempt.execution.start else cause
 
 
-async def _make(worker: Worker, item: Item, attempt: Attempt) -> bool:
+async def _make(worker: Worker, attempt: Attempt) -> bool:
     """Make the attempt under its keys. False if it has to wait for those, or for a thread.
 
     It raises only an error that a retry or the fallback will deal with. Any other fails the run.
     """
-    run, (step, activation, _), node = worker.run, item, attempt.call.node
-    if run.is_stopping and run.settle is not None and node.is_guarder:
+    run, (step, activation, _), node = worker.run, attempt.item, attempt.call.node
+    if node.is_guarder:
         await run.settle()  # the nodes that would have waited for the resource's users were skipped
     claim, is_made = None, False
     try:
         if node.has_keys:
             attempt.claim = attempt.claim or run.claim(_keys(node, activation), node, attempt.execution)
-            if not run.take_keys(item, attempt, attempt.claim):
+            if not run.parking.take_keys(attempt, attempt.claim):
                 return False
             claim = attempt.claim
         if run.should_skip(step, activation):
@@ -68,11 +69,11 @@ async def _make(worker: Worker, item: Item, attempt: Attempt) -> bool:
             if claim.error is not None:
                 raise claim.error
             hold(claim)
-        if node.runs_on in ("thread", "compute") and not run.has_thread_for(item, attempt):
+        if node.runs_on in ("thread", "compute") and not run.parking.has_thread_for(attempt):
             return False
         is_made = True
-        if node.policy and run.isolate is not None:
-            await run.isolate(attempt.make(node.policy.timeout), partial(_is_recoverable, attempt))
+        if node.policy and run.queued is not None:
+            await run.queued.isolate(attempt.make(node.policy.timeout), partial(_is_recoverable, attempt))
         else:
             await attempt.make(node.policy.timeout if node.policy else None)
     except BaseException as error:
@@ -88,7 +89,7 @@ async def _make(worker: Worker, item: Item, attempt: Attempt) -> bool:
         if claim is not None:
             claim.error = None
             # Keys cover the device work of a kernel that was cut short, as they do its thread.
-            if is_made and run.is_stopping and run.settle is not None:
+            if is_made and run.is_stopping:
                 await run.settle()
             run.resources.keys.release(claim)
     return True
@@ -114,8 +115,9 @@ def _is_recoverable(failed: Attempt, error: BaseException) -> bool:
     return policy.fallback is not None or policy.pause_after(failed.execution.attempt, error) is not None
 
 
-async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Exception) -> bool:
+async def _prepare_next_attempt(failed: Attempt, error: Exception) -> bool:
     """Line up the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
+    run, item = failed.run, failed.item
     step, activation, _ = item
     node, number = step.node, failed.execution.attempt
     assert node.policy is not None
@@ -126,12 +128,12 @@ async def _prepare_next_attempt(run: Run, item: Item, failed: Attempt, error: Ex
         run.fail(node, interruption, activation.position)
         return False
     call = _fallback(node, error) if pause is None else step
-    run.parked[item] = attempt = Attempt(run, call, (), activation, failed.execution.number, number + 1)
+    run.parking.attempts[item] = attempt = Attempt(run, item, call, failed.execution.number, number + 1)
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )
     if pause and not run.should_skip(step, activation):
-        run.retry_after(pause, item)
+        run.parking.retry_after(pause, attempt)
     else:
         run.ready.append(item)
     return True

@@ -127,12 +127,12 @@ class Claim(Holder):
 
 
 class KeyTable:
-    def __init__(self, limits: Mapping[str, int]) -> None:
+    def __init__(self, limits: Mapping[str, int], on_wait: Callable[[Claim], object] | None = None) -> None:
         self._limits = limits
+        self._on_wait = on_wait  # called in the context of the request
         self._arrivals = itertools.count(1)
         self._holders_waiting = 0  # waiting claims that keep some holder from finishing
         self.keys: dict[str, Key] = {}  # only those in use
-        self.on_wait: Callable[[Claim], object] | None = None  # called in the context of the request
 
     def request(self, claim: Claim) -> None:
         """Grant `claim`, refuse it or leave it waiting. A claim that asks again keeps its place."""
@@ -162,8 +162,8 @@ class KeyTable:
                 heapq.heappush(key.line, (claim.order, claim))
         self._settle(self._advance(claim, None), None)
         self._refuse_deadlock(claim)
-        if claim.waiting and self.on_wait is not None:
-            self.on_wait(claim)
+        if claim.waiting and self._on_wait is not None:
+            self._on_wait(claim)
 
     def charge(self, claim: Claim, holders: tuple[Holder, ...]) -> None:
         """Note that `holders` cannot finish while `claim` waits."""

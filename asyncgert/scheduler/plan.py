@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -68,12 +68,24 @@ class Call:
 class Step(Call):
     """What a worker takes from the ready list: a kernel, several that share a thread hop, or a container."""
 
-    __slots__ = ("frees", "index", "is_plain", "is_root", "joins", "plans", "rest", "shares", "unlocks")
+    __slots__ = (
+        "counter",
+        "frees",
+        "index",
+        "is_plain",
+        "is_root",
+        "joins",
+        "plans",
+        "rest",
+        "shares",
+        "unlocks",
+    )
 
     def __init__(self, index: int, nodes: Sequence[Node], spare_slot: int) -> None:
         node = nodes[0]
         super().__init__(node, spare_slot)
         self.index = index
+        self.counter = spare_slot + 1 + index  # its place in the plan's counts
         self.rest = tuple([Call(other, spare_slot) for other in nodes[1:]])
         self.plans = tuple(map(Plan, node.subgraphs))
         self.is_plain = (
@@ -94,7 +106,7 @@ class Plan:
         self.frame = frame
         self.initial = [*frame.initial, MISSING]  # the spare slot takes results that nobody wants
         nodes = frame.nodes
-        producers = {slot: index for index, node in enumerate(nodes) for slot in node.outputs}
+        producers = frame.producers()
         before = [
             tuple({*node.after, *[producers[slot] for slot in node.inputs if slot in producers]})
             for node in nodes
@@ -105,15 +117,17 @@ class Plan:
             Step(index, [nodes[member] for member in members], spare_slot)
             for index, members in enumerate(groups)
         ]
-        self.pending = self._link(groups, before)
-        self.readers = self._plan_drops()
+        counts = self._plan_drops() + self._link(groups, before)
+        # The readers that each slot has left, then the predecessors that each step has left.
+        self.counts = counts if max(counts) > 1 else []
         phases = [[step for step in self.steps if step.node.phase == phase] for phase in Phase]
-        self.sizes = tuple(map(len, phases))
-        self.phases = tuple(phase for phase in Phase if self.sizes[phase])
+        self.phases = tuple(phase for phase in Phase if phases[phase])
+        self.leaves = tuple(sum(not (step.unlocks or step.joins) for step in steps) for steps in phases)
         # Ready steps are taken from the end of a list, so whatever should go first is put last.
         self.roots = tuple([step for step in reversed(steps) if step.is_root] for steps in phases)
 
     def _link(self, groups: list[list[int]], before: Sequence[Sequence[int]]) -> list[int]:
+        """Work out who follows each step. Returns how many predecessors each has."""
         step_of = {member: index for index, members in enumerate(groups) for member in members}
         steps = self.steps
         pending = [0] * len(steps)
@@ -156,14 +170,13 @@ class Plan:
 class Activation:
     """One execution of a plan."""
 
-    __slots__ = ("container", "pending", "plan", "position", "readers", "remaining", "values")
+    __slots__ = ("container", "counts", "plan", "position", "remaining", "values")
 
     def __init__(self, plan: Plan, parameters: Iterable[Any] = (), outer: Activation | None = None) -> None:
         self.plan = plan
         self.values = values = plan.initial.copy()
-        self.pending = plan.pending.copy()
-        self.readers = plan.readers.copy()
-        self.remaining = 0  # steps of the current phase
+        self.counts = plan.counts and plan.counts.copy()
+        self.remaining = 0  # leaves of the current phase, which has ended when they have
         self.container: Container | None = None  # which goes on when the phase ends
         self.position: tuple[int, ...] = () if outer is None else outer.position  # in the enclosing maps
         for slot, value in zip(plan.frame.parameters, parameters, strict=True):
@@ -172,9 +185,8 @@ class Activation:
             for source, slot in plan.frame.captures:
                 values[slot] = outer.values[source]
 
-    def phases(self) -> Iterator[tuple[Activation, Phase]]:
-        for phase in self.plan.phases:
-            yield self, phase
+    def stages(self) -> list[tuple[Activation, Phase]]:
+        return [(self, phase) for phase in self.plan.phases]
 
     def results(self) -> list[Any]:
         return [self.values[slot] for slot in self.plan.frame.results]

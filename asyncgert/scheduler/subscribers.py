@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from time import perf_counter
@@ -10,8 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from asyncgert.hooks import Execution, Subscriber, outcome_of
-
-logger = logging.getLogger("asyncgert")
+from asyncgert.scheduler.failure import logger
 
 # Set only in runs that have an audience, so it may belong to an enclosing run.
 current_execution: ContextVar[Execution | None] = ContextVar("asyncgert.execution", default=None)

@@ -133,8 +133,8 @@ class Worker:
         """Let the loop turn, and absorb any cancellation that would otherwise hit the next kernel."""
         run = self.run
         run.idle_workers += is_idle
-        if run.on_idle is not None and is_idle:
-            run.on_idle()
+        if run.queued is not None and is_idle:
+            run.queued.worker_is_idle()
         try:
             yield
         except asyncio.CancelledError as error:
@@ -191,24 +191,27 @@ class Worker:
                 yield _STEP_DONE
                 continue
 
-            for slot in step.frees:
-                values[slot] = MISSING
+            if step.frees:  # a test is quicker than an empty loop
+                for slot in step.frees:
+                    values[slot] = MISSING
             if step.shares:
-                readers = activation.readers
+                counts = activation.counts
                 for slot in step.shares:
-                    readers[slot] = left = readers[slot] - 1
+                    counts[slot] = left = counts[slot] - 1
                     if not left:
                         values[slot] = MISSING
             if step.joins:
-                pending = activation.pending
+                counts = activation.counts
                 for successor in step.joins:
-                    pending[successor.index] = left = pending[successor.index] - 1
+                    counts[successor.counter] = left = counts[successor.counter] - 1
                     if not left:
                         ready.append((successor, activation, cause))
-            for successor in step.unlocks:
-                ready.append((successor, activation, cause))
-            activation.remaining -= 1
-            if not activation.remaining:
-                run.phase_ended(activation, cause)
+            if step.unlocks:
+                for successor in step.unlocks:
+                    ready.append((successor, activation, cause))
+            elif not step.joins:
+                activation.remaining -= 1
+                if not activation.remaining:
+                    run.phase_ended(activation, cause)
             yield _STEP_DONE
         yield _NO_MORE_STEPS

@@ -6,7 +6,7 @@ import concurrent.futures
 import pytest
 
 import asyncgert as ag
-from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.parking import Parking
 from tests.helpers import (
     Gate,
     ThreadGate,
@@ -39,9 +39,9 @@ def failing(*errors):
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses between attempts, which take no time."""
-    pauses, retry_after = [], Run.retry_after
+    pauses, retry_after = [], Parking.retry_after
     monkeypatch.setattr(
-        Run, "retry_after", lambda run, s, item: pauses.append(s) or retry_after(run, 0, item)
+        Parking, "retry_after", lambda self, s, attempt: pauses.append(s) or retry_after(self, 0, attempt)
     )
     return pauses
 
