@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 from numbers import Real
 from time import perf_counter
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 from asyncgert.errors import ArgumentError, DeadlockError, GraphError, StateError
@@ -34,8 +35,10 @@ if TYPE_CHECKING:
     from asyncgert.runtime.session import Session
 
 _MOST_NODES_PLANNED_ON_LOOP = 200  # about a millisecond's worth
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 T = TypeVar("T")
+Part = Literal["init", "main", "deinit"]
 
 
 class RunOptions(TypedDict, total=False):
@@ -74,9 +77,9 @@ class Executor:
         shorten that.
         """
         init, plan = self._admit()
-        out = {} if out is None else out
-        main = Activation(plan, binding.run_arguments(self.graph, {} if feeds is None else feeds, out), init)
-        await self._execute("main", main.stages(), **options)
+        feeds, out = _NOTHING if feeds is None else feeds, _NOTHING if out is None else out
+        main = Activation(plan, binding.run_arguments(self.graph, feeds, out), init)
+        await self._execute("main", main.stages(), options)
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         if out:
             binding.deliver(self.graph, results, out)
@@ -91,14 +94,14 @@ class Executor:
         The iterator ends with the run, and raises its error. Leaving the block before that cancels the run.
         """
         self._admit()
-        arguments = binding.run_arguments(self.graph, {} if feeds is None else feeds, {})
+        arguments = binding.run_arguments(self.graph, _NOTHING if feeds is None else feeds, _NOTHING)
         if self._streaming_plan is None:
             self._streaming_plan = await self._planned(lambda: Plan(with_emitters(self.graph)))
         plan = self._streaming_plan
 
         async def run(emit: Emit) -> None:
             main = Activation(plan, [*arguments, emit], self._admit()[0])
-            await self._execute("main", main.stages(), **options)
+            await self._execute("main", main.stages(), options)
 
         async with streaming(run) as outputs:
             yield outputs
@@ -149,10 +152,10 @@ class Executor:
         session._admit()
         init = Activation(init_plan, arguments)
         try:
-            await self._execute("init", [(init, Phase.BODY)])
+            await self._execute("init", [(init, Phase.BODY)], {})
         except BaseException as error:
             try:
-                await self._execute("deinit", [(init, Phase.EPILOGUE)])
+                await self._execute("deinit", [(init, Phase.EPILOGUE)], {})
             except Exception as further:
                 add_note(error, f"releasing what Init had made also failed: {summary(further)}")
             finally:
@@ -165,7 +168,9 @@ class Executor:
     async def _run_deinit(self, init: Activation, _: Plan, plan: Plan) -> None:
         self._loaded = None
         try:
-            await self._execute("deinit", [(Activation(plan, (), init), Phase.BODY), (init, Phase.EPILOGUE)])
+            await self._execute(
+                "deinit", [(Activation(plan, (), init), Phase.BODY), (init, Phase.EPILOGUE)], {}
+            )
         finally:
             self._unloading = None
             self._end_init_work(failed=False)
@@ -175,51 +180,47 @@ class Executor:
         if self._init_work is not None:
             self._init_work.give_back(failed)
 
-    async def _execute(
-        self,
-        part: Literal["init", "main", "deinit"],
-        stages: list[Stage],
-        *,
-        trace: Trace | None = None,
-        label: str | None = None,
-        detached: bool = False,
-        priority: float | None = None,
-        **unknown: Any,
-    ) -> None:
-        if unknown:
-            raise ArgumentError(f"unknown options {list(unknown)} for a run; its feeds go in one dict")
-        if part != "main" and not any(phase in activation.plan.phases for activation, phase in stages):
-            return
+    def _new_scope(self, part: Part, options: RunOptions) -> Scope:
+        if unknown := [name for name in options if name not in RunOptions.__optional_keys__]:
+            raise ArgumentError(f"unknown options {unknown} for a run; its feeds go in one dict")
         session, resources = self._session, self._session._open_resources()
-        parent = None if detached else live_scope()
-        if priority is None:
+        parent = None if options.get("detached") else live_scope()
+        if (priority := options.get("priority")) is None:
             priority = parent.run.priority if parent and parent.run else 0
         elif not isinstance(priority, Real) or math.isnan(priority):
             raise ArgumentError(f"priority must be a number, not {priority!r}")
-        label = None if label is None else str(label)
+        label = None if options.get("label") is None else str(options["label"])
         info = RunInfo(
             next(session._run_numbers), self.graph.name, part, label, running_kernel() if parent else None
         )
-        context = contextvars.copy_context()
         recorders = parent.recorders if parent else ()
-        if trace is not None and (recorder := recorder_of(trace)) not in recorders:
+        if (trace := options.get("trace")) is not None and (recorder := recorder_of(trace)) not in recorders:
             recorders += (recorder,)
         everyone = resources.audience.extended(recorders) if recorders else resources.audience
-        audience = everyone if everyone.subscribers else None
+        context, audience = contextvars.copy_context(), everyone if everyone.subscribers else None
         run = Run(resources, info, context, audience, self._max_workers, priority)
         scope = Scope(session, self, parent, run, recorders, perf_counter())
         context.run(current_scope.set, scope)
-        context.run(holding.detach if detached else holding.delegate)
+        context.run(holding.detach if options.get("detached") else holding.delegate)
+        return scope
+
+    async def _execute(self, part: Part, stages: list[Stage], options: RunOptions) -> None:
+        if part != "main" and not any(phase in activation.plan.phases for activation, phase in stages):
+            return
+        session, scope = self._session, self._new_scope(part, options)
+        run, recorders = scope.run, scope.recorders
+        assert run is not None
+        info, audience = run.info, run.audience
         work = None
         if session._shared_device is not None:
-            work = DeviceWork(session._shared_device, run, detached, self._takes_device)
+            work = DeviceWork(session._shared_device, run, options.get("detached", False), self._takes_device)
             if part == "init":
                 self._init_work = work
         self._scopes[scope] = session._scopes[scope] = None
         if recorders:
             session._taps.open(recorders)
         if audience is not None:
-            context.run(audience.tell, "model_start", info)
+            run.context.run(audience.tell, "model_start", info)
         try:
             await (run.execute(stages) if work is None else work.around(run.execute(stages)))
         except BaseException as error:
