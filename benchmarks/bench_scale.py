@@ -52,6 +52,7 @@ async def objects_gained_over_runs(runs: int) -> int:
             for _ in range(count // 10):
                 await asyncio.gather(*[executor.run({"x": x}) for x in range(10)])
             gc.collect()
+            sys._clear_type_cache()  # the interpreter keeps up to 4,096 attribute names there
             return sys.getallocatedblocks()
 
         warm = await memory_after(1000)
