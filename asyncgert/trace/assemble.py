@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter
@@ -38,8 +39,8 @@ def assemble(recorder: Recorder) -> Timeline:
         span.id = index
     return Timeline(
         spans,
-        sorted(host.runs.values(), key=attrgetter("id")),
-        [(_on_device("memory", each.number), time, size) for each, time, size in recorder.memory.copy()],
+        sorted(host.runs.values(), key=attrgetter("start", "id")),
+        [(_on_device("memory", each.number), time, int(size)) for each, time, size in recorder.memory.copy()],
         [text for _, _, text in recorder.findings.copy()],
     )
 
@@ -72,7 +73,7 @@ class _Host:
             label = None if info.label is None else str(info.label)
             start, end = self._time(record.start), self._time(record.end)
             parent = self.run(info.parent.run if info.parent else None)
-            run = TracedRun(record.id, info.graph, info.part, label, start, end, record.outcome, parent)
+            run = TracedRun(record.id, str(info.graph), info.part, label, start, end, record.outcome, parent)
             self.runs[info] = run
         return run
 
@@ -226,7 +227,7 @@ def _on_device(name: str, number: int) -> str:
 def _describe(node: NodeInfo) -> dict[str, Any]:
     details: dict[str, Any] = {"type": node.type, "source": source(node.location)}
     if node.compute_node is not None:
-        details["operator"] = node.compute_node
+        details["operator"] = str(node.compute_node)
     if node.keys:
         details["keys"] = list(node.keys)
     return details
@@ -234,5 +235,6 @@ def _describe(node: NodeInfo) -> dict[str, Any]:
 
 def _name(party: Execution | str) -> str:
     if isinstance(party, str):
-        return party
+        what, at, site = party.partition(" at ")
+        return what + at + os.path.basename(site)  # as in `source`
     return party.node.name if party.run.label is None else f"{party.node.name} of {party.run.label}"

@@ -30,7 +30,8 @@ class TracedRun:
     start: float
     end: float
     outcome: str
-    parent: TracedRun | None = field(repr=False)  # the run whose kernel waits for this one
+    # The run whose kernel waits for this one. Runs may nest deeper than comparing them could recurse.
+    parent: TracedRun | None = field(repr=False, compare=False)
 
     @property
     def duration(self) -> float:

@@ -1,19 +1,102 @@
-"""Reading back what `perfetto.write` wrote."""
+"""Reading back what `perfetto.write` wrote. Every value is checked here, so the other modules trust them."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
+import reprlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, get_args
 
 from asyncgert.errors import TraceError
+from asyncgert.hooks import Outcome
 from asyncgert.trace.lanes import nanoseconds
 from asyncgert.trace.model import CLOCKS, Span, Timeline, TracedRun
-from asyncgert.trace.perfetto import FORMAT, Event
+from asyncgert.trace.perfetto import FORMAT
 
-T = TypeVar("T")
+_LARGEST = 1e100  # so that no sum of times overflows
+
+
+class _Shape(NamedTuple):
+    description: str
+    fits: Callable[[Any], bool]
+
+
+def _whole(least: int) -> _Shape:
+    return _Shape(
+        f"a whole number from {least}", lambda value: type(value) is int and least <= value < _LARGEST
+    )
+
+
+def _one_of(description: str, *choices: str) -> _Shape:
+    return _Shape(description, lambda value: value in choices)
+
+
+def _list_of(description: str, item: _Shape) -> _Shape:
+    return _Shape(description, lambda value: type(value) is list and all(map(item.fits, value)))
+
+
+_TEXT = _Shape("text", lambda value: type(value) is str)
+_TEXTS = _list_of("a list of texts", _TEXT)
+_OBJECT = _Shape("a JSON object", lambda value: type(value) is dict)
+_EVENTS = _list_of("a list of events", _OBJECT)
+_NUMBER = _whole(0)
+_ATTEMPT = _whole(1)
+_POSITION = _list_of("a list of indices", _NUMBER)
+_TIME = _Shape("a time", lambda value: type(value) in (int, float) and abs(value) < _LARGEST)
+_TIMES = _Shape("two times", lambda value: _list_of("", _TIME).fits(value) and len(value) == 2)
+_KIND = _one_of("a kind of span", "run", *CLOCKS)
+_OUTCOME = _one_of("an outcome", *get_args(Outcome))
+_DETAIL = _Shape(
+    "text, a number or a list of texts",
+    lambda value: value is None or _TEXT.fits(value) or _TIME.fits(value) or _TEXTS.fits(value),
+)
+# The details that are computed with. Any other is only shown.
+_DETAILS = {
+    "keys": _TEXTS,
+    "holders": _TEXTS,
+    "holding": _TEXTS,
+    "source": _TEXT,
+    "loop_blocked": _TIME,
+    "released_at": _Shape("a time", lambda value: value is None or _TIME.fits(value)),
+}
+
+
+class _Damage(Exception):
+    """What is wrong, without the file's name."""
+
+
+class _Fields:
+    """A JSON object, whose values are checked as they are taken out."""
+
+    def __init__(self, values: dict[str, Any], where: str) -> None:
+        self.values, self.where = values, where
+
+    def take(self, key: str, shape: _Shape) -> Any:
+        if key not in self.values:
+            raise _Damage(f"{key!r} is missing from {self.where}")
+        value = self.values.pop(key)
+        if not shape.fits(value):
+            raise _Damage(f"{_show(value)} is not {shape.description}, in {_show(key)} of {self.where}")
+        return value
+
+    def optional(self, key: str, shape: _Shape, default: Any = None) -> Any:
+        return self.take(key, shape) if key in self.values else default
+
+    def part(self, key: str) -> _Fields:
+        return _Fields(self.take(key, _OBJECT), self.where)
+
+
+class _Slice(NamedTuple):
+    """A run's or a span's event."""
+
+    id: int
+    kind: str
+    start: float
+    end: float
+    event: _Fields
+    args: _Fields
 
 
 def read(path: str | os.PathLike[str]) -> Timeline:
@@ -24,105 +107,118 @@ def read(path: str | os.PathLike[str]) -> Timeline:
             f"{name} was not saved by asyncgert, as it has no format version; "
             "open another tool's trace in Perfetto"
         )
-    if not isinstance(version := header.get("format"), int):
-        raise TraceError(f"{name} is a damaged trace (its format version is {version!r}); save it again")
-    if version != FORMAT:
-        raise TraceError(
-            f"{name} has the format version {version!r}, and this asyncgert reads version {FORMAT}; "
-            "upgrade asyncgert"
-        )
     try:
-        return _timeline(document["traceEvents"], header)
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise TraceError(f"{name} is a damaged trace ({fault}); save it again") from None
+        if not _whole(1).fits(version := header.get("format")):
+            raise _Damage(f"its format version is {_show(version)}")
+        if version != FORMAT:
+            raise TraceError(
+                f"{name} has the format version {version}, and this asyncgert reads version {FORMAT}; "
+                "upgrade asyncgert"
+            )
+        return _timeline(
+            _Fields(document, "the file").take("traceEvents", _EVENTS), _Fields(header, "its header")
+        )
+    except _Damage as damage:
+        raise TraceError(f"{name} is a damaged trace ({damage}); save it again") from None
 
 
 def _parse(name: str) -> Any:
     content = Path(name).read_bytes()
     try:
-        return json.loads(content)
+        # Given bytes, `loads` lets surrogates through, and a pair would be saved as one character.
+        return json.loads(content.decode(json.detect_encoding(content)))
     except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).split(";")[0]
         if b'"asyncgert"' in content[:100] or not content:
-            raise TraceError(f"{name} is truncated or damaged ({error}); copy or save it again") from None
+            raise TraceError(f"{name} is truncated or damaged ({cause}); copy or save it again") from None
         raise TraceError(
-            f"{name} is not whole JSON ({error}); give a trace that was saved as .json"
+            f"{name} is not whole JSON ({cause}); give a trace that was saved as .json"
         ) from None
 
 
-def _timeline(events: list[Event], header: dict[str, Any]) -> Timeline:
-    slices = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["args"]["id"])
-    runs: dict[int, TracedRun] = {}
-    for event in slices:
-        if event["cat"] == "run":
-            runs[event["args"]["id"]] = _run(event, runs)
+def _timeline(events: list[dict[str, Any]], header: _Fields) -> Timeline:
+    slices, memory = [], []
+    for index, values in enumerate(events):
+        event = _Fields(values, f"event {index}")
+        phase = event.take("ph", _TEXT)
+        if phase == "X":
+            slices.append(_slice(event))
+        elif phase == "C":
+            size = event.part("args").take("bytes", _NUMBER)
+            memory.append((event.take("name", _TEXT), event.take("ts", _TIME), size))
+    runs = _runs([each for each in slices if each.kind == "run"])
+    slices = [each for each in slices if each.kind != "run"]
+    if len(slices) != (count := header.take("spans", _NUMBER)):
+        raise _Damage(f"it has {len(slices)} of its {count} spans")
+    return Timeline(_spans(slices, runs), list(runs.values()), memory, header.take("findings", _TEXTS))
 
-    slices = [event for event in slices if event["cat"] != "run"]
-    links = [(event["args"].pop("after", None), event["args"].pop("blocked_by", None)) for event in slices]
-    spans = [_span(index, event, runs) for index, event in enumerate(slices)]
-    if len(spans) != header["spans"]:
-        raise ValueError(f"it has {len(spans)} of its {header['spans']} spans")
+
+def _slice(event: _Fields) -> _Slice:
+    args, start = event.part("args"), event.take("ts", _TIME)
+    end = (nanoseconds(start) + nanoseconds(event.take("dur", _TIME))) / 1000
+    start, end = map(float, args.optional("exact", _TIMES, (start, end)))
+    if end < start:
+        raise _Damage(f"{event.where} ends before it starts")
+    if not (_TIME.fits(end) and _TIME.fits(end - start)):
+        raise _Damage(f"{event.where} ends too late, at {end}")
+    return _Slice(args.take("id", _NUMBER), event.take("cat", _KIND), start, end, event, args)
+
+
+def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
+    runs: dict[int, TracedRun] = {}
+    earlier = _Shape("an earlier run", lambda value: type(value) is int and value in runs)
+    for id, _, start, end, _, args in sorted(slices, key=lambda each: (each.start, each.id)):
+        if id in runs:
+            raise _Damage(f"two runs have the id {id}")
+        graph, part, label = (
+            args.take("graph", _TEXT),
+            args.take("part", _TEXT),
+            args.optional("label", _TEXT),
+        )
+        outcome, parent = args.take("outcome", _OUTCOME), runs.get(args.optional("parent", earlier))
+        runs[id] = TracedRun(id, graph, part, label, start, end, outcome, parent)
+    return runs
+
+
+def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> list[Span]:
+    spans: list[Span] = []
+    links = []
+    a_run = _Shape("one of its runs", lambda value: type(value) is int and value in runs)
+    a_span = _Shape("one of its spans", lambda value: type(value) is int and 0 <= value < len(slices))
+    latest = False, -_LARGEST
+    for id, kind, start, end, event, args in sorted(slices, key=lambda each: each.id):
+        if id != len(spans):
+            raise _Damage(
+                f"two spans have the id {id}" if id < len(spans) else f"span {len(spans)} is missing"
+            )
+        if latest > (latest := (CLOCKS[kind] == "virtual", start)):
+            raise _Damage(f"span {id} is out of order, in {event.where}")
+        name, track = event.take("name", _TEXT), args.take("track", _TEXT)
+        run, outcome = runs.get(args.optional("run", a_run)), args.take("outcome", _OUTCOME)
+        ready = float(args.optional("ready", _TIME, start))
+        position = tuple(args.optional("position", _POSITION, ()))
+        attempt = args.optional("attempt", _ATTEMPT, 1)
+        links.append((args.optional("after", a_span), args.optional("blocked_by", a_span)))
+        details = _details(kind, args)
+        spans.append(Span(id, name, kind, track, start, end, run, outcome, ready, details, position, attempt))
     for span, (after, blocked_by) in zip(spans, links, strict=True):
         span.after = None if after is None else spans[after]
         span.blocked_by = None if blocked_by is None else spans[blocked_by]
-
-    memory = [
-        (_typed(event["name"], str), _number(event["ts"]), int(event["args"]["bytes"]))
-        for event in events
-        if event["ph"] == "C"
-    ]
-    return Timeline(spans, list(runs.values()), memory, _texts(header["findings"]))
+    return spans
 
 
-def _run(event: Event, earlier: dict[int, TracedRun]) -> TracedRun:
-    args = event["args"]
-    graph, part, outcome = _texts([args["graph"], args["part"], args["outcome"]])
-    label = _typed(args["label"], str) if "label" in args else None
-    parent = earlier[args["parent"]] if "parent" in args else None
-    return TracedRun(_typed(args["id"], int), graph, part, label, *_times(event), outcome, parent)
-
-
-def _span(index: int, event: Event, runs: dict[int, TracedRun]) -> Span:
-    args = event["args"]
-    if args.pop("id") != index:
-        raise ValueError(f"span {index} is missing")
-    name, kind, track, outcome = _texts([event["name"], event["cat"], args.pop("track"), args.pop("outcome")])
-    if kind not in CLOCKS:
-        raise ValueError(f"span {index} has the unknown kind {kind!r}")
-    start, end = _times(event)
-    args.pop("label", None)
-    run = runs[args.pop("run")] if "run" in args else None
-    ready = _number(args.pop("ready", start))
-    position, attempt = tuple(args.pop("position", ())), _typed(args.pop("attempt", 1), int)
-    # What is left are its details. The summary relies on these.
+def _details(kind: str, args: _Fields) -> dict[str, Any]:
+    """What is left of a span's `args`."""
+    args.optional("label", _TEXT)  # its run's, repeated for Perfetto
+    keys = dict.fromkeys(args.values)
     if kind == "key-wait":
-        _texts([*args["keys"], *args["holders"]])
-    if "loop_blocked" in args:
-        _number(args["loop_blocked"])
-        _typed(args["source"], str)
-    return Span(index, name, kind, track, start, end, run, outcome, ready, args, position, attempt)
+        keys.update(keys=None, holders=None)
+    if "loop_blocked" in keys:
+        keys.update(source=None)
+    return {key: args.take(key, _DETAILS.get(key, _DETAIL)) for key in keys}
 
 
-def _times(event: Event) -> tuple[float, float]:
-    start = _number(event["ts"])
-    end = (nanoseconds(start) + nanoseconds(_number(event["dur"]))) / 1000
-    start, end = map(_number, event["args"].pop("exact", (start, end)))
-    if end < start:
-        raise ValueError(f"{event['name']!r} ends before it starts")
-    return start, end
-
-
-def _number(value: Any) -> float:
-    if not isinstance(value, int | float) or not math.isfinite(value):
-        raise ValueError(f"{value!r} is not a time")
-    return value
-
-
-def _texts(values: Any) -> list[str]:
-    return [_typed(value, str) for value in values]
-
-
-def _typed(value: Any, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r} is not of the type {kind.__name__}")
-    return value
+def _show(value: Any) -> str:
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxlist, brief.maxdict = 1, 3, 2
+    return brief.repr(value)

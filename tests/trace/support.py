@@ -21,7 +21,14 @@ def names(spans):
 
 
 def links(trace):
-    return [(span.after and span.after.id, span.blocked_by and span.blocked_by.id) for span in trace.spans]
+    parents = [run.parent and run.parent.id for run in trace.runs]
+    return parents, [
+        (span.after and span.after.id, span.blocked_by and span.blocked_by.id) for span in trace.spans
+    ]
+
+
+def assert_same(a, b):
+    assert (a._timeline(), links(a), a.summary()) == (b._timeline(), links(b), b.summary())
 
 
 async def use_streams(device):

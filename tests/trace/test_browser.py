@@ -50,7 +50,13 @@ def traces():
         trace._mark([3], "a finding")
         return trace
 
-    return {make.__name__: asyncio.run(make()) for make in (large, mixed, hostile)}
+    async def late():
+        async with ag.Device(trace=(trace := ag.Trace(max_spans=1))) as device:
+            for duration in 2.0**62, 1024:
+                device.default_stream.launch(None, duration=duration, name="late")
+        return trace
+
+    return {make.__name__: asyncio.run(make()) for make in (large, mixed, hostile, late)}
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +152,11 @@ def test_names_stay_text(show, traces):
     for place in hover(page, "virtual", 0.5), page.locator("#tables"), page.locator("#findings"):
         expect(place).to_contain_text('</script><img src=x onerror=alert(1)> "q" \\ [red]&amp; $data')
     assert page.locator("img").count() == 0
+
+
+def test_a_short_span_at_a_huge_time_is_drawn(show, traces):
+    page = show(traces["late"])
+    assert pixel(page, "virtual", 400, 44)[:3] == [234, 106, 18]
 
 
 def test_an_empty_trace_has_a_page(show):

@@ -4,6 +4,7 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -13,7 +14,7 @@ from asyncgert.cli.terminal import BadInput
 from asyncgert.cli.trace import tracing_to
 from asyncgert.trace import perfetto
 from tests.helpers import fail, run_once, single
-from tests.trace.support import HOSTILE, everything, hostile, links, named, names, random_program
+from tests.trace.support import HOSTILE, assert_same, everything, hostile, named, names, random_program
 
 SAMPLE = Path(__file__).with_name("format-1.json")  # never to be saved again: later versions must read it
 TEXT = SAMPLE.read_text()
@@ -22,10 +23,6 @@ TEXT = SAMPLE.read_text()
 def reloaded(trace, tmp_path):
     trace.save(tmp_path / "run.json")
     return ag.Trace.load(tmp_path / "run.json")
-
-
-def assert_same(a, b):
-    assert (a._timeline(), links(a), a.summary()) == (b._timeline(), links(b), b.summary())
 
 
 async def test_load_gives_the_same_trace_back(tmp_path):
@@ -39,6 +36,33 @@ async def test_load_gives_the_same_trace_back(tmp_path):
             device.default_stream.launch(None, duration=1 / 7)
     for trace in traces:
         assert_same(reloaded(trace, tmp_path), trace)
+
+
+async def test_names_and_sizes_of_other_types_are_saved_as_text_and_numbers(tmp_path):
+    async def allocate(device):
+        device.free(device.alloc(np.int64(2)))
+
+    g, trace = ag.GraphBuilder(Path("graph")), ag.Trace()
+    with g.compute_node(Path("operator")):
+        g.call(allocate, g.device())
+    async with ag.Session(device=ag.Device(), trace=trace) as session:
+        await session.run(g.build())
+    assert (trace.runs[0].graph, trace.spans[0].details["operator"]) == ("graph", "operator")
+    assert_same(reloaded(trace, tmp_path), trace)
+
+
+async def test_runs_may_nest_deeper_than_the_recursion_limit(tmp_path):
+    async def descend(depth):
+        if depth:
+            await executor.run({"depth": depth - 1})
+
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    g.call(descend, g.feed("depth"))
+    async with ag.Session() as session:
+        executor = await session.load(g.build())
+        await executor.run({"depth": 1100}, trace=trace)
+    assert len(set(trace.runs)) == 1101
+    assert_same(reloaded(trace, tmp_path), trace)
 
 
 def test_the_first_format_is_still_read():
@@ -76,12 +100,26 @@ def test_a_trace_that_an_editor_saved_again_loads_the_same(tmp_path, encoding):
         (TEXT.replace('"spans": ', '"spans": 1'), "damaged trace .it has"),
         (TEXT.replace('"dur":30.0', '"dur":"long"'), "damaged trace .'long' is not a time"),
         (TEXT.replace('"track":', '"lane":'), "damaged trace .'track' is missing"),
+        (TEXT.replace('"format": 1', '"format": true'), "its format version is True"),
+        (
+            TEXT.replace('"findings": []', '"findings": "none"'),
+            "'none' is not a list of texts, in 'findings'",
+        ),
+        (TEXT.replace('"bytes":4000,', '"bytes":NaN,'), r"nan is not text, .* in 'bytes' of event \d+"),
+        (TEXT.replace('"dur":30.0', '"dur":1e308'), "is not a time, in 'dur'"),
+        (TEXT.replace('"after":13', '"after":-1'), "-1 is not one of its spans, in 'after'"),
+        (TEXT.replace('"parent":2', '"parent":3'), "3 is not an earlier run, in 'parent'"),
+        (TEXT.replace('"id":4,"graph"', '"id":1,"graph"'), "two runs have the id 1"),
+        (TEXT.replace('"id":14,', '"id":13,'), "two spans have the id 13"),
+        (TEXT.replace('"ts":111.79', '"ts":999'), "span 1 is out of order"),
+        (TEXT.replace('"attempt":2', '"attempt":0'), "0 is not a whole number from 1, in 'attempt'"),
+        (TEXT.replace("holder", "\ud83d\ude00"), "truncated or damaged .*can't decode"),
     ],
-    ids=range(11),
+    ids=range(22),
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
     path = tmp_path / "bad.json"
-    path.write_text(content)
+    path.write_text(content, "utf-8", "surrogatepass")
     with pytest.raises(ag.TraceError, match=f"^{re.escape(str(path))} .*{cause}"):
         ag.Trace.load(path)
     result = CliRunner().invoke(app, ["trace", str(path)])

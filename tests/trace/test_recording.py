@@ -63,7 +63,8 @@ async def test_waits_of_critical_sections_and_for_one_of_several_keys():
             await cancel(outside)
         await run
     wait, given_up = named(trace, "both waits for a"), named(trace, "a critical section waits for a")
-    assert wait.blocked_by is None and "test_recording.py" in wait.details["released_by"]
+    assert wait.blocked_by is None
+    assert wait.details["released_by"].startswith("the critical section at test_recording.py:")  # no folder
     assert (given_up.run, given_up.outcome) == (None, "cancelled")
 
 

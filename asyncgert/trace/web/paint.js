@@ -82,8 +82,10 @@ class Painter {
     const power = 10 ** Math.floor(Math.log10(rough));
     const step = power * [1, 2, 5, 10].find((multiple) => multiple * power >= rough * 0.8);
     const ticks = [];
-    for (let count = Math.ceil(from / step); step > 0 && count * step <= to; count++) {
-      ticks.push([Math.round(this.x(count * step)), showTime(count * step, 12)]);
+    // Counted from 0, since adding 1 to a number past 2 ** 53 would never get anywhere.
+    const timeOf = (count) => (Math.ceil(from / step) + count) * step;
+    for (let count = 0; step > 0 && timeOf(count) <= to; count++) {
+      ticks.push([Math.round(this.x(timeOf(count))), showTime(timeOf(count), 12)]);
     }
     return ticks;
   }
