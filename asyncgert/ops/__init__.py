@@ -5,9 +5,9 @@ from asyncgert.ops import (  # noqa: F401
     containers,
     elementwise,
     layout,
-    legacy,
     linear,
     normalization,
+    old_versions,
     recurrent,
     reductions,
     resize,
@@ -19,7 +19,7 @@ from asyncgert.ops.rule import LaunchContext, TensorSpec, Tiling, TilingContext,
 from asyncgert.ops.spec import Body, OpSpec
 
 # isort: split
-from asyncgert.ops import shapes  # noqa: F401 (rules come after the bodies that they describe)
+from asyncgert.ops import builtin_rules  # noqa: F401 (rules come after the bodies that they describe)
 
 __all__ = [
     "Body",
