@@ -13,9 +13,11 @@ import onnx
 from onnx import AttributeProto
 
 from asyncgert.errors import ModelError
-from asyncgert.frontends import onnx_order
+from asyncgert.frontends import onnx_limits
+from asyncgert.frontends.onnx_order import in_dependency_order
 from asyncgert.frontends.onnx_tensors import read_sparse_tensor, read_tensor, read_type
 from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
+from asyncgert.graph.execute_graph import Location
 from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.ops.spec import OLDEST_OPSET, Array
 
@@ -46,22 +48,27 @@ class _Scope:
         }
 
 
-def import_model(proto: onnx.ModelProto, path: Path | None) -> ComputeGraph:
+def import_model(proto: onnx.ModelProto, path: Path | None, location: Location) -> ComputeGraph:
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-    onnx_order.check_size(proto.graph, functions)
+    onnx_limits.check_size(proto.graph, functions)
     scope = _Scope(ChainMap(), _opsets(proto.opset_import))
     model = ComputeGraph(proto.graph.name or "model", opset=scope.opsets.get("", DEFAULT_OPSET))
     # Before IR 4 every initializer had to be an input too. Since then, that makes it a default.
-    _Importer(functions, path).graph(proto.graph, model, scope, 0, overridable=proto.ir_version >= 4)
+    overridable = proto.ir_version >= 4
+    _Importer(functions, path, location).graph(proto.graph, model, scope, 0, overridable)
     return model
 
 
 class _Importer:
     def __init__(
-        self, functions: Mapping[onnx_order.FunctionKey, onnx.FunctionProto], path: Path | None
+        self,
+        functions: Mapping[onnx_limits.FunctionKey, onnx.FunctionProto],
+        path: Path | None,
+        location: Location,
     ) -> None:
         self._functions = functions
         self._path = path
+        self._location = location
         self._count = 0
         self._tensors: dict[int, tuple[onnx.TensorProto, Array]] = {}  # holding the proto keeps its id
 
@@ -91,14 +98,14 @@ class _Importer:
     def _nodes(self, nodes: Sequence[onnx.NodeProto], graph: ComputeGraph, scope: _Scope, depth: int) -> None:
         # `check_size` cannot see graphs that reach a function as its attributes.
         self._count += len(nodes)
-        if self._count > onnx_order.MAX_NODES:
-            raise onnx_order.too_many_nodes()
+        if self._count > onnx_limits.MAX_NODES:
+            raise onnx_limits.too_many_nodes()
         if depth > MAX_NESTING:
-            raise onnx_order.too_deep()
-        for node in onnx_order.in_dependency_order(nodes, scope.values):
+            raise onnx_limits.too_deep()
+        for node in in_dependency_order(nodes, scope.values):
             _check_text(node.name, node.op_type, node.domain, *(a.name for a in node.attribute))
             name = graph.unused_name(scope.prefix + (node.name or node.op_type))
-            add = self._call if onnx_order.callee(node) in self._functions else self._operator
+            add = self._call if onnx_limits.callee(node) in self._functions else self._operator
             for output, value in zip(node.output, add(node, name, graph, scope, depth), strict=False):
                 if output in scope.values.maps[0]:
                     raise ModelError(
@@ -128,13 +135,14 @@ class _Importer:
             outputs=len(node.output) if node.op_type in {"Split", *CONTROL_FLOW} else outputs,
             domain=domain,
             opset=_effective_opset(node.op_type, domain, scope.opsets.get(domain)),
+            location=self._location,
         )
         return results if isinstance(results, tuple) else (results,)
 
     def _call(
         self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
     ) -> Sequence[Value | None]:
-        function = self._functions[onnx_order.callee(node)]
+        function = self._functions[onnx_limits.callee(node)]
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise ModelError(f"Node {name!r} has more inputs or outputs than the function {function.name!r}.")
         values: dict[str, Value | None] = dict.fromkeys(function.input)

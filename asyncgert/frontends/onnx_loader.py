@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from asyncgert.errors import ModelError
 from asyncgert.extras import require_extra
 from asyncgert.graph.compute import ComputeGraph
+from asyncgert.graph.draft import caller
 from asyncgert.lowering import check_operators
 
 if TYPE_CHECKING:
@@ -32,11 +33,14 @@ def load_onnx(source: str | os.PathLike[str] | ModelProto) -> ComputeGraph:
     if isinstance(source, ModelProto):
         if not source.HasField("graph"):
             raise ModelError("The ModelProto has no graph.")
-        model = import_model(source, None)
+        model = import_model(source, None, caller(1))
     elif isinstance(source, str | os.PathLike):
-        model = import_model(_read(Path(source)), Path(source))
+        model = import_model(_read(Path(source)), Path(source), caller(1))
     else:
-        raise ModelError(f"Expected a path or an onnx.ModelProto, not {type(source).__name__}.")
+        raise ModelError(
+            f"Expected a path or an onnx.ModelProto, not {type(source).__name__}. "
+            "onnx.load and onnx.load_from_string make one from an open file and from bytes."
+        )
     check_operators(model)
     return model
 
@@ -63,7 +67,8 @@ def _read(path: Path) -> ModelProto:
                 f"{path} nests its subgraphs too deeply for protobuf. Flatten the model."
             ) from error
         raise ModelError(
-            f"{path} is corrupt, truncated or not an ONNX model. Download or export it again."
+            f"{path} is corrupt, truncated or not an ONNX model in binary form. Download or export it again, "
+            "unpack it if it is an archive, or convert a text form with onnx.load and onnx.save."
         ) from error
     # A file cut off between two fields still parses.
     if not proto.HasField("graph") or not proto.opset_import:

@@ -121,6 +121,7 @@ class ComputeGraph:
         outputs: Literal[1] = 1,
         domain: str = "",
         opset: int | None = None,
+        location: Location | None = None,
     ) -> Value: ...
 
     @overload
@@ -133,6 +134,7 @@ class ComputeGraph:
         outputs: int,
         domain: str = "",
         opset: int | None = None,
+        location: Location | None = None,
     ) -> Any: ...
 
     def op(
@@ -144,8 +146,12 @@ class ComputeGraph:
         outputs: int = 1,
         domain: str = "",
         opset: int | None = None,
+        location: Location | None = None,
     ) -> Value | tuple[Value, ...]:
-        """Add an operator and return its result, or a tuple of them. Arrays as inputs are constants."""
+        """Add an operator and return its result, or a tuple of them. Arrays as inputs are constants.
+
+        Errors and findings point to `location`, which is the calling line by default.
+        """
         name = name or self.unused_name(type)
         if name in self._by_name:
             raise ModelError(f"The model already has a node named {name!r}. Choose another name.")
@@ -159,7 +165,7 @@ class ComputeGraph:
             dict(attrs or {}),
             domain,
             opset or (1 if domain else self.opset),
-            caller(),
+            location or caller(),
         )
         self.nodes.append(node)
         self._by_name[name] = node

@@ -127,3 +127,8 @@ def test_minus_one_is_any_size():
     model = unary("y = Relu(x)")
     model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [-1]))
     assert run(model, {"x": [1, 2, 3]})["y"].shape == (3,)
+
+
+def test_nodes_point_to_the_line_that_loaded_the_model():
+    model = ag.load_onnx(unary("y = local.F(x)", "F (a) => (b) { b = Relu(a) }"))
+    assert [node.location.file for node in model.walk()] == [__file__]
