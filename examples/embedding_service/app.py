@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,6 +10,8 @@ from typing import Annotated
 
 import anyio
 from fastapi import Body, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from huggingface_hub import hf_hub_download
 from pydantic import StringConstraints
 
@@ -48,11 +51,23 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
             "cache_path": os.environ.get("EMBEDDING_CACHE", "embeddings.db"),
         }
         app.state.session = session
-        app.state.executor = await session.load(pipeline.build(), const_data)
+        try:
+            app.state.executor = await session.load(pipeline.build(), const_data)
+        except sqlite3.Error as error:
+            error.add_note(f"The cache is {const_data['cache_path']}. Name another in EMBEDDING_CACHE.")
+            raise
         yield
 
 
 app = FastAPI(title="Embeddings", lifespan=lifespan)
+
+
+@app.exception_handler(RequestValidationError)
+async def refuse(request: Request, error: RequestValidationError) -> JSONResponse:
+    # FastAPI's own answer repeats the input, and so fails on NaN or on half of a surrogate pair.
+    detail = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
+    remedy = 'Send {"texts": ["..."]} with the header Content-Type: application/json.'
+    return JSONResponse({"detail": detail, "remedy": remedy}, 422)
 
 
 @app.post("/embed", response_model=None)

@@ -1,9 +1,11 @@
 import asyncio
 import socket
+import sqlite3
 from contextlib import asynccontextmanager
 
 import httpx
 import numpy as np
+import pytest
 import uvicorn
 from tokenizers import Tokenizer
 
@@ -111,3 +113,30 @@ async def test_concurrent_and_dropped_requests_agree_with_onnxruntime(tmp_path, 
         statistics = (await client.get("/statistics")).json()
         assert statistics == {"running": 0, "answered": len(TEXTS) + 1, "dropped": 4, "failed": 0}
         assert_nothing_left(service.app.state.session)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "cause"),
+    [
+        (rb'{"texts": ["cut \ud83d"]}', "application/json", "unicode"),
+        (b'{"texts": [NaN]}', "application/json", "valid string"),
+        (b'{"texts": ["a"]}', "application/x-www-form-urlencoded", "Content-Type: application/json"),
+    ],
+)
+async def test_a_bad_request_is_refused_with_its_cause(body, content_type, cause):
+    transport = httpx.ASGITransport(service.app)
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+        response = await client.post("/embed", content=body, headers={"Content-Type": content_type})
+    assert response.status_code == 422
+    assert cause in response.text
+
+
+async def test_a_cache_that_is_no_database_is_named_and_left_alone(tmp_path, monkeypatch):
+    minilm_path()
+    notes = tmp_path / "notes.txt"
+    notes.write_text("not a database")
+    monkeypatch.setenv("EMBEDDING_CACHE", str(notes))
+    with pytest.raises(sqlite3.DatabaseError, match=r"notes\.txt.*EMBEDDING_CACHE"):
+        async with service.lifespan(service.app):
+            pass
+    assert notes.read_text() == "not a database"
