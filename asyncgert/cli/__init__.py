@@ -1,6 +1,10 @@
 """The `asyncgert` command. It exits with 0 if clean, 1 for findings or a failed run, 2 for bad input."""
 
+import io
+import sys
 from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -26,5 +30,21 @@ for command in _COMMANDS:
 app.command(context_settings=check.SETTINGS)(reporting_bad_input(check.check))
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"asyncgert {version('asyncgert')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    # A name that the locale cannot encode is spelled out, as Python does on stderr.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

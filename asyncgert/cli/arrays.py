@@ -1,5 +1,7 @@
 """A model's feeds from files or from a seed, and its outputs to a file."""
 
+import io
+import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,7 +12,7 @@ import numpy as np
 from asyncgert.cli.terminal import BadInput
 from asyncgert.files import replacing
 from asyncgert.graph.compute import ComputeGraph
-from asyncgert.graph.compute_types import OptionalType, TensorType, ValueType
+from asyncgert.graph.compute_types import OptionalType, SequenceType, TensorType, ValueType
 
 
 def required_inputs(model: ComputeGraph) -> dict[str, ValueType]:
@@ -21,36 +23,58 @@ def required_inputs(model: ComputeGraph) -> dict[str, ValueType]:
     }
 
 
-def read_feeds(model: ComputeGraph, sources: Iterable[str]) -> dict[str, Any]:
+def split_source(source: str) -> tuple[str, Path]:
+    """The name, which may be empty, and the file of one `--input`."""
+    name, _, file = source.partition("=")
+    if os.path.exists(source) or not file:
+        return "", Path(source)
+    return name, Path(os.path.expanduser(file))  # not every shell expands it after the "="
+
+
+def read_feeds(model: ComputeGraph, sources: Iterable[tuple[str, Path]]) -> dict[str, Any]:
     """Each source is FILE.npz, NAME=FILE.npy, or FILE.npy named after its input or for the only one."""
     feeds: dict[str, Any] = {}
-    for source in sources:
-        name, _, path = ("", "", source) if Path(source).exists() else source.partition("=")
-        content = _read(Path(path or source))
+    for name, path in sources:
+        content = _read(path)
         if not isinstance(content, dict):
-            required = list(required_inputs(model))
-            stem = Path(source).stem
-            content = {
-                name or (required[0] if len(required) == 1 and stem not in model.inputs else stem): content
-            }
+            content = {name or _input_for(model, path.stem): content}
         elif name:
             raise BadInput(f"{path} names its own arrays, {list(content)}; pass it without '{name}='")
         for twice in feeds.keys() & content.keys():
             raise BadInput(f"the input {twice!r} is given twice; pass it once")
         feeds |= content
+    for name, value in model.inputs.items():
+        if isinstance(value.type, SequenceType) and name not in feeds:
+            items: list[Any] = []
+            while (item := f"{name}.{len(items)}") in feeds:
+                items.append(feeds.pop(item))
+            if items:
+                feeds[name] = items
     return feeds
 
 
+def _input_for(model: ComputeGraph, stem: str) -> str:
+    required = required_inputs(model)
+    sequence = model.inputs.get(stem.rpartition(".")[0])
+    is_named = stem in model.inputs or (sequence and isinstance(sequence.type, SequenceType))
+    return stem if is_named or len(required) != 1 else next(iter(required))
+
+
 def _read(path: Path) -> Any:
-    with path.open("rb") as file:
-        try:
-            content = np.load(file)
-            return dict(content) if isinstance(content, Mapping) else content
-        except Exception as error:  # NumPy, zipfile and zlib each have their own
-            raise BadInput(
-                f"{path} is not a whole .npy or .npz file of plain arrays; save it again with numpy.save or "
-                f"numpy.savez, and strings with the dtype str. NumPy says: {error}"
-            ) from None
+    try:
+        file = io.BytesIO(path.read_bytes())  # NumPy seeks, which a pipe cannot
+    except OSError as error:
+        raise BadInput(
+            f"cannot read {path}: {error.strerror}; --input takes FILE.npz, FILE.npy or NAME=FILE.npy"
+        ) from None
+    try:
+        content = np.load(file)
+        return dict(content) if isinstance(content, Mapping) else content
+    except Exception:  # NumPy, zipfile and zlib each have their own, and NumPy's calls any text a pickle
+        raise BadInput(
+            f"{path} is not a whole .npy or .npz file of plain arrays; save the values with numpy.save or "
+            "numpy.savez, as numbers or with the dtype str, and not as Python objects"
+        ) from None
 
 
 def seeded_feeds(model: ComputeGraph, dims: Iterable[str], seed: int) -> dict[str, Any]:
@@ -58,8 +82,9 @@ def seeded_feeds(model: ComputeGraph, dims: Iterable[str], seed: int) -> dict[st
     types: dict[str, TensorType] = {}
     for name, declared in required_inputs(model).items():
         if not isinstance(declared, TensorType) or declared.shape is None:
+            how = f", as {name}.0, {name}.1 and so on" if isinstance(declared, SequenceType) else ""
             raise BadInput(
-                f"cannot make up the input {name!r} ({declared or 'untyped'}); pass it with --input"
+                f"cannot make up the input {name!r} ({declared or 'untyped'}); pass it with --input{how}"
             )
         types[name] = declared
     known = sorted(
@@ -68,6 +93,8 @@ def seeded_feeds(model: ComputeGraph, dims: Iterable[str], seed: int) -> dict[st
     sizes: dict[str | None, int] = {}
     for setting in dims:
         name, _, size = setting.rpartition("=")
+        if not known:
+            raise BadInput("the model names no dimension for --dim to set; pass arrays with --input")
         if name not in known or not size.isdecimal():
             raise BadInput(f"--dim takes NAME=SIZE with a name from {known}, not {setting!r}")
         sizes[name] = int(size)
@@ -76,9 +103,18 @@ def seeded_feeds(model: ComputeGraph, dims: Iterable[str], seed: int) -> dict[st
     feeds = {}
     for name, declared in types.items():
         shape = [sizes.get(dim, 1) if isinstance(dim, str | None) else dim for dim in declared.shape or ()]
-        values = rng.integers(0, 2, shape) if declared.dtype.kind in "biuO" else rng.standard_normal(shape)
-        feeds[name] = np.asarray(values).astype(str if declared.dtype == object else declared.dtype)
+        try:
+            feeds[name] = _seeded(rng, shape, declared.dtype)
+        except (MemoryError, ValueError):
+            raise BadInput(
+                f"the input {name!r} of shape {shape} does not fit in memory; lower --dim"
+            ) from None
     return feeds
+
+
+def _seeded(rng: np.random.Generator, shape: list[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    values = rng.integers(0, 2, shape) if dtype.kind in "biuO" else rng.standard_normal(shape)
+    return np.asarray(values).astype(str if dtype.kind == "O" else dtype)
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:

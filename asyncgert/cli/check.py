@@ -5,14 +5,14 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.terminal import BadInput, say, stop
+from asyncgert.cli.terminal import BadInput, say, stdout_to_stderr, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
 
 # Everything after the script's name is the script's own, as with `python`.
@@ -21,7 +21,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def check(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="It runs as __main__, on the CPU.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's.")] = None,
     profile: Annotated[str, typer.Option(help="cuda, or ascend for torch.npu.")] = "cuda",
     allow_unchecked: Annotated[
         bool, typer.Option("--allow-unchecked", help="Exit with 0 even if a part could not be modelled.")
@@ -33,6 +33,7 @@ def check(
 ) -> None:
     """Find the stream bugs of a PyTorch script, without a GPU. Options go before the script."""
     _require_python(script)
+    script = script.absolute()  # as `python` makes `__file__`
     failures: list[str] = []
 
     def run_script() -> None:
@@ -46,7 +47,7 @@ def check(
         except Exception as error:
             failures.append(f"The script failed:\n{_traceback_from(script, error)}")
 
-    output = redirect_stdout(sys.stderr) if as_json else nullcontext()
+    output = stdout_to_stderr() if as_json else nullcontext()
     with tracing_to(trace_file) as trace, _as_main(script, arguments or []), output:
         report = ag.check_torch(run_script, profile, trace=trace)
     if failures:
@@ -69,7 +70,9 @@ def _require_python(script: Path) -> None:
     except OSError as error:
         raise BadInput(f"cannot read the script {script}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
-        raise BadInput(f"{script} is not a Python script: {error}") from None
+        raise BadInput(
+            f"{script} is not a Python script: {error}. Correct it, or save it as UTF-8 if it is not."
+        ) from None
 
 
 @contextmanager
@@ -78,7 +81,8 @@ def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        yield
+        with chdir(Path.cwd()):  # the script may move, and --trace is relative to where we began
+            yield
     finally:
         sys.argv, sys.path[:] = argv, path
 

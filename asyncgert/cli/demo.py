@@ -1,19 +1,19 @@
 """`asyncgert demo`: a small service that scores users on four streams, and then the same with a race."""
 
 import asyncio
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 import asyncgert as ag
 from asyncgert.cli import load_test
-from asyncgert.cli.run import Concurrency, Requests, report_findings
+from asyncgert.cli.options import Concurrency, Requests
+from asyncgert.cli.run import report_findings
 from asyncgert.cli.terminal import run_loop, say, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
 from asyncgert.lowering import mutation
+from asyncgert.ops.spec import Array
 
-Array = NDArray[Any]
 WIDTH, STREAMS, CONNECTIONS = 256, 4, 8
 TABLES = "profiles", "history"
 
@@ -42,6 +42,21 @@ def demo(requests: Requests = 32, concurrency: Concurrency = 8, trace: TraceFile
     if not findings:
         stop(1, "The checker missed the race.")
     say(str(findings[0]), style="yellow")
+    say(f"\nThat race was planted on purpose. Next:\n{_next_steps(trace)}")
+
+
+def _next_steps(trace: Path | None) -> str:
+    if trace is None:
+        look = "run `asyncgert demo --trace demo.html`, and open the page"
+    elif trace.suffix.lower() == ".html":
+        look = f"open {trace} in a browser"
+    else:
+        look = f"run `asyncgert trace {trace}`"
+    return (
+        f"  To see what waited for what, {look}.\n"
+        "  Try `asyncgert run MODEL.onnx` on a model, or `asyncgert check SCRIPT.py` on PyTorch code.\n"
+        "  To build a graph of your own coroutines, start from the example in the README."
+    )
 
 
 def _network(weights: Array) -> ag.ComputeGraph:

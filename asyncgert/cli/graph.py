@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.run import Model, Streams
+from asyncgert.cli.options import Model, Streams
 from asyncgert.cli.terminal import BadInput, say, show_table
 from asyncgert.lowering import PassDump
 
@@ -37,15 +37,17 @@ def graph(
         if after not in stages:
             raise BadInput(f"--after takes one of {list(stages)}, not {after!r}")
         lowered = stages[after]
-    if format is not Format.SUMMARY:
-        export = {
-            Format.TEXT: lowered.__str__,
-            Format.DOT: lowered.to_dot,
-            Format.MERMAID: lowered.to_mermaid,
-        }
-        typer.echo(export[format]().rstrip("\n"))
-        return
+    match format:
+        case Format.SUMMARY:
+            _show_summary(model, lowered)
+        case Format.TEXT:
+            typer.echo(str(lowered))
+        case Format.DOT | Format.MERMAID:
+            drawing = lowered.to_dot() if format is Format.DOT else lowered.to_mermaid()
+            typer.echo(drawing.encode(), nl=False)  # their readers expect UTF-8, whatever the locale
 
+
+def _show_summary(model: ag.ComputeGraph, lowered: ag.ExecuteGraph) -> None:
     at_load, per_run = (Counter(node.type for node in frame.walk()) for frame in (lowered.init, lowered.main))
     say(f"{model.name!r}: {per_run.total()} kernels in the main graph, {at_load.total()} at load\n")
     show_table(

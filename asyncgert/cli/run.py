@@ -1,5 +1,6 @@
 """`asyncgert run`."""
 
+import traceback
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,18 +8,9 @@ import typer
 
 import asyncgert as ag
 from asyncgert.cli import arrays, load_test
-from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop, stop_for_failed_run
+from asyncgert.cli.options import Concurrency, Model, Requests, Streams
+from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
-
-Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.", show_default=False)]
-Requests = Annotated[int, typer.Option("--requests", "-n", min=1, help="How many runs to make.")]
-Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, help="How many runs overlap.")]
-Streams = Annotated[
-    int | None,
-    typer.Option(
-        "--streams", "-s", min=1, help="Lower for the simulated device, on at most so many streams."
-    ),
-]
 
 
 def run(
@@ -44,10 +36,11 @@ def run(
     """Run a model many times at once, and report throughput and latency."""
     if inputs and dims:
         raise BadInput("--dim sizes made-up inputs, and files have their own sizes; drop --dim or --input")
-    if output and (output.suffix != ".npz" or output.is_dir() or not output.parent.is_dir()):
-        raise BadInput(f"cannot save to {output}; name a .npz file in a folder that exists")
+    sources = [arrays.split_source(source) for source in inputs or ()]
+    if output:
+        _check_output(output, [path, *(file for _, file in sources)])
     model = ag.load_onnx(path)
-    feeds = arrays.read_feeds(model, inputs) if inputs else arrays.seeded_feeds(model, dims or (), seed)
+    feeds = arrays.read_feeds(model, sources) if sources else arrays.seeded_feeds(model, dims or (), seed)
     device = ag.Device(check=check) if streams or check else None
     graph = ag.lower(model, "device" if device else "host", streams=streams or 1)
     with tracing_to(trace) as recording:
@@ -56,7 +49,10 @@ def run(
         except ag.FeedError:
             raise
         except Exception as error:
-            stop_for_failed_run(error)
+            message = "The run failed: " + "".join(traceback.format_exception_only(error)).strip()
+            if feeds and not sources:
+                message += "\nThe inputs were made up. Size them with --dim, or pass yours with --input."
+            stop(1, message)
 
     flat = dict(item for name, value in results.items() for item in arrays.flatten(name, value))
     say("")
@@ -68,6 +64,13 @@ def run(
         say(f"Saved to {output}")
     if device and check:
         report_findings(device)
+
+
+def _check_output(output: Path, read: list[Path]) -> None:
+    if output.suffix.lower() != ".npz" or output.is_dir() or not output.parent.is_dir():
+        raise BadInput(f"cannot save to {output}; name a .npz file in a folder that exists")
+    if output.exists() and any(file.exists() and file.samefile(output) for file in read):
+        raise BadInput(f"saving to {output} would overwrite a file that the run reads; choose another name")
 
 
 def report_findings(device: ag.Device) -> None:

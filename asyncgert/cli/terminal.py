@@ -2,16 +2,16 @@
 
 import asyncio
 import functools
+import os
 import sys
-import traceback
 from collections.abc import Callable, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import typer
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
 
 from asyncgert.errors import Error
 from asyncgert.text import printable
@@ -34,12 +34,27 @@ def say(text: str, *, style: str = "", stderr: bool = False) -> None:
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for row in rows:
-        table.add_row(*[printable(str(cell)) for cell in row])
-    console().print(table)
+    """Unlike rich's tables it never folds a name, so that one can be copied and searched for."""
+    lines = [[printable(str(cell)) for cell in row] for row in (headers, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    head, *body = ("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
+    say(head, style="bold")
+    say("\n".join(body))
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for a JSON report, also from C code and child processes, which know no `sys.stdout`."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 @contextmanager
@@ -70,10 +85,6 @@ def reporting_bad_input(command: Callable[P, None]) -> Callable[P, None]:
             stop(2, "\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
 
     return reporting
-
-
-def stop_for_failed_run(error: Exception) -> NoReturn:
-    stop(1, "The run failed: " + "".join(traceback.format_exception_only(error)).strip())
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import asyncgert as ag
 from asyncgert.cli import app, demo
 from asyncgert.lowering import mutation
 from tests.models import oracle
+from tests.ops.support import parse
 
 MODEL = """
 <ir_version: 8, opset_import: ["" : 18]>
@@ -38,6 +41,7 @@ def files(tmp_path, monkeypatch):
     np.savez_compressed("all.npz", x=X, index=[1])
     (tmp_path / "cut.npz").write_bytes((tmp_path / "all.npz").read_bytes()[:100])
     (tmp_path / "empty.npy").touch()
+    (tmp_path / "x.json").write_text("[[1, 2, 3]]")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,12 @@ def test_made_up_inputs_follow_the_seed_and_the_sizes():
         ("run nope.onnx", 2, "nope.onnx"),
         ("run x.npy", 2, "x.npy"),
         ("graph empty.npy", 2, "empty.npy"),
-        ("run m.onnx -i nope.npy", 2, "No such file or directory: 'nope.npy'"),
+        ("run m.onnx -i nope.npy", 2, "cannot read nope.npy: No such file or directory; --input takes"),
+        ("run m.onnx -i x.json", 2, "x.json is not a whole .npy"),
+        ("run x.json", 2, "convert a text form"),
+        (f"run m.onnx --dim rows={2**58}", 2, "does not fit in memory"),
+        (f"run m.onnx --dim rows={2**70}", 2, "does not fit in memory"),
+        ("run m.onnx --dim rows=0", 1, "The inputs were made up"),
         ("run m.onnx -i cut.npz", 2, "cut.npz is not a whole"),
         ("run m.onnx -i x=empty.npy", 2, "empty.npy is not a whole"),
         ("run m.onnx -i x=pickled.npy", 2, "plain arrays"),
@@ -113,10 +122,74 @@ def test_graph_formats(option, expected):
 
 @pytest.mark.parametrize("command", ["graph", "graph -f text", "run --dim rows=2"])
 def test_names_stay_text_in_the_terminal(command):
-    model = onnx.parser.parse_model(MODEL)
-    model.graph.node[1].output[0] = model.graph.output[1].name = "[red]:smile:\x1b[2J"
-    onnx.save(model, "m.onnx")
+    save_with_output_named("[red]:smile:\x1b[2J")
     assert r"[red]:smile:\x1b[2J" in invoke(f"{command} m.onnx").stdout
+
+
+def test_the_outputs_never_replace_the_inputs():
+    before = Path("all.npz").read_bytes()
+    result = invoke("run m.onnx -i all.npz -o ./all.npz")
+    assert result.exit_code == 2 and "would overwrite" in result.stderr
+    assert Path("all.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "inputs", ["-i xs.0.npy -i xs.1.npy", "-i xs.1=~/xs.1.npy -i xs.0=x.npy", "-i xs.npz"]
+)
+def test_a_sequence_is_read_as_it_is_saved(inputs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    onnx.save(parse("g (seq(float[n, 3]) xs) => (seq(float[n, 3]) ys) { ys = Identity(xs) }"), "m.onnx")
+    items = {"xs.0": X, "xs.1": X[1:]}
+    np.savez("xs.npz", **items)
+    for name, item in items.items():
+        np.save(f"{name}.npy", item)
+    assert "as xs.0, xs.1" in invoke("run m.onnx").stderr
+    assert invoke(f"run m.onnx {inputs} -o out.npz").exit_code == 0
+    with np.load("out.npz") as saved:
+        assert [saved[name].tolist() for name in ("ys.0", "ys.1")] == [X.tolist(), X[1:].tolist()]
+
+
+def test_a_dimension_without_a_name_cannot_be_set():
+    onnx.save(parse("g (float[?] x) => (float[?] y) { y = Relu(x) }"), "m.onnx")
+    assert "names no dimension" in invoke("run m.onnx --dim n=2").stderr
+
+
+def save_with_output_named(name):
+    model = onnx.parser.parse_model(MODEL)
+    model.graph.node[1].output[0] = model.graph.output[1].name = name
+    onnx.save(model, "m.onnx")
+
+
+def test_a_long_name_stays_on_one_line():
+    save_with_output_named("layer/" * 30)
+    assert "layer/" * 30 in invoke("graph m.onnx").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [("run --dim rows=2", r"\u8f93"), ("graph -f text", r"\u8f93"), ("graph -f dot", "输")],
+)
+def test_a_name_that_the_locale_lacks_is_spelled_out_or_written_as_utf8(command, shown):
+    save_with_output_named("输")
+    result = subprocess.run(
+        [sys.executable, "-m", "asyncgert", *command.split(), "m.onnx"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+        check=True,
+    )
+    assert shown.encode() in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("option", "step"),
+    [
+        ("", "--trace demo.html"),
+        ("--trace t.html", "open t.html"),
+        ("--trace t.json", "asyncgert trace t.json"),
+    ],
+)
+def test_the_demo_ends_with_what_to_do_next(option, step):
+    assert step in invoke(f"demo -n 1 {option}").stdout.partition("Next:")[2]
 
 
 def test_the_demo_needs_no_extra():

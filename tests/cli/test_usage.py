@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import pytest
 from typer.testing import CliRunner
 
@@ -9,3 +11,7 @@ def test_each_command_has_help_and_refuses_a_missing_argument(command):
     assert command in CliRunner().invoke(app, ["--help"], catch_exceptions=False).stdout
     assert CliRunner().invoke(app, [command, "--help"], catch_exceptions=False).exit_code == 0
     assert CliRunner().invoke(app, [command], catch_exceptions=False).exit_code == 2
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"asyncgert {version('asyncgert')}\n"
