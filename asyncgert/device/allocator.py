@@ -48,9 +48,7 @@ class Block:
     right: Block | None = None
     free: bool = False
     pool: Hashable = _SHARED
-    busy_until: Operation | None = (
-        None  # of a free block: the last work of its pool's stream that may touch it
-    )
+    busy_until: Operation | None = None  # once freed: the last work of its stream that may touch it
 
 
 class Allocator:

@@ -297,22 +297,20 @@ class Device:
         lane.closed = title.ended
         if self._engine.checking is not None:
             self._engine.checking.closed(lane)
-
-        def forget() -> None:
-            del self._engine.lanes[lane]
-            self.default_stream._lane.ordered_with.pop(lane, None)
-            self._memory.allocator.share(lane)
-
-        when_finished([lane.last], forget)
+        when_finished([lane.last], self._forget, lane)
         self._streams.release(title)
+
+    def _forget(self, lane: Lane) -> None:
+        del self._engine.lanes[lane]
+        self.default_stream._lane.ordered_with.pop(lane, None)
+        self._memory.allocator.share(lane)
 
     def _lane_of(self, stream: object) -> Lane:
         if not isinstance(stream, Stream):
             raise DeviceArgumentError(f"expected a Stream, not {stream!r}; make one with `device.stream()`")
         if stream.device is not self:
             raise DeviceArgumentError(f"{stream!r} belongs to another device; make one on this device")
-        if stream._lane.closed:
-            raise StateError(f"stream {stream.name!r} takes no more work: {stream._lane.closed}")
+        stream._lane.require_open()
         return stream._lane
 
     def __repr__(self) -> str:

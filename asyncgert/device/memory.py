@@ -58,13 +58,23 @@ class Allocation:
         self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
         self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
         self.address = 0
-        self.freed: str | None = None  # why
-        self.is_reclaimed = False  # freed for its owner, so its user may not know
+        self.freed_at: tuple[str, int] | None = None
+        self.reclaimed: str | None = None  # why it was freed for its owner, which its user may not know
         self.used_on: dict[Lane, None] = {}
         self.spoiled: tuple[Array, Fault] | None = None  # a mask over the elements, and why
         self.block: Block | None = None
         self.segment: Segment | None = None
         self._elements: Array | None = None
+
+    @property
+    def why_gone(self) -> str:
+        assert self.freed_at is not None
+        return self.reclaimed or "it was freed at {}:{}".format(*self.freed_at)
+
+    def reclaim(self, title: Title) -> None:
+        if self.freed_at is None:
+            self.reclaimed = title.ended
+            self.memory.release(self, self.engine.host_call("free", self))
 
     def elements(self) -> Array:
         """Its memory. After a free this is still the same bytes, which the next allocation may share."""
@@ -115,45 +125,44 @@ class Memory:
         if not isinstance(buffer, Buffer) or buffer.allocation.memory is not self:
             raise DeviceArgumentError(f"{buffer!r} is not a buffer of this device; free it where it was made")
         allocation = call.subject = buffer.allocation
-        if allocation.freed:
+        if allocation.freed_at is not None:
             raise DeviceArgumentError(
-                f"{buffer!r} is freed twice: {allocation.freed}; remove one of the frees"
+                f"{buffer!r} is freed twice: {allocation.why_gone}; remove one of the frees"
             )
-        if buffer.nbytes != allocation.nbytes:
+        if buffer._base is not None and buffer.nbytes != allocation.nbytes:
             raise DeviceArgumentError(f"{buffer!r} is only a part of its allocation; free the whole buffer")
         for lane in call.owner.lanes_at_risk():
             self._mark(allocation, lane)
-        self._release(allocation, f"it was freed at {call.where}", call)
+        self.release(allocation, call)
 
-    def _release(self, allocation: Allocation, why: str, call: Operation) -> None:
-        allocation.freed = why
+    def release(self, allocation: Allocation, call: Operation) -> None:
+        allocation.freed_at = call.site
         self._tell(call)
         if title := self._live.pop(allocation, None):
-            title.end(why)
-        block, allocation.block = allocation.block, None
-        if block is None:
+            title.end("it was freed")
+        if (block := allocation.block) is None:
             return
         self._allocated -= block.size
-        lane = allocation.pool
-        last = lane.last
-
-        def give_back() -> None:
-            self._held_back.pop(allocation, None)
-            self.allocator.give(block, lane if lane in self._engine.lanes else None, last)
-
+        block.busy_until = allocation.pool.last
         if allocation.used_on:
             self._held_back[allocation] = unfinished(other.last for other in allocation.used_on)
-            when_finished(self._held_back[allocation], give_back)
+            when_finished(self._held_back[allocation], self._give_back, allocation)
         else:
-            give_back()
+            self._give_back(allocation)
+
+    def _give_back(self, allocation: Allocation) -> None:
+        block, lane, allocation.block = allocation.block, allocation.pool, None
+        assert block is not None
+        self._held_back.pop(allocation, None)
+        self.allocator.give(block, lane if lane in self._engine.lanes else None, block.busy_until)
 
     def record_stream(self, buffer: Buffer, stream: Stream) -> None:
         engine, allocation = self._engine, buffer.allocation
         engine.admit()
         lane = self.device._lane_of(stream)
-        if allocation.freed:
+        if allocation.freed_at is not None:
             raise DeviceArgumentError(
-                f"{buffer!r} is gone: {allocation.freed}; call `record_stream` before that"
+                f"{buffer!r} is gone: {allocation.why_gone}; call `record_stream` before that"
             )
         self._mark(allocation, lane)
 
@@ -195,19 +204,15 @@ class Memory:
         return pending
 
     def _announce(self, allocation: Allocation) -> Buffer:
-        def give_back(title: Title) -> None:
-            if not allocation.freed:
-                allocation.is_reclaimed = True
-                self._release(allocation, str(title.ended), self._engine.host_call("free", allocation))
-
         buffer = Buffer(allocation, Strided.dense(allocation.shape))
-        self._live[allocation] = Title(buffer, allocation.made, give_back)
+        self._live[allocation] = Title(buffer, allocation.made, allocation.reclaim)
         self._tell(allocation.made)
         return buffer
 
     def _tell(self, call: Operation) -> None:
-        call.end = self._engine.now
-        self._engine.tell("submitted", call)
+        if self._engine.observers:
+            call.end = self._engine.now
+            self._engine.tell("submitted", call)
         call.subject = None
 
     def _check_injected(self, allocation: Allocation) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from asyncgert.errors import StateError
 from asyncgert.ordering.waitfor import Party
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from asyncgert.device.owner import Owner
     from asyncgert.hooks import RunInfo
     from asyncgert.ordering.clocks import Step, Track
+
+T = TypeVar("T")
 
 # What an operation does when its turn comes. It returns False if it has parked or restarted its lane instead.
 Action = Callable[["Operation"], bool]
@@ -150,6 +153,10 @@ class Lane(Party):
         self.slots = 0  # event slots that its unfinished records hold
         self.closed: str | None = None  # why it takes no more work
 
+    def require_open(self) -> None:
+        if self.closed:
+            raise StateError(f"stream {self.name!r} takes no more work: {self.closed}")
+
     def resume(self) -> None:
         self.blocker = None
         self.engine.begin(self)
@@ -178,13 +185,27 @@ def unfinished(operations: Iterable[Operation | None], *, to_wait: bool = False)
     return pending
 
 
-def when_finished(operations: Iterable[Operation | None], then: Callable[[], object]) -> None:
-    """Call `then` once all of `operations` have ended, which may be now. This does not move the clock."""
-    pending = unfinished(operations)
-    if pending:
-        pending.pop().watch(lambda: when_finished(pending, then))
-    else:
-        then()
+def when_finished(operations: Iterable[Operation | None], then: Callable[[T], object], argument: T) -> None:
+    """Call `then(argument)` once `operations` have all ended, which may be now. This moves no clock."""
+    _Countdown(operations, then, argument)()
+
+
+class _Countdown(Generic[T]):
+    """One object, where closures would leave the cycle collector several to walk while work is queued."""
+
+    __slots__ = ("_argument", "_operations", "_then")
+
+    def __init__(
+        self, operations: Iterable[Operation | None], then: Callable[[T], object], argument: T
+    ) -> None:
+        self._operations, self._then, self._argument = operations, then, argument
+
+    def __call__(self) -> None:
+        if pending := unfinished(self._operations):
+            self._operations = tuple(pending[:-1])
+            pending[-1].watch(self)
+        else:
+            self._then(self._argument)
 
 
 class LaneCount(dict[Lane, int]):

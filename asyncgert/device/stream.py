@@ -144,7 +144,7 @@ class Stream:
         op = Work()
         engine.driver.want(lane)
         engine.submit(op, lane, "callback", fn, Callback(op, lane, loop).start, name)
-        when_finished([op], partial(engine.driver.satisfied, lane))
+        when_finished([op], engine.driver.satisfied, lane)
 
     def query(self) -> bool:
         """Whether all the queued work has ended. A false answer moves the clock by one step."""
@@ -186,8 +186,7 @@ class Stream:
         engine.admit()
         if engine.faults.fatal is not None and engine.profile.on_fault == "stop":
             raise engine.faults.fatal.error()
-        if self._lane.closed:
-            raise StateError(f"stream {self.name!r} takes no more work: {self._lane.closed}")
+        self._lane.require_open()
 
     def _admit_marker(self, event: object) -> None:
         if get_ident() != self._engine.trusted or self._lane.closed:

@@ -24,7 +24,7 @@ class Title:
         self.made = made
         self.owner = made.owner
         self.ended: str | None = None  # why
-        self._handle = weakref.ref(handle)
+        self._handle: weakref.ref[Named] | None = weakref.ref(handle)
         self._give_back = give_back
         if give_back is not None:
             made.owner.adopt(self)
@@ -32,7 +32,7 @@ class Title:
     @property
     def is_abandoned(self) -> bool:
         """Nobody can use the resource again, nor give it back."""
-        return self._handle() is None
+        return self._handle is None or self._handle() is None
 
     def end(self, why: str) -> None:
         if self.ended is None:
@@ -41,6 +41,9 @@ class Title:
             give_back, self._give_back = self._give_back, None
             if give_back is not None:
                 give_back(self)
+            # Queued work may keep the handle, and so this, for a long time.
+            self._handle = None
+            del self.made
 
     def __str__(self) -> str:
         by = "" if self.made.run is None else f" by {self.made.owner}"

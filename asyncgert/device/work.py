@@ -45,8 +45,8 @@ def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Ope
                 raise DeviceArgumentError(
                     f"{operand!r} belongs to another device; copy it through an array on the host"
                 )
-            if operand.allocation.is_reclaimed:
-                raise StateError(f"{operand!r} can no longer be used: {operand.allocation.freed}")
+            if operand.allocation.reclaimed:
+                raise StateError(f"{operand!r} can no longer be used: {operand.allocation.reclaimed}")
         elif not isinstance(operand, np.ndarray):
             raise DeviceArgumentError(
                 f"the device works on buffers and NumPy arrays, not on a {type(operand).__name__}; "
