@@ -168,7 +168,8 @@ class Worker:
                         except Exception:
                             audience.disable(subscriber, "execute_start")
                 try:
-                    values[step.slot] = yield from step.fn(*step.gather(values))
+                    gather = step.gather  # or the interpreter would look for a method, which is slower
+                    values[step.slot] = yield from step.fn(*gather(values))
                 except BaseException as error:
                     if self.is_suspended:  # it is being closed, along with the loop
                         raise
