@@ -88,6 +88,7 @@ class ComputeGraph:
         default: ArrayLike | None = None,
     ) -> Value:
         """Declare a value given per run. A dimension is a size, or a name or None for any size."""
+        _check_name("input", name)
         if name in self.inputs:
             raise ModelError(f"{self.name!r} already has an input named {name!r}. Choose another name.")
         data = None if default is None else _frozen(default)
@@ -152,6 +153,7 @@ class ComputeGraph:
 
         Errors and findings point to `location`, which is the calling line by default.
         """
+        _check_name("op", type)
         name = name or self.unused_name(type)
         if name in self._by_name:
             raise ModelError(f"The model already has a node named {name!r}. Choose another name.")
@@ -179,6 +181,7 @@ class ComputeGraph:
         shape: Iterable[Dim] | None = None,
     ) -> None:
         """Name a result. A declared type shapes the scan output of a loop that makes no trip."""
+        _check_name("output", name)
         if name in self.outputs:
             raise ModelError(f"{self.name!r} already has an output named {name!r}. Choose another name.")
         value = self._visible(value, f"Output {name!r}")
@@ -235,12 +238,20 @@ class ComputeGraph:
         return value
 
 
+def _check_name(method: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise ModelError(f"{method}() takes a name first, not {name!r}.")
+
+
 def _frozen(data: ArrayLike) -> NDArray[Any]:
     """Return an array that nobody can change. Weights backed by a file's bytes need no copy."""
     owner: object = data
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    array = np.asarray(data) if isinstance(owner, bytes) else np.array(data, order="C")
+    try:
+        array = np.asarray(data) if isinstance(owner, bytes) else np.array(data, order="C")
+    except ValueError:
+        raise ModelError("A constant must be rectangular. Give its rows one length.") from None
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
         raise ModelError("A constant must hold numbers or strings. Give each value as an input of its own.")
     if array.dtype.kind == "U":
@@ -254,6 +265,8 @@ def _frozen(data: ArrayLike) -> NDArray[Any]:
 def _declared(name: str, dtype: DTypeLike | ValueType, shape: Iterable[Dim] | None) -> ValueType:
     if dtype is None or isinstance(dtype, TensorType | SequenceType | OptionalType):
         return dtype
+    if isinstance(shape, str):
+        raise ModelError(f"The shape of {name!r} must be a tuple. Write ({shape!r},).")
     try:
         element = np.dtype(object if dtype == "string" else dtype)
         dims = None if shape is None else tuple(shape)
