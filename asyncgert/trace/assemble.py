@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
-from itertools import chain
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
 from asyncgert.hooks import Execution, NodeInfo, RunInfo, UserSpan
-from asyncgert.trace.model import Span, Timeline, TracedRun
+from asyncgert.trace.model import SpanTable, Timeline, TracedRun
 from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord, KeyWait, Record, Recorder, source
 
 _by_start = attrgetter("start")
@@ -18,48 +18,47 @@ _by_start = attrgetter("start")
 
 def assemble(recorder: Recorder) -> Timeline:
     """Safe from any thread while runs go on, since each collection is copied in one step."""
-    under_way: list[Record] = [*recorder.running, *recorder.open.values()]
-    records = list(dict.fromkeys(chain(recorder.records.copy(), under_way)))
-    markers = [
-        record
-        for record in dict.fromkeys(chain(recorder.markers.copy(), under_way))
-        if isinstance(record, DeviceRecord) and record.kind not in DEVICE_KINDS
-    ]
-    if under_way:
-        spanless = set(markers)
-        records = [record for record in records if record not in spanless]
-        if recorder.bound is not None and len(records) > recorder.bound:
-            records = _within(recorder.bound, records, [each for each in under_way if each not in spanless])
-
-    host = _Host(recorder)
-    spans = host.spans(record for record in records if not isinstance(record, DeviceRecord))
-    device = _Device(host, recorder.findings.copy())
-    spans += device.spans([record for record in records if isinstance(record, DeviceRecord)] + markers)
-    for index, span in enumerate(spans):
-        span.id = index
+    records, findings, spans = _records(recorder), recorder.findings.copy(), SpanTable()
+    host = _Host(recorder, spans)
+    host.add(record for record in records if not isinstance(record, DeviceRecord))
+    _Devices(host, spans, findings).add(record for record in records if isinstance(record, DeviceRecord))
     return Timeline(
         spans,
         sorted(host.runs.values(), key=attrgetter("start", "id")),
         [(_on_device("memory", each.number), time, int(size)) for each, time, size in recorder.memory.copy()],
-        [text for _, _, text in recorder.findings.copy()],
+        [text for _, _, text in findings],
     )
 
 
-def _within(bound: int, records: list[Record], under_way: list[Record]) -> list[Record]:
+def _records(recorder: Recorder) -> list[Record]:
     """Of what is under way the oldest stays, kernels first: a stuck one, and not the queue behind it."""
-    kept, unfinished = under_way[:bound], set(under_way)
-    ended = [record for record in records if record not in unfinished]
-    return ended[len(ended) + len(kept) - bound :] + kept
+    # These first, so that one which ends meanwhile is seen twice and not never.
+    under_way: list[Record] = [
+        *sorted(recorder.running.copy(), key=_by_start),
+        *recorder.open.copy().values(),
+    ]
+    seen = set(under_way)
+    ended = [record for record in recorder.records.copy() if record not in seen]
+    markers: list[Record] = [marker for marker in recorder.markers.copy() if marker not in seen]
+    unfinished: list[Record] = []
+    for record in under_way:
+        is_marker = isinstance(record, DeviceRecord) and record.kind not in DEVICE_KINDS
+        (markers if is_marker else unfinished).append(record)
+    if recorder.bound is not None:
+        del unfinished[recorder.bound :]
+        del ended[: max(0, len(ended) + len(unfinished) - recorder.bound)]
+    ended += unfinished + markers
+    return ended
 
 
 class _Host:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, spans: SpanTable) -> None:
+        self._recorder, self._spans = recorder, spans
         self._now = perf_counter()
         self._origin = recorder.origin or self._now
         self.runs: dict[RunInfo, TracedRun] = {}
-        self._kernels: dict[tuple[RunInfo, int], Span] = {}
-        self._last_waits: dict[Execution, Span] = {}
+        self._kernels: defaultdict[RunInfo, dict[int, int]] = defaultdict(dict)  # ids, by execution number
+        self._last_waits: dict[Execution, int] = {}
         self._details: dict[int, dict[str, Any]] = {}  # shared by all of a node's spans
         self._threads: dict[int, str] = {}
         for info in list(recorder.kept_runs):
@@ -77,27 +76,25 @@ class _Host:
             self.runs[info] = run
         return run
 
-    def spans(self, records: Iterable[Execution | UserSpan | KeyWait]) -> list[Span]:
-        spans, waits = [], []
+    def add(self, records: Iterable[Execution | UserSpan | KeyWait]) -> None:
+        spans, releasers = self._spans, {}
         for record in sorted(records, key=_by_start):
             if isinstance(record, Execution):
-                spans.append(self._kernel(record))
+                self._kernel(record)
             elif isinstance(record, KeyWait):
-                spans.append(self._wait(record))
-                waits.append((spans[-1], record.released_by))
+                releasers[self._wait(record)] = record.released_by
             else:
                 details = {"inside": record.execution.node.name}
-                spans.append(self._span(record, record.name, "user", "user", record.execution, details))
-        for span, releaser in waits:
+                self._span(record, record.name, "user", "user", record.execution, details)
+        for wait, releaser in releasers.items():
             if isinstance(releaser, Execution):
-                span.blocked_by = self._kernels.get((releaser.run, releaser.number))
+                spans.blocked_by[wait] = self._kernels[releaser.run].get(releaser.number)
         for execution, seconds in self._recorder.blocking.copy():
-            if kernel := self._kernels.get((execution.run, execution.number)):
-                total = kernel.details.get("loop_blocked", 0) + round(seconds * 1e6)
-                kernel.details = {**kernel.details, "loop_blocked": total}
-        return spans
+            if (kernel := self._kernels[execution.run].get(execution.number)) is not None:
+                total = spans.details[kernel].get("loop_blocked", 0) + round(seconds * 1e6)
+                spans.details[kernel] = {**spans.details[kernel], "loop_blocked": total}
 
-    def _kernel(self, execution: Execution) -> Span:
+    def _kernel(self, execution: Execution) -> None:
         node = execution.node
         if node.runs_on in ("loop", "pool"):
             track = "event loop" if node.runs_on == "loop" else "pool"
@@ -106,10 +103,9 @@ class _Host:
         details = self._details.get(id(node)) or self._details.setdefault(id(node), _describe(node))
         span = self._span(execution, node.name, "kernel", track, execution, details)
         self._follow(span, execution)
-        self._kernels[execution.run, execution.number] = span
-        return span
+        self._kernels[execution.run][execution.number] = span
 
-    def _wait(self, wait: KeyWait) -> Span:
+    def _wait(self, wait: KeyWait) -> int:
         waiter = wait.waiter if isinstance(wait.waiter, Execution) else None
         name = f"{waiter.node.name if waiter else 'a critical section'} waits for {', '.join(wait.keys)}"
         details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
@@ -124,84 +120,98 @@ class _Host:
             self._last_waits[waiter] = span
         return span
 
-    def _follow(self, span: Span, execution: Execution) -> None:
-        span.after = self._last_waits.pop(execution, None) or self._kernels.get(
-            (execution.run, execution.cause)
-        )
-        if span.after is not None:
-            span.ready = min(span.start, span.after.end)
-        elif execution.cause == 0 and span.run is not None and self._recorder.bound is None:
-            span.ready = span.run.start  # under a bound, its key wait may have been dropped
+    def _follow(self, span: int, execution: Execution) -> None:
+        spans = self._spans
+        after = self._last_waits.pop(execution, self._kernels[execution.run].get(execution.cause))
+        if after is not None:
+            spans.after[span], spans.ready[span] = after, min(spans.start[span], spans.end[after])
+        elif execution.cause == 0 and (run := spans.run[span]) and self._recorder.bound is None:
+            spans.ready[span] = run.start  # under a bound, its key wait may have been dropped
 
     def _span(
         self, record: Record, name: str, kind: str, track: str, of: Execution | None, details: dict[str, Any]
-    ) -> Span:
+    ) -> int:
         outcome = record.outcome  # first, since a thread sets it after the end
         start = self._time(record.start)
         end = max(start, self._time(record.end))
-        if of is None:
-            return Span(0, name, kind, track, start, end, None, outcome, start, details)
-        run = self.run(of.run)
-        return Span(0, name, kind, track, start, end, run, outcome, start, details, of.position, of.attempt)
+        run, position, attempt = (self.run(of.run), of.position, of.attempt) if of else (None, (), 1)
+        return self._spans.add(name, kind, track, start, end, run, outcome, start, details, position, attempt)
 
     def _time(self, seconds: float | None) -> float:
         return round(((self._now if seconds is None else seconds) - self._origin) * 1e9) / 1000
 
 
 class _Device:
-    """Records have no span, so a link to one leads on to the work that the record itself came after."""
+    """One device's records, by their ids.
 
-    def __init__(self, host: _Host, findings: Iterable[tuple[int, tuple[int, ...], str]]) -> None:
-        self._host = host
+    A marker has no span, so a link to one leads on to the work that the marker itself came after.
+    """
+
+    def __init__(self, records: list[DeviceRecord]) -> None:
+        self._records = {record.id: record for record in records}
+        self._follows: dict[int, int] = {}
+        self.starts: dict[int, float] = {}  # of those that get a span
+        self.span_ids: dict[int, int] = {}
+        last: dict[int, DeviceRecord] = {}
+        for record in records:
+            before, last[record.stream] = last.get(record.stream), record
+            others = [before] if record.kind == "wait" else [before, *map(self._records.get, record.after)]
+            latest = max(filter(None, others), key=_end, default=None)
+            is_decisive = latest is not None and _end(latest) >= record.enqueued
+            self._follows[record.id] = latest.id if latest and is_decisive else record.gate
+            if record.kind in DEVICE_KINDS:
+                self.starts[record.id] = _start(record, max(record.enqueued, _end(latest) if latest else 0))
+
+    def link(self, spans: SpanTable) -> None:
+        for id, span in self.span_ids.items():
+            record = self._records[id]
+            spans.after[span] = self._work_behind(self._follows[id])
+            if record.kind == "wait" and (
+                awaited := list(filter(None, map(self._records.get, record.after)))
+            ):
+                release = max(awaited, key=_end)
+                spans.blocked_by[span] = self._work_behind(release.id)
+                where = f"{release.name} on {release.stream_name} ({release.source})"
+                spans.details[span] = {
+                    **spans.details[span],
+                    "released_by": where,
+                    "released_at": release.end,
+                }
+
+    def _work_behind(self, id: int) -> int | None:
+        passed = []
+        while id in self._follows and id not in self.span_ids:
+            passed.append(id)
+            id = self._follows[id]
+        for marker in passed:  # so that a long row of markers is walked once
+            self._follows[marker] = id
+        return self.span_ids.get(id)
+
+
+class _Devices:
+    def __init__(
+        self, host: _Host, spans: SpanTable, findings: Iterable[tuple[int, tuple[int, ...], str]]
+    ) -> None:
+        self._host, self._spans = host, spans
         self._findings: dict[tuple[int, int], list[str]] = {}
         for device, ids, text in findings:
             for id in ids:
                 self._findings.setdefault((device, id), []).append(text)
         self._details: dict[tuple[str, int | None], dict[str, Any]] = {}
 
-    def spans(self, records: list[DeviceRecord]) -> list[Span]:
-        devices: dict[int, list[DeviceRecord]] = {}
+    def add(self, records: Iterable[DeviceRecord]) -> None:
+        groups: defaultdict[int, list[DeviceRecord]] = defaultdict(list)
         for record in sorted(records, key=attrgetter("id")):
-            devices.setdefault(record.device.number, []).append(record)
-        return sorted(chain.from_iterable(map(self._link, devices.values())), key=_by_start)
+            groups[record.device.number].append(record)
+        devices = {number: _Device(group) for number, group in groups.items()}
+        work = [record for group in groups.values() for record in group if record.kind in DEVICE_KINDS]
+        for record in sorted(work, key=lambda record: devices[record.device.number].starts[record.id]):
+            device = devices[record.device.number]
+            device.span_ids[record.id] = self._span(record, device.starts[record.id])
+        for device in devices.values():
+            device.link(self._spans)
 
-    def _link(self, records: list[DeviceRecord]) -> list[Span]:
-        by_id = {record.id: record for record in records}
-        spans = {record.id: self._span(record) for record in records if record.kind in DEVICE_KINDS}
-        last: dict[int, DeviceRecord] = {}
-        follows: dict[int, int] = {}
-        for record in records:
-            before, last[record.stream] = last.get(record.stream), record
-            others = [before] if record.kind == "wait" else [before, *map(by_id.get, record.after)]
-            latest = max(filter(None, others), key=_end, default=None)
-            is_decisive = latest is not None and _end(latest) >= record.enqueued
-            follows[record.id] = latest.id if latest and is_decisive else record.gate
-            free = max(record.enqueued, _end(latest) if latest else 0)
-            # The device gives a start as the end less the duration, which may miss by a rounding error.
-            if (span := spans.get(record.id)) and (
-                record.end is None or abs(span.start - free) < span.end * 1e-12
-            ):
-                span.start = min(span.end, free)
-
-        def work_behind(id: int) -> Span | None:
-            passed = []
-            while id in follows and id not in spans:
-                passed.append(id)
-                id = follows[id]
-            follows.update(dict.fromkeys(passed, id))  # so that a long row of records is walked once
-            return spans.get(id)
-
-        for id, span in spans.items():
-            record = by_id[id]
-            span.after = work_behind(follows[id])
-            if record.kind == "wait" and (awaited := list(filter(None, map(by_id.get, record.after)))):
-                release = max(awaited, key=_end)
-                span.blocked_by = work_behind(release.id)
-                where = f"{release.name} on {release.stream_name} ({release.source})"
-                span.details = {**span.details, "released_by": where, "released_at": release.end}
-        return list(spans.values())
-
-    def _span(self, record: DeviceRecord) -> Span:
+    def _span(self, record: DeviceRecord, start: float) -> int:
         details = self._details.get((record.source, record.nbytes))
         if details is None:
             details = self._details[record.source, record.nbytes] = {"source": record.source}
@@ -211,9 +221,16 @@ class _Device:
             details = {**details, "finding": "\n".join(texts)}
         kind, track = DEVICE_KINDS[record.kind], _on_device(record.stream_name, record.device.number)
         run, outcome = self._host.run(record.run), record.outcome
-        return Span(
-            0, record.name, kind, track, record.start, _end(record), run, outcome, record.enqueued, details
-        )
+        end = max(start, _end(record))
+        return self._spans.add(record.name, kind, track, start, end, run, outcome, record.enqueued, details)
+
+
+def _start(record: DeviceRecord, free: float) -> float:
+    """`free` is when nothing held it back any more."""
+    # The device gives a start as the end less the duration, which may miss by a rounding error.
+    if record.end is None or abs(record.start - free) < record.end * 1e-12:
+        return min(_end(record), free)
+    return record.start
 
 
 def _end(record: DeviceRecord) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import TypeVar
 
-from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
+from asyncgert.trace.model import Clock, Span, TracedRun
 
 T = TypeVar("T", Span, TracedRun)
 _RANKS = {"event loop": 0, "user": 1, "pool": 2, "key waits": 4}  # threads go in the gap
@@ -20,10 +20,10 @@ class Track:
     lanes: list[list[Span]]
 
 
-def tracks(timeline: Timeline) -> list[Track]:
+def tracks(spans: list[Span]) -> list[Track]:
     """The host's tracks and then the streams, each in order of first use."""
     groups: dict[tuple[Clock, str], list[Span]] = {}
-    for span in timeline.spans:
+    for span in spans:
         groups.setdefault((span.clock, span.track), []).append(span)
     order = sorted(groups, key=lambda key: _RANKS.get(key[1], 3) if key[0] == "wall" else 5)
     return [Track(name, clock, pack(groups[clock, name])) for clock, name in order]

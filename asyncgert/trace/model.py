@@ -79,11 +79,83 @@ class Span:
         return "".join([node, item, attempt, *keys])
 
 
+@dataclass(slots=True)
+class SpanTable:
+    """Spans by column. The id of a span is its row, and links are ids.
+
+    Analysis works on this, since an object for each of a million spans would have the cycle collector walk
+    the whole heap several times.
+    """
+
+    name: list[str] = field(default_factory=list)
+    kind: list[str] = field(default_factory=list)
+    track: list[str] = field(default_factory=list)
+    start: list[float] = field(default_factory=list)
+    end: list[float] = field(default_factory=list)
+    run: list[TracedRun | None] = field(default_factory=list)
+    outcome: list[str] = field(default_factory=list)
+    ready: list[float] = field(default_factory=list)
+    details: list[Mapping[str, Any]] = field(default_factory=list)
+    position: list[tuple[int, ...]] = field(default_factory=list)
+    attempt: list[int] = field(default_factory=list)
+    after: list[int | None] = field(default_factory=list)
+    blocked_by: list[int | None] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.name)
+
+    def add(
+        self,
+        name: str,
+        kind: str,
+        track: str,
+        start: float,
+        end: float,
+        run: TracedRun | None,
+        outcome: str,
+        ready: float,
+        details: Mapping[str, Any],
+        position: tuple[int, ...] = (),
+        attempt: int = 1,
+    ) -> int:
+        """Add a span without links, and return its id."""
+        self.name.append(name)
+        self.kind.append(kind)
+        self.track.append(track)
+        self.start.append(start)
+        self.end.append(end)
+        self.run.append(run)
+        self.outcome.append(outcome)
+        self.ready.append(ready)
+        self.details.append(details)
+        self.position.append(position)
+        self.attempt.append(attempt)
+        self.after.append(None)
+        self.blocked_by.append(None)
+        return len(self.name) - 1
+
+    def duration(self, id: int) -> float:
+        return self.end[id] - self.start[id]
+
+    def unlinked(self, id: int) -> Span:
+        return Span(
+            *(id, self.name[id], self.kind[id], self.track[id], self.start[id], self.end[id], self.run[id]),
+            *(self.outcome[id], self.ready[id], self.details[id], self.position[id], self.attempt[id]),
+        )
+
+    def linked(self) -> list[Span]:
+        spans = list(map(self.unlinked, range(len(self))))
+        for span, after, blocked_by in zip(spans, self.after, self.blocked_by, strict=True):
+            span.after = None if after is None else spans[after]
+            span.blocked_by = None if blocked_by is None else spans[blocked_by]
+        return spans
+
+
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """A trace at one moment. The id of a span is its index."""
+    """A trace at one moment."""
 
-    spans: list[Span]  # the wall clock's by start, then the virtual clock's
+    spans: SpanTable  # the wall clock's by start, then the virtual clock's
     runs: list[TracedRun]  # by start, so a parent comes before its nested runs
     memory: list[tuple[str, float, int]]  # a counter's name, the virtual time, and the bytes in use
     findings: list[str]

@@ -6,15 +6,16 @@ import dataclasses
 import html
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any, TextIO, get_args
 
 from asyncgert.text import printable
-from asyncgert.trace.critical import critical_path, spans_by_run
+from asyncgert.trace.critical import critical_path
 from asyncgert.trace.lanes import pack, tracks
-from asyncgert.trace.model import Clock, Span, Timeline
+from asyncgert.trace.model import Clock, SpanTable, Timeline
+from asyncgert.trace.runs import spans_by_run
 from asyncgert.trace.summary import summarise
 
 
@@ -41,21 +42,21 @@ def _asset(name: str) -> str:
 
 def _data(timeline: Timeline) -> dict[str, Any]:
     """Spans and runs are given by column, and referred to by their place in it; -1 is none."""
-    spans, runs = timeline.spans, timeline.runs
+    table, spans, runs = timeline.spans, timeline.spans.linked(), timeline.runs
     place = {run.id: index for index, run in enumerate(runs)}
     return {
         "spans": {
             "title": _pooled(map(str, spans)),
-            "name": _pooled(span.name for span in spans),
-            "kind": _pooled(span.kind for span in spans),
-            "outcome": _pooled(span.outcome for span in spans),
-            "details": _pooled(json.dumps(span.details, default=float) for span in spans),
-            "start": [span.start for span in spans],
-            "end": [span.end for span in spans],
+            "name": _pooled(table.name),
+            "kind": _pooled(table.kind),
+            "outcome": _pooled(table.outcome),
+            "details": _pooled(json.dumps(details, default=float) for details in table.details),
+            "start": table.start,
+            "end": table.end,
             "delay": [round(span.start - span.ready, 3) for span in spans],
             "run": [-1 if span.run is None else place[span.run.id] for span in spans],
-            "after": [-1 if span.after is None else span.after.id for span in spans],
-            "blockedBy": [-1 if span.blocked_by is None else span.blocked_by.id for span in spans],
+            "after": [-1 if id is None else id for id in table.after],
+            "blockedBy": [-1 if id is None else id for id in table.blocked_by],
         },
         "runs": {
             "title": [printable(str(run)) for run in runs],
@@ -64,7 +65,7 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             "start": [run.start for run in runs],
             "end": [run.end for run in runs],
             "parent": [-1 if run.parent is None else place[run.parent.id] for run in runs],
-            "path": list(map(_paths, spans_by_run(timeline).values())),
+            "path": [_paths(table, ids) for ids in spans_by_run(timeline).values()],
         },
         "runLanes": [[place[run.id] for run in lane] for lane in pack(runs)],
         "tracks": [
@@ -73,16 +74,16 @@ def _data(timeline: Timeline) -> dict[str, Any]:
                 "clock": track.clock,
                 "lanes": [[span.id for span in lane] for lane in track.lanes],
             }
-            for track in tracks(timeline)
+            for track in tracks(spans)
         ],
         "memory": timeline.memory,
-        "path": _paths(spans),
+        "path": _paths(table, range(len(table))),
         "summary": dataclasses.asdict(summarise(timeline)),
     }
 
 
-def _paths(spans: list[Span]) -> list[int]:
-    return [span.id for clock in get_args(Clock) for span in critical_path(spans, clock)]
+def _paths(spans: SpanTable, ids: Sequence[int]) -> list[int]:
+    return [id for clock in get_args(Clock) for id in critical_path(spans, ids, clock)]
 
 
 def _pooled(texts: Iterable[str]) -> dict[str, Any]:

@@ -35,8 +35,8 @@ def _events(timeline: Timeline) -> Iterator[Event]:
         for run in runs:
             yield _run_event(run, tid)
 
-    places = [(0, 0)] * len(timeline.spans)
-    layout = tracks(timeline)
+    spans = timeline.spans.linked()
+    places, layout = [(0, 0)] * len(spans), tracks(spans)
     if timeline.memory or any(track.clock == "virtual" for track in layout):
         yield _metadata("process_name", _DEVICE, 0, name="device (virtual clock)")
     for track in layout:
@@ -45,7 +45,7 @@ def _events(timeline: Timeline) -> Iterator[Event]:
             yield from _lane_names(*place, track.name, number)
             for span in lane:
                 places[span.id] = place
-    yield from _span_events(timeline.spans, places)
+    yield from _span_events(spans, places)
 
     for name, time, size in timeline.memory:
         yield {"ph": "C", "name": name, "pid": _DEVICE, "ts": time, "args": {"bytes": size}}

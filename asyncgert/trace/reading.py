@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from asyncgert.errors import TraceError
 from asyncgert.hooks import Outcome
 from asyncgert.trace.lanes import nanoseconds
-from asyncgert.trace.model import CLOCKS, Span, Timeline, TracedRun
+from asyncgert.trace.model import CLOCKS, SpanTable, Timeline, TracedRun
 from asyncgert.trace.perfetto import FORMAT
 
 _LARGEST = 1e100  # so that no sum of times overflows
@@ -180,9 +180,8 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
     return runs
 
 
-def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> list[Span]:
-    spans: list[Span] = []
-    links = []
+def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
+    spans = SpanTable()
     a_run = _Shape("one of its runs", lambda value: type(value) is int and value in runs)
     a_span = _Shape("one of its spans", lambda value: type(value) is int and 0 <= value < len(slices))
     latest = False, -_LARGEST
@@ -198,12 +197,9 @@ def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> list[Span]:
         ready = float(args.optional("ready", _TIME, start))
         position = tuple(args.optional("position", _POSITION, ()))
         attempt = args.optional("attempt", _ATTEMPT, 1)
-        links.append((args.optional("after", a_span), args.optional("blocked_by", a_span)))
-        details = _details(kind, args)
-        spans.append(Span(id, name, kind, track, start, end, run, outcome, ready, details, position, attempt))
-    for span, (after, blocked_by) in zip(spans, links, strict=True):
-        span.after = None if after is None else spans[after]
-        span.blocked_by = None if blocked_by is None else spans[blocked_by]
+        after, blocked_by = args.optional("after", a_span), args.optional("blocked_by", a_span)
+        spans.add(name, kind, track, start, end, run, outcome, ready, _details(kind, args), position, attempt)
+        spans.after[id], spans.blocked_by[id] = after, blocked_by
     return spans
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from operator import attrgetter
 
 from asyncgert.text import printable
-from asyncgert.trace.critical import critical_path, lineage, spans_by_run
-from asyncgert.trace.model import WAITS, Clock, Span, Timeline, TracedRun
+from asyncgert.trace.critical import critical_path
+from asyncgert.trace.model import CLOCKS, WAITS, Clock, Span, SpanTable, Timeline, TracedRun
+from asyncgert.trace.runs import runs_within, spans_by_run
 
 _MOST_ROWS = 12
-_duration = attrgetter("duration")
 Interval = tuple[float, float]
 
 
@@ -48,31 +48,33 @@ class Summary:
 
 
 def summarise(timeline: Timeline, run: TracedRun | None = None) -> Summary:
-    spans = timeline.spans if run is None else spans_by_run(timeline)[run.id]
-    runs = [other for other in timeline.runs if run is None or run in lineage(other)]
-    kinds = _grouped(spans, attrgetter("kind"))
+    spans = timeline.spans
+    ids = range(len(spans)) if run is None else spans_by_run(timeline)[run.id]
+    runs = timeline.runs if run is None else runs_within(timeline, run)
+    on_host = [id for id in ids if CLOCKS[spans.kind[id]] == "wall"]
+    on_device, kinds = ids[len(on_host) :], _grouped(on_host, spans.kind)
     kernels = kinds.get("kernel", [])
-    on_device = [span for span in spans if span.clock == "virtual"]
     tables = [
         _slowest_runs(runs),
-        _path(spans, "wall"),
-        _path(spans, "virtual"),
-        _time_by_name("Time by kernel (wall clock)", "kernel", "ready", kernels),
-        _time_by_name("Time by user span (wall clock)", "span", None, kinds.get("user", [])),
-        _contention(kinds.get("key-wait", [])),
-        _loop_blockers(kernels),
-        _time_by_name("Time by device work (virtual clock)", "work", "queued", _work(on_device)),
-        _streams(on_device),
+        _path(spans, on_host, "wall"),
+        _path(spans, on_device, "virtual"),
+        _time_by_name(spans, kernels, "Time by kernel (wall clock)", "kernel", "ready"),
+        _time_by_name(spans, kinds.get("user", []), "Time by user span (wall clock)", "span", None),
+        _contention(spans, kinds.get("key-wait", [])),
+        _loop_blockers(spans, kernels),
+        _time_by_name(
+            spans, _work(spans, on_device), "Time by device work (virtual clock)", "work", "queued"
+        ),
+        _streams(spans, on_device),
     ]
-    facts = [f"{_count(len(spans), 'span')} in {_count(len(runs), 'run')}"]
-    on_host: list[Span | TracedRun] = [*runs, *[span for span in spans if span.clock == "wall"]]
-    if on_host:
-        facts.append(f"{show_time(_extent(on_host))} by the wall clock")
+    facts = [f"{_count(len(ids), 'span')} in {_count(len(runs), 'run')}"]
+    if on_host or runs:
+        facts.append(f"{show_time(_extent(spans, on_host, runs))} by the wall clock")
     if on_device:
-        facts.append(f"{show_time(_extent(on_device))} by the virtual clock")
+        facts.append(f"{show_time(_extent(spans, on_device))} by the virtual clock")
     if timeline.memory and run is None:
         facts.append(f"at most {max(size for _, _, size in timeline.memory):,} bytes of device memory")
-    if unfinished := sum(span.outcome == "unfinished" for span in spans):
+    if unfinished := sum(spans.outcome[id] == "unfinished" for id in ids):
         facts.append(f"{unfinished:,} unfinished")
     headline = ("" if run is None else f"{run}: ") + ", ".join(facts)
     return Summary(headline, timeline.findings, [table for table in tables if table.rows])
@@ -86,43 +88,39 @@ def show_time(microseconds: float) -> str:
 
 
 def _slowest_runs(runs: list[TracedRun]) -> Table:
-    slowest = heapq.nlargest(5, runs, key=_duration)
+    slowest = heapq.nlargest(5, runs, key=attrgetter("duration"))
     rows = [[str(run), run.graph, run.outcome, show_time(run.duration)] for run in slowest]
     note = ""
     if len(runs) > len(rows):
-        median = sorted(map(_duration, runs))[len(runs) // 2]
+        median = sorted(run.duration for run in runs)[len(runs) // 2]
         note = f"The median of all {len(runs):,} is {show_time(median)}."
     return Table("Slowest runs", ["run", "graph", "outcome"], ["time"], rows, note)
 
 
-def _path(spans: list[Span], clock: Clock) -> Table:
-    path = critical_path(spans, clock)
-    title = f"Critical path ({clock} clock)"
+def _path(spans: SpanTable, ids: Sequence[int], clock: Clock) -> Table:
+    path = critical_path(spans, ids, clock)
+    title, duration = f"Critical path ({clock} clock)", spans.duration
     if not path:
         return Table(title, [], [], [])
-    extent, longest = _extent(path), heapq.nlargest(_MOST_ROWS, path, key=_duration)
+    extent, longest = _extent(spans, path), heapq.nlargest(_MOST_ROWS, path, key=duration)
     if len(longest) < len(path):
-        longest = [span for span in longest if span.duration >= longest[0].duration / 100]
-    shown = {span.id for span in longest}
+        longest = [id for id in longest if duration(id) >= duration(longest[0]) / 100]
     rows = [
         [
             _describe(span),
             str(span.run or ""),
             span.track,
-            *map(show_time, [span.start - path[0].start, span.duration]),
+            *map(show_time, [span.start - spans.start[path[0]], span.duration]),
         ]
-        for span in path
-        if span.id in shown
+        for span in map(spans.unlinked, filter(set(longest).__contains__, path))
     ]
     note = f"{_count(len(path), 'span')} over {show_time(extent)}"
-    if (gaps := extent - sum(map(_duration, path))) >= 0.001:
+    if (gaps := extent - sum(map(duration, path))) >= 0.001:
         note += f", with {show_time(gaps)} between them"
     note += "." if len(path) == len(rows) else "; only the longest are listed."
-    name, group = max(
-        _grouped(path, attrgetter("name")).items(), key=lambda item: sum(map(_duration, item[1]))
-    )
+    name, group = max(_grouped(path, spans.name).items(), key=lambda item: sum(map(duration, item[1])))
     if len(group) > 1:
-        note += f" The {len(group):,} of {name!r} take {_percent(sum(map(_duration, group)), extent)}."
+        note += f" The {len(group):,} of {name!r} take {_percent(sum(map(duration, group)), extent)}."
     return Table(title, ["span", "run", "track"], ["offset", "time"], rows, note)
 
 
@@ -130,39 +128,41 @@ def _describe(span: Span) -> str:
     return str(span) if span.outcome == "ok" else f"{span}, {span.outcome}"
 
 
-def _time_by_name(title: str, what: str, delay: str | None, spans: list[Span]) -> Table:
-    def row(name: str, group: list[Span]) -> list[str]:
-        total = sum(map(_duration, group))
-        times = [total, total / len(group), max(map(_duration, group))]
+def _time_by_name(spans: SpanTable, ids: list[int], title: str, what: str, delay: str | None) -> Table:
+    def row(name: str, group: list[int]) -> list[str]:
+        total = sum(map(spans.duration, group))
+        times = [total, total / len(group), max(map(spans.duration, group))]
         if delay:
-            times.append(sum(span.start - span.ready for span in group))
+            times.append(sum(spans.start[id] - spans.ready[id] for id in group))
         return [name, f"{len(group):,}", *map(show_time, times)]
 
     figures = ["calls", "total", "mean", "longest", *([delay] if delay else [])]
-    return _ranking(title, [what], figures, _grouped(spans, attrgetter("name")), row)
+    return _ranking(title, [what], figures, _grouped(ids, spans.name), row, spans.duration)
 
 
-def _contention(waits: list[Span]) -> Table:
-    keys: dict[str, list[Span]] = {}
+def _contention(spans: SpanTable, waits: list[int]) -> Table:
+    details, duration = spans.details, spans.duration
+    keys: dict[str, list[int]] = {}
     for wait in waits:
-        for key in wait.details["keys"]:
+        for key in details[wait]["keys"]:
             keys.setdefault(key, []).append(wait)
 
-    def row(key: str, group: list[Span]) -> list[str]:
-        holders = Counter(
-            wait.blocked_by.name if wait.blocked_by else wait.details["holders"][0]
-            for wait in group
-            if wait.blocked_by or wait.details["holders"]
-        )
-        times = sum(map(_duration, group)), max(map(_duration, group))
+    def behind(wait: int) -> list[str]:
+        blocker = spans.blocked_by[wait]
+        return details[wait]["holders"][:1] if blocker is None else [spans.name[blocker]]
+
+    def row(key: str, group: list[int]) -> list[str]:
+        holders = Counter(name for wait in group for name in behind(wait))
+        times = sum(map(duration, group)), max(map(duration, group))
         held_by = ", ".join(name for name, _ in holders.most_common(2))
         return [key, held_by, f"{len(group):,}", *map(show_time, times)]
 
-    table = _ranking("Contention by key", ["key", "mostly behind"], ["waits", "total", "longest"], keys, row)
+    figures = ["waits", "total", "longest"]
+    table = _ranking("Contention by key", ["key", "mostly behind"], figures, keys, row, duration)
     inner: Counter[tuple[str, str]] = Counter()
     for wait in waits:
-        for pair in product(wait.details.get("holding", ()), wait.details["keys"]):
-            inner[pair] += round(wait.duration)
+        for pair in product(details[wait].get("holding", ()), details[wait]["keys"]):
+            inner[pair] += round(duration(wait))
     notes = [
         f"Holders of {outer!r} waited {show_time(time)} for {key!r}, which may be the real limit."
         for (outer, key), time in inner.most_common(2)
@@ -171,68 +171,69 @@ def _contention(waits: list[Span]) -> Table:
     return replace(table, note=" ".join([table.note, *notes]).strip())
 
 
-def _loop_blockers(kernels: list[Span]) -> Table:
-    def blocked(span: Span) -> float:
-        return float(span.details["loop_blocked"])
+def _loop_blockers(spans: SpanTable, kernels: list[int]) -> Table:
+    def blocked(id: int) -> float:
+        return float(spans.details[id]["loop_blocked"])
 
-    def row(name: str, group: list[Span]) -> list[str]:
+    def row(name: str, group: list[int]) -> list[str]:
         times = sum(map(blocked, group)), max(map(blocked, group))
-        return [name, str(group[0].details["source"]), f"{len(group):,}", *map(show_time, times)]
+        return [name, spans.details[group[0]]["source"], f"{len(group):,}", *map(show_time, times)]
 
-    groups = _grouped([span for span in kernels if "loop_blocked" in span.details], attrgetter("name"))
+    groups = _grouped([id for id in kernels if "loop_blocked" in spans.details[id]], spans.name)
     title = "Kernels that blocked the event loop"
     return _ranking(title, ["kernel", "added at"], ["calls", "total", "longest"], groups, row, blocked)
 
 
-def _streams(spans: list[Span]) -> Table:
-    groups = _grouped(spans, attrgetter("track"))
-    busy = {name: _merged(_work(group)) for name, group in groups.items()}
+def _streams(spans: SpanTable, ids: Sequence[int]) -> Table:
+    groups = _grouped(ids, spans.track)
+    busy = {name: _merged(spans, _work(spans, group)) for name, group in groups.items()}
     shared = list(_covered_twice(interval for intervals in busy.values() for interval in intervals))
-    extent = _extent(spans) if spans else 0
+    extent = _extent(spans, ids) if ids else 0
 
-    def row(name: str, group: list[Span]) -> list[str]:
+    def row(name: str, group: list[int]) -> list[str]:
         used = _length(busy[name])
         overlapped = _length(_covered_twice([*busy[name], *shared]))
-        waiting = _length(_merged([span for span in group if span.kind in WAITS]))
+        waits = [id for id in group if spans.kind[id] in WAITS]
         shares = _percent(used, extent), _percent(overlapped, used)
-        return [name, f"{len(_work(group)):,}", show_time(used), *shares, show_time(waiting)]
+        waiting = _length(_merged(spans, waits))
+        return [name, f"{len(group) - len(waits):,}", show_time(used), *shares, show_time(waiting)]
+
+    def time_at_work(id: int) -> float:
+        return 0 if spans.kind[id] in WAITS else spans.duration(id)
 
     figures = ["work", "busy", "use", "overlap", "waiting"]
-    return _ranking("Streams (virtual clock)", ["stream"], figures, groups, row, _time_at_work)
+    return _ranking("Streams (virtual clock)", ["stream"], figures, groups, row, time_at_work)
 
 
 def _ranking(
     title: str,
     names: list[str],
     figures: list[str],
-    groups: dict[str, list[Span]],
-    row: Callable[[str, list[Span]], list[str]],
-    weight: Callable[[Span], float] = _duration,
+    groups: dict[str, list[int]],
+    row: Callable[[str, list[int]], list[str]],
+    weight: Callable[[int], float],
 ) -> Table:
     heaviest = heapq.nlargest(_MOST_ROWS, groups, key=lambda name: sum(map(weight, groups[name])))
     note = f"And {len(groups) - len(heaviest):,} more." if len(groups) > len(heaviest) else ""
     return Table(title, names, figures, [row(name, groups[name]) for name in heaviest], note)
 
 
-def _grouped(spans: list[Span], key: Callable[[Span], str]) -> dict[str, list[Span]]:
-    groups: dict[str, list[Span]] = {}
-    for span in spans:
-        groups.setdefault(key(span), []).append(span)
+def _grouped(ids: Sequence[int], column: list[str]) -> dict[str, list[int]]:
+    groups: defaultdict[str, list[int]] = defaultdict(list)
+    for id in ids:
+        groups[column[id]].append(id)
     return groups
 
 
-def _work(spans: list[Span]) -> list[Span]:
-    return [span for span in spans if span.kind not in WAITS]
+def _work(spans: SpanTable, ids: Sequence[int]) -> list[int]:
+    return [id for id in ids if spans.kind[id] not in WAITS]
 
 
-def _time_at_work(span: Span) -> float:
-    return 0 if span.kind in WAITS else span.duration
-
-
-def _merged(spans: list[Span]) -> list[Interval]:
+def _merged(spans: SpanTable, ids: list[int]) -> list[Interval]:
     """The time that they cover. Overlapping runs may each have a stream of the same name."""
     merged: list[Interval] = []
-    for start, end in sorted((span.start, span.end) for span in spans):
+    for id in ids:
+        start, end = spans.start[id], spans.end[id]
         if merged and start <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(merged[-1][1], end)
         else:
@@ -253,8 +254,10 @@ def _length(intervals: Iterable[Interval]) -> float:
     return sum(end - start for start, end in intervals)
 
 
-def _extent(items: Sequence[Span | TracedRun]) -> float:
-    return max(item.end for item in items) - min(item.start for item in items)
+def _extent(spans: SpanTable, ids: Sequence[int], runs: Sequence[TracedRun] = ()) -> float:
+    starts = chain(map(spans.start.__getitem__, ids), (run.start for run in runs))
+    ends = chain(map(spans.end.__getitem__, ids), (run.end for run in runs))
+    return max(ends) - min(starts)
 
 
 def _percent(part: float, whole: float) -> str:

@@ -11,9 +11,10 @@ from asyncgert.errors import TraceError
 from asyncgert.files import replacing
 from asyncgert.trace import page, perfetto, reading
 from asyncgert.trace.assemble import assemble
-from asyncgert.trace.critical import critical_path, find_run, spans_by_run
+from asyncgert.trace.critical import critical_path
 from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
 from asyncgert.trace.recorder import DeviceRecorder, Recorder
+from asyncgert.trace.runs import find_run, spans_by_run
 from asyncgert.trace.summary import summarise
 
 
@@ -39,7 +40,7 @@ class Trace:
     @property
     def spans(self) -> list[Span]:
         """The wall clock's in order of start, then the virtual clock's. Each access makes a new list."""
-        return list(self._timeline().spans)
+        return self._timeline().spans.linked()
 
     @property
     def runs(self) -> list[TracedRun]:
@@ -57,8 +58,9 @@ class Trace:
         if clock not in (None, *get_args(Clock)):
             raise TraceError(f"clock must be 'wall', 'virtual' or None, not {clock!r}")
         timeline = self._timeline()
-        spans = timeline.spans if run is None else spans_by_run(timeline)[find_run(timeline, run).id]
-        return critical_path(spans, clock)
+        spans = timeline.spans.linked()
+        ids = range(len(spans)) if run is None else spans_by_run(timeline)[find_run(timeline, run).id]
+        return [spans[id] for id in critical_path(timeline.spans, ids, clock)]
 
     def summary(self, run: TracedRun | str | int | None = None) -> str:
         """Where the time went, as text."""

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import random
 import re
@@ -115,6 +116,24 @@ async def test_a_failed_runs_path_leads_to_the_failure_and_not_to_what_that_canc
     assert [span.outcome for span in trace.spans].count("cancelled") == 2
     path = trace.critical_path()
     assert names(path[:2]) == ["slow", "culprit"] and len(path) == 2 + is_guarded
+
+
+async def test_a_summary_keeps_no_object_for_each_span():
+    """The collector would walk the whole heap for them, so the time would grow faster than the trace."""
+    g, trace, counts = ag.GraphBuilder(), ag.Trace(), []
+    g.map(lambda item: g.call(identity, item), range(5000))
+    async with ag.Session(device=(device := ag.Device()), trace=trace) as session:
+        await session.run(g.build())
+        for _ in range(5000):
+            device.default_stream.launch(None)
+    gc.collect()
+    before = len(gc.get_objects())
+    gc.callbacks.append(lambda *_: counts.append(len(gc.get_objects())))
+    try:
+        assert trace.summary().startswith("10,000 spans")
+    finally:
+        gc.callbacks.pop()
+    assert max(counts, default=before) - before < 4000
 
 
 async def test_a_run_is_never_mistaken_for_another():
