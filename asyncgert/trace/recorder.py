@@ -84,7 +84,7 @@ class Recorder(Subscriber):
         self.bound = bound
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
-        self.running: dict[Execution | UserSpan, None] = {}
+        self.running: set[Execution | UserSpan] = set()  # a dict would be rebuilt after every few removals
         self.open: dict[KeyRequest | DeviceOperation, KeyWait | DeviceRecord] = {}
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
         self.kept_runs: dict[RunInfo, None] = {}
@@ -96,16 +96,17 @@ class Recorder(Subscriber):
         self._run_ids = itertools.count(1)
         # The scheduler fills an Execution in, so without a bound one call, and that in C, records a kernel.
         if bound is None:
-            vars(self)["execute_start"] = self.records.append
+            self.execute_start = self.records.append  # type: ignore[method-assign, assignment]
         else:
-            vars(self).update(execute_start=self.running.setdefault, execute_end=self.span_end)
+            self.execute_start = self.running.add  # type: ignore[method-assign, assignment]
+            self.execute_end = self.span_end  # type: ignore[method-assign, assignment]
 
     def span_start(self, span: UserSpan) -> None:
-        self.running[span] = None
+        self.running.add(span)
 
     def span_end(self, span: UserSpan | Execution, error: BaseException | None) -> None:
         self.records.append(span)
-        del self.running[span]
+        self.running.remove(span)
 
     def model_start(self, run: RunInfo) -> None:
         self.runs[run] = RunRecord(next(self._run_ids), self._now())
