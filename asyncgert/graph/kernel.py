@@ -43,7 +43,7 @@ class Kernel(Generic[P, T]):
         **options: Unpack[KernelOptions],
     ) -> None:
         if isinstance(fn, functools.partial) and isinstance(inner := fn.func, Kernel):
-            bound = functools.partial(inner if inner.runs_on == "pool" else inner.fn, *fn.args, **fn.keywords)
+            bound = functools.partial(function_of(inner, inner.runs_on), *fn.args, **fn.keywords)
             fn = Kernel(bound, type=inner.type, keys=inner.keys, runs_on=inner.runs_on, **inner.options)
         if isinstance(fn, Kernel):
             type, keys, runs_on = type or fn.type, fn.keys + checked_keys(keys), runs_on or fn.runs_on
@@ -79,11 +79,12 @@ class Kernel(Generic[P, T]):
         )
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        # As a decorator we took the function's name, so pickle can no longer find the function by it.
-        name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return functools.partial(Kernel, type=self.type, keys=self.keys, runs_on=self.runs_on), (self.fn,)
+        if _is_importable(self):
+            return self.__qualname__  # type: ignore[attr-defined,no-any-return]
+        remake = functools.partial(
+            Kernel, type=self.type, keys=self.keys, runs_on=self.runs_on, **self.options
+        )
+        return remake, (self.fn,)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.type!r}>"
@@ -151,6 +152,15 @@ def registered(name: str) -> Kernel[..., Any]:
         remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
         raise GraphError(f"no kernel is registered as {name!r}; {remedy}")
     return _registry[name]
+
+
+def function_of(kernel: Kernel[..., Any], runs_on: RunsOn) -> Callable[..., Any]:
+    """What to call. As a decorator a kernel took its function's name, so pickle can find only the kernel."""
+    return kernel if runs_on == "pool" and _is_importable(kernel) else kernel.fn
+
+
+def _is_importable(kernel: Kernel[..., Any]) -> bool:
+    return getattr(sys.modules.get(kernel.__module__), getattr(kernel, "__qualname__", ""), None) is kernel
 
 
 def as_kernel(given: AnyKernel) -> Kernel[..., Any]:

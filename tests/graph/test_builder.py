@@ -123,6 +123,8 @@ async def test_kernels_carry_defaults_and_stay_callable():
     assert (double(1), double.__name__) == (2, "double")
     assert pickle.loads(pickle.dumps(double)) is double
     assert pickle.loads(pickle.dumps(ag.kernel(keys=["k"])(abs))).keys == ("k",)
+    options = {"timeout": 3, "retry": ag.Retry(2), "fallback": repr}
+    assert pickle.loads(pickle.dumps(ag.kernel(**options)(abs))).options == options
     with pytest.raises(ag.GraphError, match=r"taken by .*double"):
         ag.kernel(name="TestDouble")(identity)
 

@@ -163,3 +163,8 @@ def test_the_command_spreads_a_campaign_over_a_cluster(dask_client):
     )
     assert (spread.returncode, alone.returncode) == (1, 1), spread.stderr
     assert json.loads(spread.stdout) == json.loads(alone.stdout)
+
+
+def test_a_kernels_fallback_need_not_cross_to_the_pool(processes):
+    kernel = ag.kernel(runs_on="pool", fallback=lambda error, x: 0)(abs)
+    assert run(single(kernel, -3), processes) == {"out": 3}
