@@ -264,6 +264,8 @@ def _frozen(data: ArrayLike) -> NDArray[Any]:
 
 def _declared(name: str, dtype: DTypeLike | ValueType, shape: Iterable[Dim] | None) -> ValueType:
     if dtype is None or isinstance(dtype, TensorType | SequenceType | OptionalType):
+        if shape is not None:
+            raise ModelError(f"The shape of {name!r} needs a dtype beside it, such as 'float32'.")
         return dtype
     if isinstance(shape, str):
         raise ModelError(f"The shape of {name!r} must be a tuple. Write ({shape!r},).")

@@ -80,6 +80,7 @@ def hold_itself(model, x):
         (lambda m, x: m.input("z", "float33"), "'z' needs a dtype"),
         (lambda m, x: m.input("z", "float32", (-1, 2)), "a size, a name or None"),
         (lambda m, x: m.node("nope"), "no node named 'nope'"),
+        (lambda m, x: m.input("z", shape=(2,)), "needs a dtype beside it"),
         (lambda m, x: m.op(x, "Relu"), "takes a name first"),
         (lambda m, x: m.output(x, "y"), "takes a name first"),
         (lambda m, x: m.input(np.float32), "takes a name first"),
