@@ -45,7 +45,7 @@ class Location(NamedTuple):
 
 
 def describe(name: str, compute_node: str | None, location: Location) -> str:
-    operator = "" if compute_node is None else f" of {compute_node!r}"
+    operator = "" if compute_node in (None, name) else f" of {compute_node!r}"
     return f"node {name!r}{operator} (added at {location})"
 
 
