@@ -56,7 +56,9 @@ def torch_launch(
     read, written = tensor_list(reads, "reads"), tensor_list(writes, "writes")
 
     def work() -> Any:
-        return body and (body(*read, *written) if _takes_arguments(body) else body())
+        if body is None:
+            return None
+        return body(*read, *written) if _takes_arguments(body) else body()
 
     return launch_kernel(work, read, written, name or getattr(body, "__name__", "kernel"))
 

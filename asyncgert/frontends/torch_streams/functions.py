@@ -47,6 +47,9 @@ class FunctionMode(TorchFunctionMode):
         finally:
             thread.target, thread.arguments = outer
 
+    def is_on(self) -> bool:
+        return self in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+
     @contextmanager
     def for_callbacks(self) -> Iterator[None]:
         """torch lifts a mode while it handles a call, but the user's hooks inside that call still need it."""
@@ -54,7 +57,7 @@ class FunctionMode(TorchFunctionMode):
         outer = thread.target, thread.arguments
         thread.target = thread.arguments = None
         try:
-            if self in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+            if self.is_on():
                 yield
             else:
                 with self:

@@ -63,7 +63,7 @@ def _installed(simulation: Simulation) -> Iterator[None]:
 
         @contextmanager
         def modes() -> Iterator[None]:
-            if functions in torch.overrides._get_current_function_mode_stack():  # type: ignore[no-untyped-call]
+            if functions.is_on():
                 yield
             else:
                 with functions, operators.on_this_thread():

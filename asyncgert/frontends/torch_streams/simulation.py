@@ -18,7 +18,7 @@ from asyncgert.device.operation import Operation
 from asyncgert.device.owner import Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch_streams.aliases import Aliases
-from asyncgert.frontends.torch_streams.source import assigned_name, user_frame
+from asyncgert.frontends.torch_streams.source import assigned_name, user_frame, user_site
 from asyncgert.frontends.torch_streams.spares import Spares
 from asyncgert.frontends.torch_streams.storages import Block, Place, Storages
 from asyncgert.ordering.edits import Site
@@ -221,15 +221,11 @@ class Simulation:
 
     def skip(self, what: str, with_line: bool = True) -> None:
         """List `what` as unchecked."""
-        if with_line:
-            frame = user_frame()
-            what = f"{what} ({frame.f_code.co_filename}:{frame.f_lineno})"
-        self.unchecked[what] = None
+        self.unchecked[_at_users_line(what) if with_line else what] = None
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self.skip(what)  # in case the program catches the error
-        frame = user_frame()
-        raise UnsupportedError(f"Cannot check {what} ({frame.f_code.co_filename}:{frame.f_lineno}). {remedy}")
+        raise UnsupportedError(f"Cannot check {_at_users_line(what)}. {remedy}")
 
     def _name_or(self, default: str) -> str:
         return (self._name or default).replace("[]", "[i]")
@@ -243,6 +239,11 @@ class Simulation:
         here, self._blame.site = self.site, site
         self.device.free(buffer)
         self._blame.site = here
+
+
+def _at_users_line(what: str) -> str:
+    file, line = user_site()
+    return f"{what} ({file}:{line})"
 
 
 def active() -> Simulation:

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 import torch
 
 from asyncgert import errors
+from asyncgert.ordering.edits import Site
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
@@ -25,6 +26,11 @@ def user_frame() -> FrameType:
     while is_library(frame.f_code.co_filename) and frame.f_back is not None:
         frame = frame.f_back
     return frame
+
+
+def user_site() -> Site:
+    frame = user_frame()
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 @lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from asyncgert.device import Buffer, HostBuffer, Stream
 from asyncgert.device.layout import Ranges
 from asyncgert.frontends.torch_streams.regions import Selection, selected_ranges, view_ranges
-from asyncgert.frontends.torch_streams.source import user_frame
+from asyncgert.frontends.torch_streams.source import user_site
 from asyncgert.ordering.clocks import Step
 from asyncgert.ordering.edits import Site
 
@@ -77,8 +77,7 @@ class Storages:
 
     def _died(self, key: int) -> None:
         if block := self.blocks.pop(key, None):
-            frame = user_frame()
-            self.dead.append((block, (frame.f_code.co_filename, frame.f_lineno)))
+            self.dead.append((block, user_site()))
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:

@@ -8,7 +8,7 @@ import torch
 
 from asyncgert import device as simulated
 from asyncgert.frontends.torch_streams.devices import accelerator, require_accelerator, type_of
-from asyncgert.frontends.torch_streams.simulation import active
+from asyncgert.frontends.torch_streams.simulation import Simulation, active
 
 _TorchStream = torch.Stream
 _TorchEvent = torch.Event
@@ -87,13 +87,17 @@ class Stream(_TorchStream):
         active().switch_to(self._outer.pop())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and self._queue is other._queue
+        if not isinstance(other, Stream):
+            return False
+        return (
+            self._queue is other._queue if Simulation.current is None else queue_of(self) is queue_of(other)
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return self.stream_id
+        return hash(self._queue.name)  # which it keeps in a later check, unlike its queue's id
 
     def __repr__(self) -> str:
         return f"<simulated Stream {self._queue.name!r}>"

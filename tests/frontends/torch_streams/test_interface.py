@@ -125,6 +125,25 @@ def test_a_stream_that_a_library_keeps_serves_the_next_check():
         kept[0].synchronize()
 
 
+def test_a_kept_stream_is_still_the_same_stream_in_the_next_check():
+    kept = []
+    ag.check_torch(
+        lambda: kept.extend([torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()])
+    )
+
+    def program():
+        assert kept[0] == torch.cuda.current_stream()
+        with torch.cuda.stream(kept[2]):
+            assert torch.cuda.current_stream() in {kept[2]} and torch.cuda.current_stream() != kept[1]
+
+    ag.check_torch(program)
+
+
+def test_a_launch_calls_a_body_that_is_falsy():
+    x = torch.ones(2)
+    assert ag.torch_launch(torch.nn.Sequential(), reads=[x]) is x
+
+
 async def test_it_works_inside_a_running_loop():
     assert len(findings(programs.missing_wait, fixed=False)) == 1
 
