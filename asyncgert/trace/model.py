@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,6 +18,16 @@ CLOCKS: dict[str, Clock] = {
     "event-wait": "virtual",
 }
 WAITS = ("key-wait", "event-wait")
+
+
+def on_device(name: str, number: int) -> str:
+    """The name of a stream's track or of a counter, on a trace's first or a later device."""
+    return name if number == 1 else f"{name} (device {number})"
+
+
+def device_of(track: str) -> str:
+    match = re.search(r" \(device (\d+)\)\Z", track)
+    return match[1] if match else "1"
 
 
 @dataclass(frozen=True, slots=True)

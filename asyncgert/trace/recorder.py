@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
@@ -196,9 +196,10 @@ class DeviceRecorder(Observer):
             self.recorder.memory.append((self, op.enqueued, self._in_use))
 
 
+@lru_cache(maxsize=4096)  # which also lets records share the text
 def source(site: tuple[str, int]) -> str:
     """Without its folder, as traces are made to be passed around."""
-    return sys.intern(f"{os.path.basename(site[0])}:{site[1]}")
+    return f"{os.path.basename(site[0])}:{site[1]}"
 
 
 def _party(request: KeyRequest) -> Execution | str:

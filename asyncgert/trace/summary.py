@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.model import CLOCKS, WAITS, Clock, Span, SpanTable, Timeline, TracedRun
+from asyncgert.trace.model import CLOCKS, WAITS, Clock, Span, SpanTable, Timeline, TracedRun, device_of
 from asyncgert.trace.runs import runs_within, spans_by_run
 
 _MOST_ROWS = 12
@@ -187,14 +187,19 @@ def _loop_blockers(spans: SpanTable, kernels: list[int]) -> Table:
 def _streams(spans: SpanTable, ids: Sequence[int]) -> Table:
     groups = _grouped(ids, spans.track)
     busy = {name: _merged(spans, _work(spans, group)) for name, group in groups.items()}
-    shared = list(_covered_twice(interval for intervals in busy.values() for interval in intervals))
-    extent = _extent(spans, ids) if ids else 0
+    devices: dict[str, list[str]] = {}  # each has a clock of its own, so only its streams can be compared
+    for name in groups:
+        devices.setdefault(device_of(name), []).append(name)
+    shared, extent = {}, {}
+    for device, names in devices.items():
+        shared[device] = list(_covered_twice(interval for name in names for interval in busy[name]))
+        extent[device] = _extent(spans, [id for name in names for id in groups[name]])
 
     def row(name: str, group: list[int]) -> list[str]:
-        used = _length(busy[name])
-        overlapped = _length(_covered_twice([*busy[name], *shared]))
+        used, device = _length(busy[name]), device_of(name)
+        overlapped = _length(_covered_twice([*busy[name], *shared[device]]))
         waits = [id for id in group if spans.kind[id] in WAITS]
-        shares = _percent(used, extent), _percent(overlapped, used)
+        shares = _percent(used, extent[device]), _percent(overlapped, used)
         waiting = _length(_merged(spans, waits))
         return [name, f"{len(group) - len(waits):,}", show_time(used), *shares, show_time(waiting)]
 

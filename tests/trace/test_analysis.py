@@ -54,6 +54,15 @@ async def test_stream_use_and_overlap_equal_a_count_of_busy_instants():
                 assert figures == [f"{len(own) / 4:g} us", *[f"{share:.0%}" for share in shares]], seed
 
 
+async def test_a_stream_is_compared_only_with_those_of_its_own_device():
+    trace = ag.Trace()
+    for duration in 10, 40:
+        async with ag.Device(trace=trace) as device:
+            device.stream("s").launch(None, duration=duration)
+    for stream in "s", r"s \(device 2\)":
+        assert row(trace.summary(), "Streams", stream)[2:4] == ["100%", "0%"]
+
+
 async def test_each_clock_has_its_own_path():
     trace = await everything()
     assert names(trace.critical_path()) == ["upload", "produce", "consume"]

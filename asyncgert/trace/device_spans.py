@@ -1,0 +1,108 @@
+"""The spans of the virtual clock."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from asyncgert.trace.host_spans import HostSpans
+from asyncgert.trace.model import SpanTable, on_device
+from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord
+
+
+class DeviceSpans:
+    def __init__(
+        self, host: HostSpans, spans: SpanTable, findings: Iterable[tuple[int, tuple[int, ...], str]]
+    ) -> None:
+        self._host, self._spans = host, spans
+        self._findings: dict[tuple[int, int], list[str]] = {}
+        for device, ids, text in findings:
+            for id in ids:
+                self._findings.setdefault((device, id), []).append(text)
+        self._details: dict[tuple[str, int | None], dict[str, Any]] = {}
+
+    def add(self, records: Iterable[DeviceRecord]) -> None:
+        groups: defaultdict[int, list[DeviceRecord]] = defaultdict(list)
+        for record in sorted(records, key=attrgetter("id")):
+            groups[record.device.number].append(record)
+        orders = {number: _Order(group) for number, group in groups.items()}
+        work = [record for group in groups.values() for record in group if record.kind in DEVICE_KINDS]
+        for record in sorted(work, key=lambda record: orders[record.device.number].starts[record.id]):
+            order = orders[record.device.number]
+            order.span_ids[record.id] = self._span(record, order.starts[record.id])
+        for order in orders.values():
+            order.link(self._spans)
+
+    def _span(self, record: DeviceRecord, start: float) -> int:
+        details = self._details.get((record.source, record.nbytes))
+        if details is None:
+            details = self._details[record.source, record.nbytes] = {"source": record.source}
+            if record.nbytes is not None:
+                details["bytes"] = record.nbytes
+        if texts := self._findings.get((record.device.number, record.id)):
+            details = {**details, "finding": "\n".join(texts)}
+        kind, track = DEVICE_KINDS[record.kind], on_device(record.stream_name, record.device.number)
+        run, outcome = self._host.run(record.run), record.outcome
+        end = max(start, _end(record))
+        return self._spans.add(record.name, kind, track, start, end, run, outcome, record.enqueued, details)
+
+
+class _Order:
+    """What each of one device's records came after.
+
+    A marker has no span, so a link to one leads on to the work that the marker itself came after.
+    """
+
+    def __init__(self, records: list[DeviceRecord]) -> None:
+        self._records = {record.id: record for record in records}
+        self._follows: dict[int, int] = {}
+        self.starts: dict[int, float] = {}  # of those that get a span
+        self.span_ids: dict[int, int] = {}
+        last: dict[int, DeviceRecord] = {}
+        for record in records:
+            before, last[record.stream] = last.get(record.stream), record
+            others = [before] if record.kind == "wait" else [before, *map(self._records.get, record.after)]
+            latest = max(filter(None, others), key=_end, default=None)
+            is_decisive = latest is not None and _end(latest) >= record.enqueued
+            self._follows[record.id] = latest.id if latest and is_decisive else record.gate
+            if record.kind in DEVICE_KINDS:
+                self.starts[record.id] = _start(record, max(record.enqueued, _end(latest) if latest else 0))
+
+    def link(self, spans: SpanTable) -> None:
+        for id, span in self.span_ids.items():
+            record = self._records[id]
+            spans.after[span] = self._work_behind(self._follows[id])
+            if record.kind == "wait" and (
+                awaited := list(filter(None, map(self._records.get, record.after)))
+            ):
+                release = max(awaited, key=_end)
+                spans.blocked_by[span] = self._work_behind(release.id)
+                where = f"{release.name} on {release.stream_name} ({release.source})"
+                spans.details[span] = {
+                    **spans.details[span],
+                    "released_by": where,
+                    "released_at": release.end,
+                }
+
+    def _work_behind(self, id: int) -> int | None:
+        passed = []
+        while id in self._follows and id not in self.span_ids:
+            passed.append(id)
+            id = self._follows[id]
+        for marker in passed:  # so that a long row of markers is walked once
+            self._follows[marker] = id
+        return self.span_ids.get(id)
+
+
+def _start(record: DeviceRecord, free: float) -> float:
+    """`free` is when nothing held it back any more."""
+    # The device gives a start as the end less the duration, which may miss by a rounding error.
+    if record.end is None or abs(record.start - free) < record.end * 1e-12:
+        return min(_end(record), free)
+    return record.start
+
+
+def _end(record: DeviceRecord) -> float:
+    return max(record.device.now, record.enqueued) if record.end is None else record.end

@@ -1,0 +1,120 @@
+"""The spans of the wall clock, and the runs that they belong to."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+from time import perf_counter
+from typing import Any
+
+from asyncgert.hooks import Execution, NodeInfo, RunInfo, UserSpan
+from asyncgert.trace.model import SpanTable, TracedRun
+from asyncgert.trace.recorder import KeyWait, Record, Recorder, source
+
+
+class HostSpans:
+    def __init__(self, recorder: Recorder, spans: SpanTable) -> None:
+        self._recorder, self._spans = recorder, spans
+        self._now = perf_counter()
+        self._origin = recorder.origin or self._now
+        self.runs: dict[RunInfo, TracedRun] = {}
+        self._kernels: defaultdict[RunInfo, dict[int, int]] = defaultdict(dict)  # ids, by execution number
+        self._last_waits: dict[Execution, int] = {}
+        self._details: dict[int, dict[str, Any]] = {}  # shared by all of a node's spans
+        self._threads: dict[int, str] = {}
+        for info in list(recorder.kept_runs):
+            self.run(info)
+
+    def run(self, info: RunInfo | None) -> TracedRun | None:
+        if info is None:
+            return None
+        run = self.runs.get(info)
+        if run is None and (record := self._recorder.runs.get(info)) is not None:
+            label = None if info.label is None else str(info.label)
+            start, end = self._time(record.start), self._time(record.end)
+            parent = self.run(info.parent.run if info.parent else None)
+            run = TracedRun(record.id, str(info.graph), info.part, label, start, end, record.outcome, parent)
+            self.runs[info] = run
+        return run
+
+    def add(self, records: Iterable[Execution | UserSpan | KeyWait]) -> None:
+        spans, releasers = self._spans, {}
+        for record in sorted(records, key=attrgetter("start")):
+            if isinstance(record, Execution):
+                self._kernel(record)
+            elif isinstance(record, KeyWait):
+                releasers[self._wait(record)] = record.released_by
+            else:
+                details = {"inside": record.execution.node.name}
+                self._span(record, record.name, "user", "user", record.execution, details)
+        for wait, releaser in releasers.items():
+            if isinstance(releaser, Execution):
+                spans.blocked_by[wait] = self._kernels[releaser.run].get(releaser.number)
+        for execution, seconds in self._recorder.blocking.copy():
+            if (kernel := self._kernels[execution.run].get(execution.number)) is not None:
+                total = spans.details[kernel].get("loop_blocked", 0) + round(seconds * 1e6)
+                spans.details[kernel] = {**spans.details[kernel], "loop_blocked": total}
+
+    def _kernel(self, execution: Execution) -> None:
+        node = execution.node
+        if node.runs_on in ("loop", "pool"):
+            track = "event loop" if node.runs_on == "loop" else "pool"
+        else:
+            track = self._threads.setdefault(execution.thread, f"thread {len(self._threads) + 1}")
+        details = self._details.get(id(node)) or self._details.setdefault(id(node), _describe(node))
+        span = self._span(execution, node.name, "kernel", track, execution, details)
+        self._follow(span, execution)
+        self._kernels[execution.run][execution.number] = span
+
+    def _wait(self, wait: KeyWait) -> int:
+        waiter = wait.waiter if isinstance(wait.waiter, Execution) else None
+        name = f"{waiter.node.name if waiter else 'a critical section'} waits for {', '.join(wait.keys)}"
+        details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
+        if wait.released_by is not None:
+            details["released_by"] = _name(wait.released_by)
+        is_inside_kernel = waiter is not None and 0 < waiter.start <= wait.start
+        if waiter is not None and is_inside_kernel and waiter.node.keys:
+            details["holding"] = list(waiter.node.keys)
+        span = self._span(wait, name, "key-wait", "key waits", waiter, details)
+        if waiter is not None and not is_inside_kernel:
+            self._follow(span, waiter)
+            self._last_waits[waiter] = span
+        return span
+
+    def _follow(self, span: int, execution: Execution) -> None:
+        spans = self._spans
+        after = self._last_waits.pop(execution, self._kernels[execution.run].get(execution.cause))
+        if after is not None:
+            spans.after[span], spans.ready[span] = after, min(spans.start[span], spans.end[after])
+        elif execution.cause == 0 and (run := spans.run[span]) and self._recorder.bound is None:
+            spans.ready[span] = run.start  # under a bound, its key wait may have been dropped
+
+    def _span(
+        self, record: Record, name: str, kind: str, track: str, of: Execution | None, details: dict[str, Any]
+    ) -> int:
+        outcome = record.outcome  # first, since a thread sets it after the end
+        start = self._time(record.start)
+        end = max(start, self._time(record.end))
+        run, position, attempt = (self.run(of.run), of.position, of.attempt) if of else (None, (), 1)
+        return self._spans.add(name, kind, track, start, end, run, outcome, start, details, position, attempt)
+
+    def _time(self, seconds: float | None) -> float:
+        return round(((self._now if seconds is None else seconds) - self._origin) * 1e9) / 1000
+
+
+def _describe(node: NodeInfo) -> dict[str, Any]:
+    details: dict[str, Any] = {"type": node.type, "source": source(node.location)}
+    if node.compute_node is not None:
+        details["operator"] = str(node.compute_node)
+    if node.keys:
+        details["keys"] = list(node.keys)
+    return details
+
+
+def _name(party: Execution | str) -> str:
+    if isinstance(party, str):
+        what, at, site = party.partition(" at ")
+        return what + at + os.path.basename(site)  # as in `source`
+    return party.node.name if party.run.label is None else f"{party.node.name} of {party.run.label}"
