@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from asyncgert.device.callback import running_callback
 from asyncgert.device.layout import Layout, Ranges
+from asyncgert.device.spoilage import Spoilage
 from asyncgert.errors import DeviceArgumentError
 
 if TYPE_CHECKING:
@@ -79,24 +80,16 @@ class Buffer:
         self._layout.store(self.allocation.elements(), array)
 
     def _spoiled_by(self) -> Fault | None:
-        if self.allocation.spoiled is None:
-            return None
-        mask, fault = self.allocation.spoiled
-        return fault if self._layout.load(mask).any() else None
+        spoilage = self.allocation.spoilage
+        return None if spoilage is None else spoilage.fault_in(self.byte_ranges())
 
     def _spoil(self, fault: Fault | None) -> None:
-        """Mark these elements as left wrong by `fault`, or as good again."""
+        """Mark these bytes as left wrong by `fault`, or as good again."""
         allocation = self.allocation
-        if allocation.spoiled is not None:
-            mask, earlier = allocation.spoiled
-        elif fault is not None:
-            mask, earlier = np.zeros(allocation.nbytes // allocation.dtype.itemsize, bool), fault
-        else:
-            return
-        part = self._layout.load(mask)
-        part[...] = fault is not None
-        self._layout.store(mask, part)
-        allocation.spoiled = mask, fault or earlier
+        if allocation.spoilage is None and fault is not None:
+            allocation.spoilage = Spoilage(fault)
+        if allocation.spoilage is not None:
+            allocation.spoilage.mark(self.byte_ranges(), fault)
 
     def __array__(self, *args: object, **kwargs: object) -> Array:
         raise DeviceArgumentError(

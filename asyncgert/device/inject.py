@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from asyncgert.device.operation import Action, Operation
 from asyncgert.device.signal import Signal
+from asyncgert.errors import DeviceArgumentError
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
@@ -18,6 +20,16 @@ class _Planned:
     name: str | None
     skip: int
     error: Exception
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None):
+            raise DeviceArgumentError(
+                f"a failure is injected by name, not by {self.name!r}; to count, use `skip`"
+            )
+        if not isinstance(self.skip, Integral) or self.skip < 0:
+            raise DeviceArgumentError(f"`skip` must be an integer, 0 or more, not {self.skip!r}")
+        if not isinstance(self.error, BaseException):
+            raise DeviceArgumentError(f"`error` must be an exception, such as OSError(), not {self.error!r}")
 
 
 class FailurePlan(list[_Planned]):

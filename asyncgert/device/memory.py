@@ -23,7 +23,7 @@ from asyncgert.errors import DeviceArgumentError, ExhaustedError
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
-    from asyncgert.device.faults import Fault
+    from asyncgert.device.spoilage import Spoilage
     from asyncgert.device.stream import Stream
     from asyncgert.ordering import reuse
 
@@ -61,7 +61,7 @@ class Allocation:
         self.freed_at: tuple[str, int] | None = None
         self.reclaimed: str | None = None  # why it was freed for its owner, which its user may not know
         self.used_on: dict[Lane, None] = {}
-        self.spoiled: tuple[Array, Fault] | None = None  # a mask over the elements, and why
+        self.spoilage: Spoilage | None = None
         self.block: Block | None = None
         self.segment: Segment | None = None
         self._elements: Array | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from functools import partial
 from math import inf
 from numbers import Real
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from asyncgert.device.device import Device
 
 _NOTHING = ()
+_LONG = 2.0**53  # a longer duration is made a float at the call, where an overflow can still be refused
 
 
 class Stream:
@@ -53,7 +55,7 @@ class Stream:
         engine = self._engine
         if get_ident() != engine.trusted or self._lane.closed:
             self._admit()
-        if not ((type(duration) is int or type(duration) is float) and 0 <= duration < inf):
+        if not ((type(duration) is int or type(duration) is float) and 0 <= duration < _LONG):
             duration = self._microseconds(duration)
         if fn is None and reads is _NOTHING and writes is _NOTHING and engine.trusted is not None:
             engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
@@ -174,8 +176,9 @@ class Stream:
         """A float, since the clock would otherwise take on a NumPy scalar's type, and round or overflow."""
         if isinstance(duration, np.ndarray) and duration.ndim == 0:
             duration = duration.item()
-        if isinstance(duration, Real) and 0 <= float(duration) < inf:
-            return float(duration)
+        with suppress(OverflowError):
+            if isinstance(duration, Real) and 0 <= float(duration) < inf:
+                return float(duration)
         raise DeviceArgumentError(
             f"a launch on stream {self.name!r} has the duration {duration!r}; "
             "give a finite number of microseconds, 0 or more"

@@ -28,7 +28,7 @@ REFUSED = [
     (lambda a, b: a.device.free(a.x[1:]), "only a part"),
     *[
         (lambda a, b, d=d: a.s.launch(None, duration=d), "duration")
-        for d in (-1, math.nan, math.inf, "3", None)
+        for d in (-1, math.nan, math.inf, 10**400, "3", None)
     ],
     (lambda a, b: a.s.launch("kernel"), "plain function"),
     (lambda a, b: a.s.launch(None, reads=a.x), r"write `reads=\[buffer\]`"),
@@ -46,6 +46,9 @@ REFUSED = [
     (lambda a, b: np.asarray(a.x), "not an array"),
     (lambda a, b: a.device.event(kind="odd"), "'strict'"),
     (lambda a, b: a.device.default_stream.close(), "default stream"),
+    (lambda a, b: a.device.inject.launch_failure(2), "use `skip`"),
+    (lambda a, b: a.device.inject.launch_failure(error=OSError), r"such as OSError\(\)"),
+    (lambda a, b: a.device.inject.alloc_failure(skip="1"), "`skip` must be an integer"),
     (lambda a, b: ag.Device("tpu"), "'ascend', 'cuda'"),
     (lambda a, b: ag.Device(seed="1"), "seed"),
     (lambda a, b: ag.Device(wait_timeout=math.nan), "wait_timeout"),

@@ -1,8 +1,11 @@
 import asyncio
+import itertools
 
+import numpy as np
 import pytest
 
 import asyncgert as ag
+from asyncgert.device.spoilage import Spoilage
 from tests.device.support import boom, idle, line, small
 
 
@@ -176,3 +179,23 @@ async def test_a_deadlock_is_reported_when_a_name_in_it_is_not_a_string():
     assert waiting.done()
     with pytest.raises(ag.DeadlockError, match="callback '7'"):
         await waiting
+
+
+def test_a_launch_on_more_memory_than_the_machine_has_is_a_fault():
+    device = ag.Device(small(memory=None))
+    stream = device.stream()
+    stream.launch(lambda out: None, writes=[device.alloc(1 << 60, "uint8")]), stream.launch(None)
+    assert [stream.query() for _ in range(3)] == [False, False, True]
+    assert isinstance(device.first_error.__cause__, MemoryError)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_spoiled_ranges_against_a_mask(seed):
+    rng, fault = np.random.default_rng(seed), object()
+    spoilage, mask = Spoilage(fault), np.zeros(12, bool)
+    for _ in range(100):
+        start, stop = sorted(rng.choice(13, 2, replace=False).tolist())
+        mask[start:stop] = is_spoiled = rng.random() < 0.5
+        spoilage.mark([(start, stop)], fault if is_spoiled else None)
+        for start, stop in itertools.combinations(range(13), 2):
+            assert spoilage.fault_in([(start, stop)]) is (fault if mask[start:stop].any() else None)
