@@ -6,6 +6,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
+from types import AsyncGeneratorType, GeneratorType
 from typing import TYPE_CHECKING
 
 from asyncgert.device.driver import BODY_COST
@@ -74,7 +75,10 @@ class Callback(Holder):
         _current.set(self)
         detach()
         hold(self)
-        return fn()
+        result = fn()
+        if isinstance(result, GeneratorType | AsyncGeneratorType) and not inspect.isawaitable(result):
+            raise TypeError("a callback is a plain or async function; remove its `yield`")
+        return result
 
     def _done(self, task: asyncio.Task[object]) -> None:
         self.active = False

@@ -236,7 +236,7 @@ def _parse(shape: Any, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any]
         is_size = type(shape) is int or not np.iterable(shape)
         dims = (operator.index(shape),) if is_size else tuple(map(operator.index, shape))
         parsed = np.dtype(dtype)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:  # NumPy parses some dtypes as Python
         raise DeviceArgumentError(f"cannot allocate the shape {shape!r} of {dtype!r}: {error}") from None
     if dims and min(dims) < 0:
         raise DeviceArgumentError(f"cannot allocate the shape {shape!r}: no dimension may be negative")

@@ -40,6 +40,8 @@ REFUSED = [
     (lambda a, b: a.device.alloc(-1), "negative"),
     (lambda a, b: a.device.alloc(1.5), "cannot allocate"),
     (lambda a, b: a.device.alloc(1, "float33"), "float33"),
+    (lambda a, b: a.device.alloc(1, [("x", "f4"), ("x", "f4")]), "cannot allocate"),
+    (lambda a, b: a.device.alloc(1, "f4,(2"), "cannot allocate"),
     (lambda a, b: a.device.alloc(1, object), "plain bytes"),
     (lambda a, b: a.device.alloc_host(2).write([1, 2, 3]), "cannot hold"),
     (lambda a, b: a.x.reshape(3), "cannot take the shape"),

@@ -87,6 +87,13 @@ async def test_launching_a_function_whose_call_runs_nothing_is_a_fault_and_not_s
         await device.synchronize()
 
 
+async def test_a_generator_as_a_callback_is_a_fault_and_not_silence():
+    device = ag.Device()
+    device.default_stream.callback(lambda: (yield))
+    with pytest.raises(ag.DeviceError, match="remove its `yield`"):
+        await device.synchronize()
+
+
 async def test_an_injected_launch_failure_strikes_once():
     device, log = ag.Device(), []
     device.inject.launch_failure("step", skip=1, error=OSError("ecc"))
