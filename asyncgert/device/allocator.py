@@ -152,8 +152,8 @@ class Allocator:
         del blocks[bisect_left(blocks, (block.size, block.address))]
 
 
-def round_up(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def round_up(nbytes: int, multiple: int = ALIGNMENT) -> int:
+    return -(-nbytes // multiple) * multiple
 
 
 def _join(left: Block, right: Block) -> None:

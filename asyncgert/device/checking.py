@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncgert.device.buffer import Array, Buffer
+from asyncgert.device.events import Marker
 from asyncgert.device.layout import Ranges, Strided
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import Observer
@@ -17,7 +18,6 @@ from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.reuse import Memory
 
 if TYPE_CHECKING:
-    from asyncgert.device.events import Marker
     from asyncgert.device.memory import Allocation
 
 _FEW = 16
@@ -97,8 +97,8 @@ class Checking(Observer):
 
     def _ordering(self, step: Step, op: Operation) -> bool:
         """Give a record, a wait or a reset its role. Returns whether it must be held until it has run."""
-        marker: Marker = op.subject
-        if not hasattr(marker, "_signal"):  # a stream, in `wait_stream`
+        marker = op.subject
+        if not isinstance(marker, Marker):  # a stream, in `wait_stream`
             step.role = "wait" if op.kind == "wait" else "record"
         elif marker._signal is not None:
             is_notify = marker.kind == "notify"

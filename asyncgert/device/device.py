@@ -131,7 +131,7 @@ class Device:
 
     def usage(self) -> Usage:
         events = self._engine.event_slots.in_use
-        return Usage(len(self._streams.holders), events, len(self._notifies.holders), self._memory.stats())
+        return Usage(self._streams.in_use, events, self._notifies.in_use, self._memory.stats())
 
     def stream(self, name: str | None = None, blocking: bool = False) -> Stream:
         """A new queue. If the profile has that rule, a `blocking` one is ordered with the default stream."""

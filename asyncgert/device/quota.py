@@ -30,10 +30,15 @@ class Quota:
 
     @property
     def free(self) -> float:
+        """What is not held for life."""
         return self.limit - len(self.holders)
 
+    @property
+    def in_use(self) -> int:
+        return len(self.holders)
+
     def require(self, name: str) -> None:
-        if self.free < 1:
+        if self.in_use >= self.limit:
             raise self.exhausted(f"there is no room for {name!r}")
 
     def release(self, title: Title) -> None:
@@ -66,10 +71,6 @@ class EventSlots(Quota, Party):
     @property
     def in_use(self) -> int:
         return self._in_flight + len(self.holders)
-
-    def require(self, name: str) -> None:
-        if self.in_use >= self.limit:
-            raise self.exhausted(f"there is no room for {name!r}")
 
     def release(self, title: Title) -> None:
         super().release(title)

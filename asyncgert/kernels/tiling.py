@@ -9,15 +9,15 @@ from numbers import Integral
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
+from asyncgert.device.allocator import ALIGNMENT, round_up
 from asyncgert.errors import FeedError, KernelError, ModelError
 from asyncgert.graph.kernel import kernel
 from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency
 from asyncgert.ops.blocks import default_tiling
 from asyncgert.ops.rule import DeviceOperator, TensorSpec, Tiling, TilingContext
 
-WORKSPACE_ALIGNMENT = 512
 MOST_WORKSPACES = 16
-_LARGEST_SIZE = 2**63 - WORKSPACE_ALIGNMENT
+_LARGEST_SIZE = 2**63 - ALIGNMENT
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,12 +149,8 @@ def _checked(op: DeviceOperator, tiling: Tiling) -> Tiling:
             f"the tiling function of {op!r} asks for the workspaces {list(tiling.workspaces)}; "
             f"ask for at most {MOST_WORKSPACES}, each of a size that an int64 holds"
         )
-    aligned = tuple(_round_up(size, WORKSPACE_ALIGNMENT) for size in tiling.workspaces)
+    aligned = tuple(round_up(int(size)) for size in tiling.workspaces)
     return replace(tiling, data=bytes(tiling.data), workspaces=aligned)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-int(size) // multiple) * multiple
 
 
 @kernel(name="TilingParse")
@@ -203,7 +199,7 @@ async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> La
             f"{original_size}; raise that"
         )
     sizes = [*(_padded(spec.nbytes) for spec in args.tensors), *args.tiling.workspaces]
-    data = data.ljust(original_size or _round_up(len(data), 8), b"\0")
+    data = data.ljust(original_size or round_up(len(data), 8), b"\0")
     data += struct.pack(f"<{len(sizes) + 1}q", *sizes, args.number)
     dims = [n for x in args.inputs if type(x) is TensorSpec for n in (len(x.shape), *x.shape)]
     record = (*sizes, *dims, *[0] * len(args.outputs))
@@ -224,4 +220,4 @@ def check_sizes(args: LaunchArgs, buffers: Sequence[Any]) -> None:
 
 
 def _padded(nbytes: int) -> int:
-    return _round_up(nbytes, 32) + 32
+    return round_up(nbytes, 32) + 32

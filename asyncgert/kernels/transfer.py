@@ -10,15 +10,12 @@ import numpy as np
 from asyncgert.device import Buffer, Device, Stream
 from asyncgert.device.buffer import Operand
 from asyncgert.errors import FeedError
-from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, Kernel, kernel
+from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, kernel
 from asyncgert.kernels.memory import free_memory
+from asyncgert.kernels.pure import PureKernel
 from asyncgert.kernels.shape import viewed
 from asyncgert.ops.rule import TensorSpec
 from asyncgert.ops.spec import Array
-
-
-class PureKernel(Kernel[..., Any]):
-    """Its result depends on its arguments alone, so if those are constant it may run once, at load."""
 
 
 async def _upload(stream: Stream, array: Array, name: str) -> Buffer:
@@ -40,7 +37,7 @@ async def copy_to_device(
     stream: Stream, array: Array, name: str, default: Array | None = None, resident: Buffer | None = None
 ) -> Buffer:
     """A feed that was left at its `default` is on the device already, as `resident`."""
-    return resident if resident and array is default else await _upload(stream, array, name)
+    return resident if resident is not None and array is default else await _upload(stream, array, name)
 
 
 @kernel(name="FreeOwnMemory", keys=[USE_MEMORY])

@@ -101,9 +101,8 @@ def _cast(what: str, declared: TensorType, array: Array, is_literal: bool) -> Ar
     # The signs are compared too, because an integer that wraps around also wraps back.
     kept = ((restored == array) & ((converted < 0) == (array < 0))) | (np.isnan(array) & np.isnan(converted))
     if is_literal and array.dtype.kind == "f" and np.array(0.5).astype(declared.dtype) == 0.5:
-        kept |= np.isfinite(restored) & np.isfinite(
-            array
-        )  # a Python float names no precision, so it may round
+        # A Python float names no precision, so it may round.
+        kept |= np.isfinite(restored) & np.isfinite(array)
     if not kept.all():
         raise FeedError(
             f"{what} must be {declared}, but has the dtype {array.dtype}, and converting would change "

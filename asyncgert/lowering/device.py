@@ -33,6 +33,10 @@ class _Tensor:
     synchronised: dict[int, Task] = field(default_factory=dict)  # downloads that came before its spec did
     host_synchronised: dict[int, Task] = field(default_factory=dict)  # and before its host form did
 
+    @classmethod
+    def on_host(cls, array: Holder, synchronised: dict[int, Task] | None = None) -> _Tensor:
+        return cls(array, array, synchronised=synchronised or {}, host_synchronised=synchronised or {})
+
 
 class DeviceLowering:
     def __init__(self, model: ComputeGraph, options: Options) -> None:
@@ -52,8 +56,7 @@ class DeviceLowering:
         selected = [g.call("SelectStream", self._lease, index) for index in range(streams)]
         self._timeline = Timeline(g, selected)
         self._heads: list[Holder] = []  # of the containers being lowered; each gives its stream
-        nothing = g.const(None)
-        self._tensors: ChainMap[Value | None, _Tensor] = ChainMap({None: _Tensor(nothing, nothing)})
+        self._tensors: ChainMap[Value | None, _Tensor] = ChainMap({None: _Tensor.on_host(g.const(None))})
 
     def outputs(self) -> dict[str, Holder]:
         g, model = self.g, self._model
@@ -63,7 +66,7 @@ class DeviceLowering:
                 self._tensors[value] = _Tensor(spec, memory=Memory(storage))
             else:
                 array = g.call("ViewVariable", *add_variable(g, name, "host"))
-                self._tensors[value] = _Tensor(array, array)
+                self._tensors[value] = _Tensor.on_host(array)
         feeds = [add_feed(g, value) for value in model.inputs.values()]
         self._lower(model, feeds, self._schedule)
         results = self._deliver(feeds) if model.outputs else {}
@@ -83,7 +86,7 @@ class DeviceLowering:
     def _lower(self, graph: ComputeGraph, inputs: Sequence[Holder], schedule: Schedule) -> None:
         given = [*inputs, *(self.g.const(value.data) for value in graph.constants)]
         for value, holder in zip([*graph.inputs.values(), *graph.constants], given, strict=True):
-            self._tensors[value] = _Tensor(holder, holder)
+            self._tensors[value] = _Tensor.on_host(holder)
         for node in schedule.order:
             place, stream = self._placement.places[node], schedule.streams.get(node, 0)
             with self.g.compute_node(node.name, node.location):
@@ -91,9 +94,9 @@ class DeviceLowering:
                     results = self._control(node, stream)
                 elif place is Place.LAUNCH:
                     results = self._launch(node, stream)
-                elif place is Place.VIEW and self._tensor(node.inputs[0]).memory:
+                elif place is Place.VIEW and (memory := self._tensor(node.inputs[0]).memory):
                     _, [spec], synchronised = self._infer(node)
-                    results = [_Tensor(spec, None, self._tensor(node.inputs[0]).memory, None, synchronised)]
+                    results = [_Tensor(spec, memory=memory, synchronised=synchronised)]
                 else:
                     results = self._host_operator(node, place)
             self._tensors.update(zip(node.outputs, results, strict=True))
@@ -106,7 +109,7 @@ class DeviceLowering:
             self.g, node, *self._placement.bound[node], inputs, "loop" if is_cheap else "compute"
         )
         synchronised = self._synchronised(node.inputs, () if reads_shape else node.inputs)
-        return [_Tensor(x, x, None, None, synchronised, synchronised) for x in results]
+        return [_Tensor.on_host(x, synchronised) for x in results]
 
     def _infer(self, node: Operator) -> tuple[list[Holder], Sequence[Holder], dict[int, Task]]:
         op = self._placement.on_device[node]
@@ -135,7 +138,10 @@ class DeviceLowering:
         self._timeline.add(
             stream, node.name, launch.outputs, launch.tail, reads, writes, synchronised.values()
         )
-        return [_Tensor(s, None, m, launch.tiling, synchronised) for s, m in zip(specs, writes, strict=True)]
+        return [
+            _Tensor(spec, memory=memory, tiling=launch.tiling, synchronised=synchronised)
+            for spec, memory in zip(specs, writes, strict=True)
+        ]
 
     def _control(self, node: Operator, stream: int) -> list[_Tensor]:
         """One task, which reads whatever its subgraphs might. They get their stream from its head."""
@@ -149,11 +155,10 @@ class DeviceLowering:
         tail = self.g.call("NoOp", head, *results)
         synchronised = self._synchronised(node.inputs, node.inputs)
         self._timeline.add(stream, node.name, [head], tail, reads)
-        return [_Tensor(x, x, None, None, synchronised, synchronised) for x in results]
+        return [_Tensor.on_host(x, synchronised) for x in results]
 
     def _tensor(self, value: Value | None) -> _Tensor:
-        tensor: _Tensor = computed(self._tensors, value)
-        return tensor
+        return computed(self._tensors, value)
 
     def _synchronised(self, specs: Iterable[Value | None], values: Iterable[Value | None]) -> dict[int, Task]:
         """The last download on each stream that the host has waited for, once it has these."""

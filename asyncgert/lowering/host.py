@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import TypeVar
 
 from asyncgert import ops
 from asyncgert.errors import ModelError
@@ -10,10 +10,12 @@ from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
 from asyncgert.graph.draft import Holder
 from asyncgert.graph.kernel import Kernel, RunsOn
-from asyncgert.kernels.transfer import PureKernel
+from asyncgert.kernels.pure import PureKernel
 from asyncgert.lowering import attributes
 from asyncgert.lowering.boundary import add_feed, add_output_copy, add_variable
 from asyncgert.lowering.control import CONTROL_FLOW, is_control_flow
+
+T = TypeVar("T")
 
 
 class HostLowering:
@@ -44,7 +46,7 @@ class HostLowering:
         return tuple(computed(self._holders, output.value) for output in graph.outputs.values())
 
 
-def computed(known: Mapping[Any, Any], value: Value | None) -> Any:
+def computed(known: Mapping[Value | None, T], value: Value | None) -> T:
     if value is not None and value not in known:
         raise ModelError(f"A subgraph reads {value.name!r} before it is computed. Add its producer first.")
     return known[value]

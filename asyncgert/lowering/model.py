@@ -62,11 +62,9 @@ def lower(
     for node in model.walk():
         attributes.check(node)
     device = DeviceLowering(model, options)
-    chosen = [
-        passes.hoist_constants,
-        passes.zero_copy,
-        *[passes.trust_out_tensor] * options.trust_shape_on_out_tensor,
-    ]
+    chosen = [passes.hoist_constants, passes.zero_copy]
+    if options.trust_shape_on_out_tensor:
+        chosen.append(passes.trust_out_tensor)
     return passes.run(device.g, device.outputs(), chosen, dump)
 
 

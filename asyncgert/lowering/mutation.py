@@ -1,4 +1,4 @@
-"""Taking an event wait out of a lowered graph, to see that the checker misses it."""
+"""Taking an event wait out of a lowered graph, to show that the checker finds the race."""
 
 from dataclasses import replace
 

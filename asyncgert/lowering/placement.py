@@ -92,8 +92,10 @@ class Placement:
         return not node.domain and (node.type in SHAPE_READERS or self.numeric.issuperset(sources))
 
     def _add_literal(self, value: Value, size: int) -> None:
-        for known in (self.literal, self.constant, self._from_shapes, *[self._small] * (size <= SMALL)):
+        for known in self.literal, self.constant, self._from_shapes:
             known.add(value)
+        if size <= SMALL:
+            self._small.add(value)
 
     def _place(self, node: Operator) -> Place:
         reads, op = node.reads, self.on_device.get(node)

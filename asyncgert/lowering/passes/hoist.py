@@ -2,7 +2,7 @@
 
 from asyncgert.graph.draft import DraftNode, Holder
 from asyncgert.graph.execute_graph import MISSING
-from asyncgert.kernels.transfer import PureKernel
+from asyncgert.kernels.pure import PureKernel
 from asyncgert.lowering.passes.editor import Editor
 
 
