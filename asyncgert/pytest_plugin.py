@@ -22,14 +22,16 @@ _KINDS = ("race", "use-after-free", "deadlock", "lost-signal", "exception")
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("asyncgert").addoption(
-        "--asyncgert-replay", metavar="SCHEDULE", help="run tests marked `explore` under this one schedule"
+        "--asyncgert-replay",
+        metavar="SCHEDULE",
+        help="run tests marked `explore` under this one schedule, and save the trace of one that fails",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "explore(schedules=200, seed=0, strategy='pct', profile='ascend', expect=None): "
+        "explore(schedules=200, seed=0, strategy='pct', profile='ascend', max_steps=200_000, expect=None): "
         "run the test under many schedules, each with a new `ag_device`, and fail on a finding",
     )
     config.addinivalue_line(
@@ -84,9 +86,18 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         if failure := run_marked(pyfuncitem):
             _fail(failure)
         return True
-    marks = list(pyfuncitem.iter_markers("explore"))
-    if not marks:
-        return None
+    if pyfuncitem.get_closest_marker("explore"):
+        _explore(pyfuncitem)
+        return True
+    return None
+
+
+def _explore(item: pytest.Function) -> None:
+    from asyncgert.stress.campaign import MAX_STEPS
+    from asyncgert.stress.postmortem import traceback_at
+    from asyncgert.stress.trial import Subject
+
+    marks = list(item.iter_markers("explore"))
     options = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}
     if any(mark.args for mark in marks) or options.keys() - _OPTIONS:
         _fail(f"`@pytest.mark.explore` takes only these, by name: {', '.join(_OPTIONS)}")
@@ -94,21 +105,39 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if expect is not None and expect not in _KINDS:
         _fail(f"there is no finding {expect!r} to expect; use one of {', '.join(_KINDS)}")
 
+    if item.config.getoption("trace", False):  # it would drop the coroutine, and the test would pass
+        _fail("--trace cannot step into a test marked `explore`; use --pdb, or put a `breakpoint()` in it")
+
     verdicts: list[BaseException] = []
-    report = _run(_scenario(pyfuncitem, verdicts), options, pyfuncitem.config.getoption("asyncgert_replay"))
+    scenario = _scenario(item, verdicts)
+    options = {"schedules": 200, "profile": "ascend", "max_steps": MAX_STEPS, **options}
+    report = _run(scenario, options, item.config.getoption("asyncgert_replay"))
     if verdicts:
         raise verdicts[0]
     for what in report.unchecked:
-        pyfuncitem.warn(pytest.PytestWarning(f"not checked: {what}, `ag_device`"))
+        item.warn(pytest.PytestWarning(f"not checked: {what}, `ag_device`"))
     if expect is not None:
         if all(finding.kind != expect for finding in report.findings):
             _fail(f"expected a finding of kind {expect!r}, but got:\n\n{report}")
     elif report.findings:
-        test = shlex.quote(f"{os.path.relpath(pyfuncitem.path)}::{pyfuncitem.nodeid.partition('::')[2]}")
-        schedules = dict.fromkeys(finding.schedule for finding in report.findings)
-        commands = "".join(f"\n  pytest {test} --asyncgert-replay={schedule}" for schedule in schedules)
-        _fail(f"{report}\n\nReplay with:{commands}")
-    return True
+        failure = pytest.fail.Exception(f"{report}\n\n{_next_steps(item, report)}", pytrace=False)
+        if item.config.getoption("usepdb", False):
+            finding = next((each for each in report.findings if each.kind == "exception"), report.findings[0])
+            subject = Subject(scenario, options["profile"], options["max_steps"])
+            failure.__traceback__ = traceback_at(subject, finding)
+        raise failure
+
+
+def _next_steps(item: pytest.Function, report: ag.Report) -> str:
+    if report.trace is not None:
+        folder = item._request.getfixturevalue("tmp_path_factory").mktemp("asyncgert")
+        for name in "trace.html", "trace.json":
+            report.trace.save(folder / name)
+        return f"The trace is {folder / 'trace.html'}, with trace.json beside it for Perfetto."
+    test = shlex.quote(f"{os.path.relpath(item.path)}::{item.nodeid.partition('::')[2]}")
+    schedules = dict.fromkeys(finding.schedule for finding in report.findings)
+    commands = "".join(f"\n  pytest {test} --asyncgert-replay={schedule}" for schedule in schedules)
+    return f"A replay saves the trace, and with --pdb it stops at the finding. Replay with:{commands}"
 
 
 def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
@@ -133,9 +162,8 @@ def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
 def _run(scenario: Scenario, options: dict[str, Any], schedule: str | None) -> ag.Report:
     try:
         if schedule is None:
-            return ag.explore(scenario, **{"schedules": 200, **options})
-        shared = {name: options[name] for name in ("profile", "max_steps") if name in options}
-        return ag.replay(scenario, schedule, **{"profile": "ascend", **shared})
+            return ag.explore(scenario, **options)
+        return ag.replay(scenario, schedule, options["profile"], max_steps=options["max_steps"])
     except ag.Error as error:
         message = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         if isinstance(error, ag.ScheduleError):

@@ -19,26 +19,41 @@ from asyncgert.stress.loop import DeterministicLoop
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
 _MOST_LISTED = 12
+Stack = list[tuple[FrameType, int]]  # each frame and its line, the innermost last
 
 
-def from_error(error: BaseException) -> Iterator[Finding]:
+def leaves(error: BaseException) -> Iterator[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
-            yield from from_error(member)
-        return
-    if isinstance(error, DeadlockError) and error.finding is not None:
-        yield error.finding
-        return
-    frames = traceback.extract_tb(error.__traceback__)
+            yield from leaves(member)
+    else:
+        yield error
+
+
+def stack_of(error: BaseException) -> Stack:
+    """The user's frames that it passed through."""
+    frames = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, DeviceError) and error.__cause__ is not None:  # one wait hears of any launch's fault
-        frames += traceback.extract_tb(error.__cause__.__traceback__)
-    sites = _users((frame.filename, frame.lineno or 0) for frame in frames)[-_MOST_LISTED:]
+        frames += traceback.walk_tb(error.__cause__.__traceback__)
+    return users_frames(frames)
+
+
+def users_frames(frames: Iterable[tuple[FrameType, int]]) -> Stack:
+    return [
+        (frame, line or 0) for frame, line in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)
+    ]
+
+
+def from_error(error: BaseException) -> Finding:
+    if isinstance(error, DeadlockError) and error.finding is not None:
+        finding: Finding = error.finding
+        return finding
+    sites = _sites(stack_of(error))[-_MOST_LISTED:]
     if isinstance(error, DeadlockError):
         message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
-        yield Finding("deadlock", ("keys",), remedy, message=message or remedy, sites=tuple(sites[-1:]))
-        return
+        return Finding("deadlock", ("keys",), remedy, message=message or remedy, sites=tuple(sites[-1:]))
     summary = "".join(traceback.format_exception_only(error)).strip()
-    yield Finding(
+    return Finding(
         "exception",
         (type(error).__name__,),
         "mend the findings beside it, if any; or put a `breakpoint()` there and replay the schedule",
@@ -61,11 +76,10 @@ def from_hang(loop: DeterministicLoop) -> Finding:
 def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
     """Each line of the user's at which a task or a thread stands, and that in words."""
     stacks = [("task", _awaits(task)) for task in loop.tasks if not task.done()]
-    stacks += [
-        ("thread", [(frame.filename, frame.lineno or 0) for frame in job.stack()])
-        for job in loop.threads.jobs.values()
-    ]
-    places = dict.fromkeys((who, sites[-1]) for who, stack in stacks if (sites := _users(stack)))
+    stacks += [("thread", job.stack()) for job in loop.threads.jobs.values()]
+    places = dict.fromkeys(
+        (who, sites[-1]) for who, stack in stacks if (sites := _sites(users_frames(stack)))
+    )
     return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
 
 
@@ -74,17 +88,17 @@ def stuck_streams(engine: Engine) -> list[str]:
     return [f"stream {op.stream.name!r} waits at {quote(op.site)}" for op in heads[:_MOST_LISTED]]
 
 
-def _awaits(task: asyncio.Task[Any]) -> list[Site]:
-    sites = []
+def _awaits(task: asyncio.Task[Any]) -> Stack:
+    stack = []
     awaited: Any = task.get_coro()
     while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
         assert isinstance(frame, FrameType)
-        sites.append((frame.f_code.co_filename, frame.f_lineno))
+        stack.append((frame, frame.f_lineno))
         # A scheduler's worker steps its kernels by hand, so they are not in its chain of awaits.
         consumer = frame.f_locals.get("consumer") if frame.f_code.co_filename.startswith(_OURS) else None
         awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None) or consumer
-    return sites
+    return stack
 
 
-def _users(sites: Iterable[Site]) -> list[Site]:
-    return [site for site in sites if not site[0].startswith(_LIBRARIES)]
+def _sites(stack: Stack) -> list[Site]:
+    return [(frame.f_code.co_filename, line) for frame, line in stack]

@@ -55,8 +55,11 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self.ready: deque[Entry] = deque()
         self.cancelled: list[Entry] = []  # wake-ups of the tasks that the present step has cancelled
         self.tasks: dict[asyncio.Task[Any], int] = {}
-        self.errors: list[BaseException] = []  # those that callbacks raised
+        self.errors: list[
+            BaseException
+        ] = []  # of callbacks, of the scenario, and of tasks that nobody awaited
         self.refusal: ScenarioError | None = None  # kept, as the scenario may swallow it
+        self.is_over = False  # only clean-up is left, which other threads must not cut short
         self.disturbed = threading.Lock()  # held until a thread that is not ours has called
         self.disturbed.acquire()
         self._actors = itertools.count(CLOCK + 1)
@@ -113,7 +116,7 @@ class DeterministicLoop(asyncio.BaseEventLoop):
     ) -> asyncio.Handle:
         if threading.get_ident() in (self._thread_id, self.threads.running):
             return self.call_soon(callback, *args, context=context)
-        if self.refusal is None:
+        if self.refusal is None and not self.is_over:
             self.refusal = ScenarioError(
                 f"the scenario is not deterministic: the thread {threading.current_thread().name!r}, which "
                 "explore does not control, called its event loop; use `asyncio.to_thread`, `ag.to_thread` or "

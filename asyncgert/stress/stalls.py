@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 import threading
@@ -13,6 +14,7 @@ from types import FrameType
 
 IDLE_SECONDS = 5.0
 BUSY_SECONDS = 30.0
+_DEBUGGER = re.compile(r"bdb$|pdb$|_?pydevd")  # by the name of its module
 
 
 class Stall:
@@ -24,7 +26,16 @@ class Stall:
 
     def is_hopeless(self) -> bool:
         before, self._used = self._used, time.process_time()
+        if _is_in_debugger():
+            self._deadline = time.monotonic() + BUSY_SECONDS
+            return False
         return self._used - before < IDLE_SECONDS / 100 or time.monotonic() > self._deadline
+
+
+def _is_in_debugger() -> bool:
+    """In any thread, since the loop waits for a kernel's thread that stands at a breakpoint."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(_DEBUGGER.match(frame.f_globals.get("__name__") or "") for frame in frames)
 
 
 @contextmanager
@@ -50,9 +61,7 @@ def watching(step: Callable[[], int | None], give_up: Callable[[str], object]) -
         if seen is None or step() != seen:
             seen, stall = step(), Stall()
         elif stall.is_hopeless():
-            stack = traceback.extract_stack(frame)
-            if not any("pdb" in each.filename or "pydevd" in each.filename for each in stack):
-                give_up("".join(stack.format()[-3:]))
+            give_up("".join(traceback.format_stack(frame, limit=3)))
 
     signal.signal(signal.SIGALRM, look)
     signal.setitimer(signal.ITIMER_REAL, IDLE_SECONDS, IDLE_SECONDS)

@@ -59,9 +59,9 @@ class Job:
     def can_go(self) -> bool:
         return self._waiter is None or not self._waiter.locked()
 
-    def stack(self) -> traceback.StackSummary:
+    def stack(self) -> list[tuple[FrameType, int]]:
         frame = sys._current_frames().get(self.thread.ident or 0) if self.thread else None
-        return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+        return list(traceback.walk_stack(frame))[::-1] if frame else []
 
     def resume(self) -> bool:
         """Let the thread run until it pauses or ends. False if it does neither."""
@@ -188,7 +188,7 @@ class Threads:
         if not job.resume():
             self.loop.refuse(
                 "a thread of the scenario neither ends nor waits in a way that explore can see:\n"
-                + "".join(job.stack().format()[-3:])
+                + "".join(traceback.StackSummary.extract(iter(job.stack()[-3:])).format())
                 + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue "
                 "or Future, hold no plain Lock meanwhile, and do no real I/O"
             )

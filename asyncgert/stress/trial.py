@@ -77,7 +77,7 @@ class _Trial:
         if isinstance(strategy, Exhaustive):
             turns.footprints = Footprints(device._engine, strategy.steps, turns.has_host_work)
             device.add_observer(turns.footprints)
-        self._findings: list[Finding] = []
+        self._hang: Finding | None = None
         self._ended_in_time: list[asyncio.Task[Any]] = []
         self._threads_before = threading.enumerate()
 
@@ -110,11 +110,12 @@ class _Trial:
                 warnings += [replace(warning, op_ids=()) for warning in checker.warnings]
                 for name, site in checker.needed:
                     needed.add(name, site)
-        findings += self._findings
+        if self._hang is not None:
+            findings.append(self._hang)
+        errors = self._loop.errors
         unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
-        for error in (*self._loop.errors, *unheard):
-            if error is not None:
-                findings += diagnosis.from_error(error)
+        errors += (error for error in unheard if error is not None)
+        findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
         schedule = replace(choices.close(), profile=self._subject.profile_name)
         return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)
 
@@ -147,7 +148,7 @@ class _Trial:
         except (KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:  # pytest's failures are not Exceptions
-            self._findings += diagnosis.from_error(error)
+            self._loop.errors.append(error)
 
     def _start(self) -> Awaitable[object]:
         started = self._subject.scenario(self._device)
@@ -165,7 +166,7 @@ class _Trial:
             ):
                 # A task that died unheard is the likely reason.
                 self._ended_in_time = [task for task in loop.tasks if task.done()]
-                self._findings.append(diagnosis.from_hang(loop))
+                self._hang = diagnosis.from_hang(loop)
                 break
             if self._turns.footprints is not None:
                 self._turns.footprints.touch_everything()
@@ -181,6 +182,7 @@ class _Trial:
         """End what is left, as `asyncio.run` would, but never wait for what refuses to end."""
         loop, turns = self._loop, self._turns
         self._choices.close()
+        loop.is_over = True
         refusal, loop.refusal = loop.refusal, None
         turns.footprints, turns.steps_left = None, _CLEAN_UP_STEPS
         with suppress(ScenarioError):
@@ -189,8 +191,8 @@ class _Trial:
                 for task in left:
                     task.cancel()
                 turns.run(lambda: all(task.done() for task in left))
-            if loop._asyncgens:  # type: ignore[attr-defined]
-                turns.run(loop.create_task(loop.shutdown_asyncgens()).done)
+            # This also runs the tasks' done callbacks. One stops anyio's threads, or Python could not exit.
+            turns.run(loop.create_task(loop.shutdown_asyncgens()).done)
         for task in list(loop.tasks):
             task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
             if not task.done():

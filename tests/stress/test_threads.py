@@ -1,4 +1,6 @@
 import asyncio
+import io
+import pdb
 import queue
 import threading
 import time
@@ -130,6 +132,31 @@ def test_a_wait_that_cannot_be_seen_is_refused(monkeypatch):
         ag.explore(lambda device: asyncio.to_thread(blocked))
 
 
+def test_a_thread_at_a_breakpoint_is_waited_for(monkeypatch):
+    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
+    is_hopeless, at_prompt, answers = stalls.Stall.is_hopeless, threading.Event(), queue.SimpleQueue()
+
+    def look(stall):
+        if not at_prompt.is_set():
+            return False
+        verdict = is_hopeless(stall)
+        at_prompt.clear()
+        answers.put("continue")
+        return verdict
+
+    class Keyboard:
+        def readline(self):
+            at_prompt.set()
+            return answers.get()
+
+    def stops():
+        pdb.Pdb(stdin=Keyboard(), stdout=io.StringIO(), nosigint=True, readrc=False).runcall(lambda: None)
+
+    monkeypatch.setattr(stalls.Stall, "is_hopeless", look)
+    assert not ag.explore(lambda device: asyncio.to_thread(stops), 1).findings
+
+
 def test_a_thread_that_polls_for_ever_is_refused(monkeypatch):
     monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
 
@@ -141,9 +168,14 @@ def test_a_thread_that_polls_for_ever_is_refused(monkeypatch):
         ag.explore(lambda device: asyncio.to_thread(poll))
 
 
-def test_threads_of_the_scenarios_own_are_refused():
+def test_threads_of_the_scenarios_own_are_refused_and_let_go():
+    before = set(threading.enumerate())
+
     async def scenario(device):
         await anyio.to_thread.run_sync(int)
 
     with pytest.raises(ag.ScenarioError, match=r"'AnyIO worker thread'.*asyncio\.to_thread"):
         ag.explore(scenario)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
