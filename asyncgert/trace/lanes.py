@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
-from typing import TypeVar
 
-from asyncgert.trace.model import Clock, Span, TracedRun
+from asyncgert.trace.model import CLOCKS, Clock, SpanTable, TracedRun
 
-T = TypeVar("T", Span, TracedRun)
 _RANKS = {"event loop": 0, "user": 1, "pool": 2, "key waits": 4}  # threads go in the gap
 
 
@@ -17,25 +15,30 @@ _RANKS = {"event loop": 0, "user": 1, "pool": 2, "key waits": 4}  # threads go i
 class Track:
     name: str
     clock: Clock
-    lanes: list[list[Span]]
+    lanes: list[list[int]]  # of span ids
 
 
-def tracks(spans: list[Span]) -> list[Track]:
+def tracks(spans: SpanTable) -> list[Track]:
     """The host's tracks and then the streams, each in order of first use."""
-    groups: dict[tuple[Clock, str], list[Span]] = {}
-    for span in spans:
-        groups.setdefault((span.clock, span.track), []).append(span)
+    groups: dict[tuple[Clock, str], list[int]] = {}
+    for id, (kind, track) in enumerate(zip(spans.kind, spans.track, strict=True)):
+        groups.setdefault((CLOCKS[kind], track), []).append(id)
     order = sorted(groups, key=lambda key: _RANKS.get(key[1], 3) if key[0] == "wall" else 5)
-    return [Track(name, clock, pack(groups[clock, name])) for clock, name in order]
+    return [Track(name, clock, _pack(groups[clock, name], spans.start, spans.end)) for clock, name in order]
 
 
-def pack(items: Iterable[T]) -> list[list[T]]:
+def run_lanes(runs: list[TracedRun]) -> list[list[int]]:
+    """A run is given by its index in `runs`."""
+    return _pack(range(len(runs)), [run.start for run in runs], [run.end for run in runs])
+
+
+def _pack(items: Iterable[int], starts: list[float], ends: list[float]) -> list[list[int]]:
     """Put each item, in order of start, in the first lane that is free."""
-    lanes: list[list[T]] = []
+    lanes: list[list[int]] = []
     free: list[int] = []
     busy: list[tuple[int, int]] = []
     for item in items:
-        start = nanoseconds(item.start)
+        start = nanoseconds(starts[item])
         while busy and busy[0][0] <= start:
             heappush(free, heappop(busy)[1])
         if not free:
@@ -43,7 +46,7 @@ def pack(items: Iterable[T]) -> list[list[T]]:
             lanes.append([])
         lane = heappop(free)
         lanes[lane].append(item)
-        heappush(busy, (nanoseconds(item.end), lane))
+        heappush(busy, (nanoseconds(ends[item]), lane))
     return lanes
 
 

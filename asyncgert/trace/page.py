@@ -13,7 +13,7 @@ from typing import Any, TextIO, get_args
 
 from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.lanes import pack, tracks
+from asyncgert.trace.lanes import run_lanes, tracks
 from asyncgert.trace.model import Clock, SpanTable, Timeline
 from asyncgert.trace.runs import spans_by_run
 from asyncgert.trace.summary import summarise
@@ -42,21 +42,21 @@ def _asset(name: str) -> str:
 
 def _data(timeline: Timeline) -> dict[str, Any]:
     """Spans and runs are given by column, and referred to by their place in it; -1 is none."""
-    table, spans, runs = timeline.spans, timeline.spans.linked(), timeline.runs
+    spans, runs = timeline.spans, timeline.runs
     place = {run.id: index for index, run in enumerate(runs)}
     return {
         "spans": {
-            "title": _pooled(map(str, spans)),
-            "name": _pooled(table.name),
-            "kind": _pooled(table.kind),
-            "outcome": _pooled(table.outcome),
-            "details": _pooled(json.dumps(details, default=float) for details in table.details),
-            "start": table.start,
-            "end": table.end,
-            "delay": [round(span.start - span.ready, 3) for span in spans],
-            "run": [-1 if span.run is None else place[span.run.id] for span in spans],
-            "after": [-1 if id is None else id for id in table.after],
-            "blockedBy": [-1 if id is None else id for id in table.blocked_by],
+            "title": _pooled(str(spans.unlinked(id)) for id in range(len(spans))),
+            "name": _pooled(spans.name),
+            "kind": _pooled(spans.kind),
+            "outcome": _pooled(spans.outcome),
+            "details": _pooled(json.dumps(details, default=float) for details in spans.details),
+            "start": spans.start,
+            "end": spans.end,
+            "delay": [round(start - ready, 3) for start, ready in zip(spans.start, spans.ready, strict=True)],
+            "run": [-1 if run is None else place[run.id] for run in spans.run],
+            "after": [-1 if id is None else id for id in spans.after],
+            "blockedBy": [-1 if id is None else id for id in spans.blocked_by],
         },
         "runs": {
             "title": [printable(str(run)) for run in runs],
@@ -65,19 +65,15 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             "start": [run.start for run in runs],
             "end": [run.end for run in runs],
             "parent": [-1 if run.parent is None else place[run.parent.id] for run in runs],
-            "path": [_paths(table, ids) for ids in spans_by_run(timeline).values()],
+            "path": [_paths(spans, ids) for ids in spans_by_run(timeline).values()],
         },
-        "runLanes": [[place[run.id] for run in lane] for lane in pack(runs)],
+        "runLanes": run_lanes(runs),
         "tracks": [
-            {
-                "name": printable(track.name),
-                "clock": track.clock,
-                "lanes": [[span.id for span in lane] for lane in track.lanes],
-            }
+            {"name": printable(track.name), "clock": track.clock, "lanes": track.lanes}
             for track in tracks(spans)
         ],
         "memory": timeline.memory,
-        "path": _paths(table, range(len(table))),
+        "path": _paths(spans, range(len(spans))),
         "summary": dataclasses.asdict(summarise(timeline)),
     }
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any, TextIO
 
-from asyncgert.trace.lanes import nanoseconds, pack, tracks
-from asyncgert.trace.model import WAITS, Span, Timeline, TracedRun
+from asyncgert.trace.lanes import nanoseconds, run_lanes, tracks
+from asyncgert.trace.model import CLOCKS, WAITS, SpanTable, Timeline, TracedRun
 
 FORMAT = 1
 _HOST, _DEVICE = 1, 2  # process ids
@@ -29,13 +29,13 @@ def write(timeline: Timeline, file: TextIO) -> None:
 def _events(timeline: Timeline) -> Iterator[Event]:
     tids = count(10)  # clear of 0, which Perfetto reads as the process id
     yield _metadata("process_name", _HOST, 0, name="host (wall clock)")
-    for number, runs in enumerate(pack(timeline.runs), 1):
+    for number, lane in enumerate(run_lanes(timeline.runs), 1):
         tid = next(tids)
         yield from _lane_names(_HOST, tid, "runs", number)
-        for run in runs:
-            yield _run_event(run, tid)
+        for index in lane:
+            yield _run_event(timeline.runs[index], tid)
 
-    spans = timeline.spans.linked()
+    spans = timeline.spans
     places, layout = [(0, 0)] * len(spans), tracks(spans)
     if timeline.memory or any(track.clock == "virtual" for track in layout):
         yield _metadata("process_name", _DEVICE, 0, name="device (virtual clock)")
@@ -43,8 +43,8 @@ def _events(timeline: Timeline) -> Iterator[Event]:
         for number, lane in enumerate(track.lanes, 1):
             place = _HOST if track.clock == "wall" else _DEVICE, next(tids)
             yield from _lane_names(*place, track.name, number)
-            for span in lane:
-                places[span.id] = place
+            for id in lane:
+                places[id] = place
     yield from _span_events(spans, places)
 
     for name, time, size in timeline.memory:
@@ -53,43 +53,54 @@ def _events(timeline: Timeline) -> Iterator[Event]:
         yield {"ph": "i", "s": "g", "cat": "finding", "name": text, "pid": _HOST, "ts": 0}
 
 
-def _span_events(spans: list[Span], places: list[tuple[int, int]]) -> Iterator[Event]:
+def _span_events(spans: SpanTable, places: list[tuple[int, int]]) -> Iterator[Event]:
     """A flow event binds to the slice on top at its time, so each comes straight after the slice it means.
 
     For that, the slices are in the order that Perfetto sorts them in.
     """
-    ends: dict[int, list[tuple[str, int]]] = {}
+    order = sorted(range(len(spans)), key=lambda id: (nanoseconds(spans.start[id]), -spans.end[id]))
+    rank = {id: index for index, id in enumerate(order)}
+    ends: list[tuple[int, int, str]] = []
     for flow, (source, target) in enumerate(_arrows(spans), 1):
-        ends.setdefault(source.id, []).append(("s", flow))
-        ends.setdefault(target.id, []).append(("f", flow))
-    for span in sorted(spans, key=lambda span: (nanoseconds(span.start), -span.end)):
-        event = _span_event(span, *places[span.id])
+        ends += (rank[source], flow, "s"), (rank[target], flow, "f")
+    ends.sort(reverse=True)
+    for index, id in enumerate(order):
+        event = _span_event(spans, id, *places[id])
         yield event
-        for phase, flow in ends.pop(span.id, ()):
-            yield _flow_event(phase, flow, event["ts"], *places[span.id])
+        while ends and ends[-1][0] == index:
+            _, flow, phase = ends.pop()
+            yield _flow_event(phase, flow, event["ts"], *places[id])
 
 
-def _arrows(spans: list[Span]) -> Iterator[tuple[Span, Span]]:
+def _arrows(spans: SpanTable) -> Iterator[tuple[int, int]]:
     """An arrow points at a slice's start, so one that ends a wait goes to the work behind the wait.
 
     Perfetto cannot tell apart slices that start together, so a span of no length hands its arrows back.
     """
-    behind = {span.after.id: span for span in reversed(spans) if span.after and span.after.kind in WAITS}
-    stand_ins: dict[int, Span] = {}
-    for span in spans:
-        if span.start == span.end and span.after is not None:
-            stand_ins[span.id] = stand_ins.get(span.after.id, span.after)
-    for span in spans:
-        is_stream_order = span.clock == "virtual" and span.after and span.after.track == span.track
-        links = (None if is_stream_order else span.after, span), (span.blocked_by, behind.get(span.id, span))
-        for source, target in links:
-            source = source and stand_ins.get(source.id, source)
-            if source and target.start - source.start >= 0.001:
-                yield source, target
+    behind: dict[int, int] = {}
+    stand_ins: dict[int, int] = {}
+    for id, after in enumerate(spans.after):
+        if after is not None and spans.kind[after] in WAITS:
+            behind.setdefault(after, id)
+        if after is not None and spans.duration(id) == 0:
+            stand_ins[id] = stand_ins.get(after, after)
+    for id, after in enumerate(spans.after):
+        if (
+            after is not None
+            and CLOCKS[spans.kind[id]] == "virtual"
+            and spans.track[after] == spans.track[id]
+        ):
+            after = None  # a stream's own order needs no arrow
+        for source, target in (after, id), (spans.blocked_by[id], behind.get(id, id)):
+            if source is not None:
+                source = stand_ins.get(source, source)
+                if spans.start[target] - spans.start[source] >= 0.001:
+                    yield source, target
 
 
-def _span_event(span: Span, pid: int, tid: int) -> Event:
-    args: dict[str, Any] = {"id": span.id, "track": span.track, "outcome": span.outcome, **span.details}
+def _span_event(spans: SpanTable, id: int, pid: int, tid: int) -> Event:
+    span = spans.unlinked(id)
+    args: dict[str, Any] = {"id": id, "track": span.track, "outcome": span.outcome, **span.details}
     if span.run is not None:
         args["run"] = span.run.id
         if span.run.label is not None:
@@ -100,10 +111,10 @@ def _span_event(span: Span, pid: int, tid: int) -> Event:
         args["position"] = span.position
     if span.attempt > 1:
         args["attempt"] = span.attempt
-    if span.after is not None:
-        args["after"] = span.after.id
-    if span.blocked_by is not None:
-        args["blocked_by"] = span.blocked_by.id
+    if spans.after[id] is not None:
+        args["after"] = spans.after[id]
+    if spans.blocked_by[id] is not None:
+        args["blocked_by"] = spans.blocked_by[id]
     return _slice(span.name, span.kind, pid, tid, span.start, span.end, args)
 
 
@@ -119,10 +130,14 @@ def _run_event(run: TracedRun, tid: int) -> Event:
 def _slice(name: str, kind: str, pid: int, tid: int, start: float, end: float, args: dict[str, Any]) -> Event:
     # Perfetto rounds `ts` and `dur` apart, which could make neighbours overlap.
     first, last = nanoseconds(start), nanoseconds(end)
-    if first / 1000 != start or last / 1000 != end:
-        args["exact"] = start, end
     ts, dur = first / 1000, (last - first) / 1000
+    if ts != start or end_of(ts, dur) != end:
+        args["exact"] = start, end
     return {"ph": "X", "name": name, "cat": kind, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args}
+
+
+def end_of(ts: float, dur: float) -> float:
+    return (nanoseconds(ts) + nanoseconds(dur)) / 1000
 
 
 def _flow_event(phase: str, id: int, ts: float, pid: int, tid: int) -> Event:

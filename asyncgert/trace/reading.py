@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, get_args
 
 from asyncgert.errors import TraceError
 from asyncgert.hooks import Outcome
-from asyncgert.trace.lanes import nanoseconds
 from asyncgert.trace.model import CLOCKS, SpanTable, Timeline, TracedRun
-from asyncgert.trace.perfetto import FORMAT
+from asyncgert.trace.perfetto import FORMAT, end_of
 
 _LARGEST = 1e100  # so that no sum of times overflows
 
@@ -155,7 +154,7 @@ def _timeline(events: list[dict[str, Any]], header: _Fields) -> Timeline:
 
 def _slice(event: _Fields) -> _Slice:
     args, start = event.part("args"), event.take("ts", _TIME)
-    end = (nanoseconds(start) + nanoseconds(event.take("dur", _TIME))) / 1000
+    end = end_of(start, event.take("dur", _TIME))
     start, end = map(float, args.optional("exact", _TIMES, (start, end)))
     if end < start:
         raise _Damage(f"{event.where} ends before it starts")

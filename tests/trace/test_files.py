@@ -30,10 +30,11 @@ async def test_load_gives_the_same_trace_back(tmp_path):
     for seed in range(20):
         traces.append(ag.Trace(max_spans=seed % 7 or None))
         await random_program(random.Random(seed), traces[-1])
-    traces.append(ag.Trace())
-    async with ag.Device(trace=traces[-1]) as device:
-        for _ in range(5):
-            device.default_stream.launch(None, duration=1 / 7)
+    for durations in [1 / 7] * 5, [468.948, 854598765992706.0 - 468.948]:  # neither fits in `ts` and `dur`
+        traces.append(ag.Trace())
+        async with ag.Device(trace=traces[-1]) as device:
+            for duration in durations:
+                device.default_stream.launch(None, duration=duration)
     for trace in traces:
         assert_same(reloaded(trace, tmp_path), trace)
 
