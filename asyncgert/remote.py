@@ -7,11 +7,14 @@ import importlib
 import io
 import marshal
 import pickle
+import pkgutil
+import sys
 import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType
+from operator import attrgetter
+from types import CodeType, FunctionType
 from typing import Any
 
 from asyncgert.errors import KernelError
@@ -34,7 +37,7 @@ class Parcel:
     def __getstate__(self) -> dict[str, Any]:
         if self._bytes is None and not self._problem:
             try:
-                self._bytes = _dumps_with_code(self._value) if self.with_code else pickle.dumps(self._value)
+                self._bytes = _dumps(self._value, self.with_code)
             except Exception as error:
                 self._problem = f"cannot be pickled ({error})"
         return vars(self) | {"_value": None}
@@ -58,11 +61,17 @@ class Parcel:
         return value
 
 
-def _dumps_with_code(value: Any) -> bytes:
-    base: Any = importlib.import_module("cloudpickle").Pickler
+def _dumps(value: Any, with_code: bool) -> bytes:
+    base: Any = importlib.import_module("cloudpickle").Pickler if with_code else pickle.Pickler
 
     class Pickler(base):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
+            # `@ag.kernel` takes its function's name, so pickle would not find the function. But no worker
+            # of a cluster could import the user's script, whose functions go as code.
+            if _is_decorated(obj) and not (with_code and obj.__module__ == "__main__"):
+                return _undecorated, (f"{obj.__module__}:{obj.__qualname__}",)
+            if not with_code:
+                return NotImplemented
             # cloudpickle would drop the file's name, which findings and tracebacks point to.
             if type(obj) is CodeType:
                 return marshal.loads, (marshal.dumps(obj),)
@@ -72,10 +81,21 @@ def _dumps_with_code(value: Any) -> bytes:
     return file.getvalue()
 
 
+def _is_decorated(obj: Any) -> bool:
+    with suppress(AttributeError, KeyError):
+        if type(obj) is FunctionType:
+            return attrgetter(obj.__qualname__)(sys.modules[obj.__module__]).__wrapped__ is obj
+    return False
+
+
+def _undecorated(name: str) -> Any:
+    return pkgutil.resolve_name(name).__wrapped__
+
+
 Outcome = tuple[bool, Parcel]  # whether the call returned, and its result or exception
 
 
-def ships_code(pool: concurrent.futures.Executor) -> bool:
+def _ships_code(pool: concurrent.futures.Executor) -> bool:
     """Whether functions travel by value, as Dask's users expect of lambdas and notebook cells."""
     return type(pool).__module__.startswith("distributed.")
 
@@ -91,7 +111,7 @@ def submit(
     """Start `call`, which errors will refer to as `what`. Give the future's result to `unpack`."""
     # The token keeps Dask from running equal calls only once.
     return pool.submit(
-        _serve, Parcel(call, f"{what} or one of its arguments", ships_code(pool)), what, uuid.uuid4().hex
+        _serve, Parcel(call, f"{what} or one of its arguments", _ships_code(pool)), what, uuid.uuid4().hex
     )
 
 

@@ -16,7 +16,6 @@ from numpy import ndarray
 
 from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
-from asyncgert.graph.kernel import function_of
 from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.keys import Claim
@@ -117,11 +116,8 @@ class Attempt:
             pool = self.run.chooser.stand_in(pool)
         inputs = call.gather(self._values)
         args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
-        kernel = call.node.action
-        # No worker could import a kernel from the user's script, so that goes as its function's code.
-        is_scripted = kernel.__module__ == "__main__" and remote.ships_code(pool)
-        fn = kernel.fn if is_scripted else function_of(kernel, "pool")
-        submitted = remote.submit(pool, f"the kernel of {call.node}", partial(fn, *args, **kwargs))
+        bound = partial(call.node.action.fn, *args, **kwargs)
+        submitted = remote.submit(pool, f"the kernel of {call.node}", bound)
         future = asyncio.wrap_future(submitted)
         may_drop = remote.can_call_off(pool) and not call.node.is_guarder
         try:

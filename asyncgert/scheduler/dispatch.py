@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from asyncgert.errors import EndOfSequence, InputError
 from asyncgert.graph import MISSING, Kernel, Node, Phase
-from asyncgert.graph.kernel import function_of
 from asyncgert.ordering.holding import hold
 from asyncgert.scheduler import control
 from asyncgert.scheduler.attempt import Attempt
@@ -150,7 +149,7 @@ def _fallback(node: Node, error: BaseException) -> Call:
         "key_inputs": 0,
         "policy": None,
     }
-    action = Kernel(partial(function_of(kernel, kernel.runs_on), error))
+    action = Kernel(partial(kernel.fn, error))
     return Call(
         dataclasses.replace(node, action=action, type=kernel.type, inputs=node.arguments, **changes), -1
     )

@@ -168,3 +168,32 @@ def test_the_command_spreads_a_campaign_over_a_cluster(dask_client):
 def test_a_kernels_fallback_need_not_cross_to_the_pool(processes):
     kernel = ag.kernel(runs_on="pool", fallback=lambda error, x: 0)(abs)
     assert run(single(kernel, -3), processes) == {"out": 3}
+
+
+@ag.kernel
+def scaled(factor, x):
+    return factor * x
+
+
+class Kernels:
+    @staticmethod
+    @ag.kernel(runs_on="pool")
+    def negated(x):
+        return -x
+
+
+@ag.kernel(runs_on="pool")
+def reason(error, *_):
+    return str(error)
+
+
+def test_a_decorated_function_crosses_however_it_is_used(pool):
+    g = ag.GraphBuilder()
+    outputs = {
+        "plain": g.call(scaled, 2, 3, runs_on="pool"),
+        "partial": g.call(partial(scaled, 3), 3, runs_on="pool"),
+        "with other defaults": g.call(ag.kernel(keys=["k"], runs_on="pool")(scaled), 4, 3),
+        "in a class": g.call(Kernels.negated, 3),
+        "as a fallback": g.call(raises, OSError, "gone", fallback=reason),
+    }
+    assert list(run(g.build(outputs), pool).values()) == [6, 9, 12, -3, "gone"]
