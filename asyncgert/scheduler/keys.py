@@ -23,7 +23,7 @@ _by_order = attrgetter("order")
 
 
 class Key:
-    __slots__ = ("holders", "limit", "line", "name", "reservers", "waiters")
+    __slots__ = ("holders", "limit", "line", "name", "on_room", "reservers", "waiters")
 
     def __init__(self, name: str, limit: int) -> None:
         self.name = name
@@ -32,6 +32,7 @@ class Key:
         self.waiters: dict[Claim, None] = {}
         self.reservers: dict[Claim, None] = {}  # the waiters that have a slot set aside
         self.line: list[tuple[Order, Claim]] = []  # a heap of the other waiters, and of some that have left
+        self.on_room: dict[Claim, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
 
     @property
     def has_room(self) -> bool:
@@ -55,6 +56,7 @@ class Key:
     def forget(self, claim: Claim) -> None:
         del self.waiters[claim]
         self.reservers.pop(claim, None)
+        self.on_room.pop(claim, None)
         if len(self.line) > 2 * len(self.waiters):
             self.line = [entry for entry in self.line if entry[1] in self.waiters]
             heapq.heapify(self.line)
@@ -212,6 +214,8 @@ class KeyTable:
             key = changed[-1]
             if key.line and (claim := key.reserve_for_next()) is not None:
                 changed += self._advance(claim, released_by)
+            elif key.on_room and key.has_room:
+                key.on_room.pop(next(iter(key.on_room)))()
             elif not changed.pop().holders and not key.waiters:
                 self.keys.pop(key.name, None)
 

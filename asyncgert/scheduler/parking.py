@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING
 
 from asyncgert.scheduler.keys import Claim
@@ -46,17 +47,26 @@ class Parking:
         table = run.resources.keys
         if not (claim.active or claim.error or run.should_skip(step, activation)):
             table.request(claim)
-        if (name := attempt.turned_away_at) is not None and (not claim.waiting or table.keys[name].has_room):
-            assert self._turned_away is not None
-            attempt.turned_away_at = None
-            self._turned_away[name].popleft()
-            if self._turned_away[name]:
-                run.ready.append(self._turned_away[name][0])
+        if (name := attempt.turned_away_at) is not None:
+            if claim.waiting and not table.keys[name].has_room:
+                # It may go on waiting for another key when this one has a slot for the next step.
+                table.keys[name].on_room[claim] = partial(self._let_next_ask, attempt)
             else:
-                del self._turned_away[name]
+                self._let_next_ask(attempt)
         if claim.waiting:
             claim.on_decided = attempt.resume
         return not claim.waiting
+
+    def _let_next_ask(self, first: Attempt) -> None:
+        name, first.turned_away_at = first.turned_away_at, None
+        assert self._turned_away is not None and name is not None
+        line = self._turned_away[name]
+        line.popleft()
+        if line:
+            first.run.ready.append(line[0])
+            first.run.staff()
+        else:
+            del self._turned_away[name]
 
     def turn_away(self, attempt: Attempt) -> None:
         """Have the step ask for its keys again when a worker is free.

@@ -104,6 +104,30 @@ async def test_a_node_without_a_worker_does_not_sit_on_a_key_that_the_worker_nee
     assert log == ["section", 0, 1, 2]
 
 
+async def test_a_node_without_a_worker_is_not_held_up_by_one_that_waits_for_another_key():
+    g, log, gate = ag.GraphBuilder(), [], Gate()
+    g.call(note, log, "both", keys=["a", "b"])
+    g.call(note, log, "first", keys=["a"])
+    g.call(note, log, "second", keys=["a"])
+    g.call(gate.wait)
+    async with ag.Session(limits={"a": 2}) as session:
+        executor = await session.load(g.build(), max_concurrency=1)
+        other = Gate()
+        holder = await start(session, single(other.wait, keys=["a"]))
+        async with session.critical_section("a"):
+            task = asyncio.create_task(executor.run())
+            await gate.entered.wait()
+        async with session.critical_section("b"):
+            gate.open()
+            await settle()
+            assert not log
+            other.open()
+            await settle()
+            assert log == ["first", "second"]
+        await asyncio.gather(holder, task)
+        assert_nothing_left(session)
+
+
 async def test_a_request_under_held_keys_goes_ahead_of_waiters_that_hold_nothing():
     log, gate = [], Gate()
 
