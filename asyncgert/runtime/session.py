@@ -130,13 +130,21 @@ class Session:
         """`Executor.run`, on an executor that is loaded on first use."""
         self._admit()
         _check_graph(graph)
-        if graph not in self._implicit:
-            # A key and not a lock, so that a deadlock through the keys of its Init is seen.
-            key = f"the load of graph {graph.name!r} ({id(graph):#x})"
-            async with self._holding((key,), "session.run", detached=False):
-                if graph not in self._implicit:
-                    self._remember(await self.load(graph))
-        return await self._implicit[graph].run(feeds, **options)
+        if graph in self._implicit:
+            executor = self._implicit[graph]
+        elif options.get("detached"):  # in a task, so that the caller itself stays attached
+            executor = await asyncio.create_task(self._load_once(graph, detached=True))
+        else:
+            executor = await self._load_once(graph, detached=False)
+        return await executor.run(feeds, **options)
+
+    async def _load_once(self, graph: ExecuteGraph, detached: bool) -> Executor:
+        # A key and not a lock, so that a deadlock through the keys of its Init is seen.
+        key = f"the load of graph {graph.name!r} ({id(graph):#x})"
+        async with self._holding((key,), "session.run", detached):
+            if graph not in self._implicit:
+                self._remember(await self.load(graph))
+            return self._implicit[graph]
 
     def _remember(self, executor: Executor) -> None:
         """A graph with nothing to unload may be forgotten, so that one built per request does not pile up."""

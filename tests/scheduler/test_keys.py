@@ -313,3 +313,18 @@ async def test_waiting_for_another_tasks_load_is_part_of_the_wait_for_graph():
         with pytest.raises(ag.DeadlockError, match="the load of graph 'inner'"):
             await holder
         assert await loader == {}
+
+
+async def test_a_detached_first_run_loads_detached_too():
+    g, background = ag.GraphBuilder(), []
+    with g.init():
+        loaded = g.call(identity, 7, keys=["k"])
+
+    async def parent():
+        run = ag.current_session().run(g.build({"out": loaded}), detached=True)
+        background.append(asyncio.create_task(run))
+        await settle()
+
+    async with ag.Session() as session:
+        await session.run(single(parent, keys=["k"]))
+        assert await background[0] == {"out": 7}
