@@ -25,7 +25,7 @@ from asyncgert.runtime.scope import Scope, current_scope, live_scope, running_ke
 from asyncgert.runtime.streaming import Emit, streaming, with_emitters
 from asyncgert.runtime.tracing import recorder_of
 from asyncgert.scheduler.control import Stage
-from asyncgert.scheduler.failure import add_note, summary
+from asyncgert.scheduler.failure import add_note, logger, summary
 from asyncgert.scheduler.plan import Activation, Plan
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job
@@ -124,7 +124,7 @@ class Executor:
 
         Cancelling ends the wait for runs, but not a DeInit that has begun.
         """
-        if self._loaded is None and self._unloading is None:
+        if self._loaded is None and not self._is_unloading():
             return
         self._session._open_resources()
         if self._is_inside_own_run():
@@ -132,14 +132,24 @@ class Executor:
                 f"unloading {self.graph.name!r} would wait for this very run; unload it from outside"
             )
         self._accepts_runs = False
-        while self._scopes and self._unloading is None:
+        while self._scopes and not self._is_unloading():
             await self._session._next_end()
-        if self._unloading is not None:
+        if self._is_unloading():
+            assert self._unloading is not None
             await wait_out(self._unloading)
         elif self._loaded is not None:
             self._unloading = task = holding.start_for_current_task(self._run_deinit(*self._loaded))
-            await wait_out(task)
+            try:
+                await wait_out(task)
+            except asyncio.CancelledError:
+                if not task.cancelled() and (error := task.exception()) is not None:
+                    logger.error("Unloading %r failed after a cancellation", self.graph.name, exc_info=error)
+                raise
             task.result()
+
+    def _is_unloading(self) -> bool:
+        # A task that is cancelled before its first step is done, and has not run its `finally`.
+        return self._unloading is not None and not self._unloading.done()
 
     async def _load(self, const_data: Mapping[str, Any]) -> None:
         session, graph = self._session, self.graph

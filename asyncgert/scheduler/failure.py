@@ -45,7 +45,7 @@ class Failures:
     def report_beside(self, main: BaseException, *, log: bool) -> None:
         """Note the errors on `main`. Log them too if nobody is likely to look at it."""
         errors, self._errors = self._errors, []
-        errors = [(node, error) for node, error in errors if error is not main]
+        errors = [(node or "the scheduler", error) for node, error in errors if error is not main]
         for node, error in errors[:_MOST_NOTES]:
             add_note(main, f"{node} also failed: {summary(error)}")
         if len(errors) > _MOST_NOTES:

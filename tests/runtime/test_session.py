@@ -275,3 +275,47 @@ def test_importing_the_package_imports_no_extra():
     program = "import sys, asyncgert; print(*{name.split('.')[0] for name in sys.modules})"
     imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert not {"onnx", "torch", "dask", "opentelemetry", "typer", "rich"} & set(imported.stdout.split())
+
+
+async def test_a_deinit_that_fails_while_unload_is_cancelled_is_logged(caplog):
+    g, gate = ag.GraphBuilder("store"), Gate()
+    with g.deinit():
+        g.call(fail, OSError("flush"), g.call(gate.wait))
+    async with ag.Session() as session:
+        unloading = asyncio.create_task((await session.load(g.build())).unload())
+        await gate.entered.wait()
+        gate.open()
+        await cancel(unloading)
+    [record] = caplog.records
+    assert (record.name, record.exc_info[0]) == ("asyncgert", OSError) and "'store'" in record.message
+
+
+async def test_an_unload_that_is_cancelled_with_every_other_task_is_made_up_for():
+    log, before = [], asyncio.all_tasks()
+    async with ag.Session() as session:
+        executor = await session.load(with_lifecycle(log))
+        unloading = asyncio.create_task(executor.unload())
+        await settle(1)
+        for task in asyncio.all_tasks() - before:  # as a signal handler does
+            task.cancel()
+        await settle(1)
+        assert log == ["init graph"]
+        await executor.unload()
+        assert log == ["init graph", "deinit graph", "release init graph"]
+    assert unloading.cancelled()
+
+
+async def test_a_run_that_is_cancelled_as_its_session_closes_names_both(caplog):
+    g, gate = ag.GraphBuilder(), Gate()
+    resource = g.call(identity)
+    g.guard(resource, gate.wait)
+    g.call(forever, resource)
+    session = await ag.Session().__aenter__()
+    run = asyncio.create_task(session.run(g.build()))
+    await settle()
+    closing = asyncio.create_task(session.__aexit__(None, None, None))
+    await gate.entered.wait()
+    gate.open()
+    await cancel(run)
+    await closing
+    assert "the scheduler failed as a run" in caplog.text and "session was closed" in caplog.text
