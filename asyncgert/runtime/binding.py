@@ -9,6 +9,7 @@ import numpy as np
 
 from asyncgert.errors import FeedError, GraphError
 from asyncgert.graph import MISSING, ExecuteGraph
+from asyncgert.scheduler.failure import add_note
 
 
 def load_arguments(
@@ -27,7 +28,7 @@ def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[st
     required = [name for name, feed in graph.feeds.items() if feed.default is MISSING]
     _check_names(graph, "feeds", feeds, required, graph.feeds)
     needed = [name for kind, name in graph.run_sources if kind == "output_data"]
-    if out or needed:
+    if needed or not isinstance(out, Mapping) or out:
         _check_names(graph, "out arrays", out, needed, dict.fromkeys([*graph.outputs, *needed]))
     for name, array in out.items():
         if isinstance(array, np.ndarray):
@@ -45,9 +46,17 @@ def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[st
         elif name not in feeds:
             arguments.append(graph.feeds[name].default)
         else:
-            convert = graph.feeds[name].convert
-            arguments.append(feeds[name] if convert is None else convert(feeds[name]))
+            arguments.append(_converted(graph, name, feeds[name]))
     return arguments
+
+
+def _converted(graph: ExecuteGraph, name: str, value: Any) -> Any:
+    convert = graph.feeds[name].convert
+    try:
+        return value if convert is None else convert(value)
+    except Exception as error:
+        add_note(error, f"raised while converting the feed {name!r} of graph {graph.name!r}")
+        raise
 
 
 def deliver(graph: ExecuteGraph, results: dict[str, Any], out: Mapping[str, Any]) -> None:

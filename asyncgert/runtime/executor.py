@@ -192,7 +192,10 @@ class Executor:
 
     def _new_scope(self, part: Part, options: RunOptions) -> Scope:
         if unknown := [name for name in options if name not in RunOptions.__optional_keys__]:
-            raise ArgumentError(f"unknown options {unknown} for a run; its feeds go in one dict")
+            raise ArgumentError(
+                f"unknown options {unknown} for a run; its feeds go in one dict, "
+                "and const_data and max_concurrency are options of `session.load`"
+            )
         session, resources = self._session, self._session._open_resources()
         parent = None if options.get("detached") else live_scope()
         if (priority := options.get("priority")) is None:

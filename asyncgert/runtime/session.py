@@ -26,7 +26,7 @@ from asyncgert.runtime.tracing import DeviceTaps, recorder_of
 from asyncgert.scheduler.failure import add_note, logger, summary
 from asyncgert.scheduler.keys import Claim, KeyTable
 from asyncgert.scheduler.run import Resources
-from asyncgert.scheduler.subscribers import Audience
+from asyncgert.scheduler.subscribers import EVENTS, Audience
 from asyncgert.scheduler.threads import Threads
 from asyncgert.trace import Trace
 
@@ -51,9 +51,9 @@ class Session:
         trace: Trace | None = None,
         subscribers: Iterable[Subscriber] = (),
     ) -> None:
-        limits = dict(limits or {})
-        for key in checked_keys(limits):
-            _check_count(f"limits[{key!r}]", limits[key])
+        limits, subscribers = _checked_limits(limits or {}), _checked_subscribers(subscribers)
+        if pool is not None and (isinstance(pool, type) or not hasattr(pool, "submit")):
+            raise ArgumentError(f"pool must be an executor, such as ProcessPoolExecutor(), not {pool!r}")
         threads = DEFAULT_THREADS if threads is None else _check_count("threads", threads)
         self.device = device
         self._shared_device = None if device is None else SharedDevice(device)
@@ -259,6 +259,23 @@ def _running_loop() -> asyncio.AbstractEventLoop:
 def _check_graph(graph: object) -> None:
     if not isinstance(graph, ExecuteGraph):
         raise GraphError(f"expected an ExecuteGraph, not {type(graph).__name__}; use g.build or ag.lower")
+
+
+def _checked_limits(limits: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(limits, Mapping):
+        raise ArgumentError(f"limits must be a dict such as {{'db': 4}}, not {limits!r}")
+    return {key: _check_count(f"limits[{key!r}]", limits[key]) for key in checked_keys(limits)}
+
+
+def _checked_subscribers(subscribers: Iterable[Subscriber]) -> list[Subscriber]:
+    if not isinstance(subscribers, Iterable):
+        raise ArgumentError(f"subscribers must be a list; write subscribers=[{subscribers!r}]")
+    subscribers = list(subscribers)
+    for each in subscribers:
+        if isinstance(each, type) or not any(hasattr(each, event) for event in EVENTS):
+            remedy = "; a Trace goes in `trace=`" if isinstance(each, Trace) else ""
+            raise ArgumentError(f"a subscriber must be an instance of an ag.Subscriber, not {each!r}{remedy}")
+    return subscribers
 
 
 def _check_count(what: str, value: int) -> int:

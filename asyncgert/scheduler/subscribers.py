@@ -14,7 +14,7 @@ from asyncgert.scheduler.failure import logger
 # Set only in runs that have an audience, so it may belong to an enclosing run.
 current_execution: ContextVar[Execution | None] = ContextVar("asyncgert.execution", default=None)
 
-_EVENTS = [name for name in vars(Subscriber) if not name.startswith("_")]
+EVENTS = [name for name in vars(Subscriber) if not name.startswith("_")]
 
 
 class Audience:
@@ -35,7 +35,7 @@ class Audience:
         self.subscribers = subscribers
         self._listeners = {
             event: [(each, method) for each in subscribers if (method := _override(each, event)) is not None]
-            for event in _EVENTS
+            for event in EVENTS
         }
         self.starts, self.ends = self._listeners["execute_start"], self._listeners["execute_end"]
 

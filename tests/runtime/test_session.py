@@ -51,6 +51,12 @@ async def test_wrong_feeds_are_refused_before_any_kernel(feeds, message):
     assert not log
 
 
+async def test_an_error_in_convert_names_its_feed():
+    g = ag.GraphBuilder()
+    with pytest.raises(ValueError, match="converting the feed 'count'"):
+        await run_once(g.build({"out": g.feed("count", convert=int)}), {"count": "many"})
+
+
 async def test_const_data_is_given_per_load():
     g = ag.GraphBuilder()
     graph = g.build({"out": g.call(add, g.const_data("bias"), 1)})
@@ -70,6 +76,7 @@ async def test_outputs_go_into_the_callers_arrays():
     async with ag.Session() as session:
         for wrong, message in [
             ({"copied": out["copied"]}, r"missing \['direct'\]"),
+            (out["copied"], "out arrays must be a dict"),
             ({**out, "nope": np.zeros(3)}, r"unknown \['nope'\]"),
             ({**out, "same": np.broadcast_to(0.0, 3)}, "read-only"),
             ({**out, "same": [0, 0, 0]}, "must be a NumPy array"),
@@ -265,10 +272,34 @@ async def test_misuse_is_named():
             await session.load(g.build())
         with pytest.raises(ag.ArgumentError, match=r"unknown options \['user'\]"):
             await session.run(single(identity), user=7)
+        with pytest.raises(ag.ArgumentError, match=r"options of `session\.load`"):
+            await session.run(single(identity), max_concurrency=2)
         with pytest.raises(ag.ArgumentError, match="max_concurrency"):
             await session.load(single(identity), max_concurrency=0)
         with pytest.raises(ag.GraphError, match="key must be a string"):
             session.critical_section(["a", "b"])
+
+
+class Quiet(ag.Subscriber):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limits": 4}, "limits must be a dict"),
+        ({"limits": ["db"]}, "limits must be a dict"),
+        ({"pool": 4}, "pool must be an executor"),
+        ({"pool": concurrent.futures.ThreadPoolExecutor}, "pool must be an executor"),
+        ({"subscribers": Quiet()}, "subscribers must be a list"),
+        ({"subscribers": [Quiet]}, "must be an instance"),
+        ({"subscribers": [print]}, "must be an instance"),
+        ({"subscribers": [ag.Trace()]}, "goes in `trace=`"),
+    ],
+)
+def test_a_session_refuses_options_of_the_wrong_kind(options, message):
+    with pytest.raises(ag.ArgumentError, match=message):
+        ag.Session(**options)
 
 
 def test_importing_the_package_imports_no_extra():
