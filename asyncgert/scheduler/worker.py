@@ -47,7 +47,9 @@ class Worker:
         # Started by hand as far as its first pause, since a task that is cancelled before its first step
         # never runs at all. Not made by the loop's task factory, which may be eager.
         coroutine.send(None)
-        self.task = asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=run.context)
+        # Tasks cannot share a context: under nest_asyncio one may run while another is inside a kernel.
+        context = run.context if len(run.workers) == 1 else run.context.copy()
+        self.task = asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=context)
 
     def interrupt(self) -> None:
         if self.is_suspended and self.step is not None and not self.step.node.is_guarder:

@@ -310,3 +310,24 @@ async def test_steps_without_a_worker_ask_for_a_shared_key_only_a_few_times(monk
         executor = await session.load(g.build(), max_concurrency=1)
         await asyncio.gather(*[executor.run() for _ in range(3)])
     assert 300 <= len(requests) < 4 * 300
+
+
+def test_a_kernel_may_turn_the_loop_itself_as_under_nest_asyncio():
+    async def sibling():
+        await gate.wait()
+        log.append("sibling")
+
+    async def sync_client():
+        await settle()
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        gate.open()
+        asyncio._leave_task(loop, task)
+        loop._run_once()
+        asyncio._enter_task(loop, task)
+        log.append("client")
+
+    g, gate, log = ag.GraphBuilder(), Gate(), []
+    g.call(sibling)
+    g.call(sync_client)
+    asyncio.run(run_once(g.build()))
+    assert log == ["sibling", "client"]
