@@ -7,17 +7,16 @@ import json
 import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 import asyncgert as ag
-from asyncgert.cli.terminal import BadInput, console, say
+from asyncgert.cli.terminal import BadInput, progress_bar, say
 from asyncgert.cli.trace import TraceFile, check_target, save
 from asyncgert.extras import require_extra
 from asyncgert.stress.campaign import MAX_STEPS
@@ -52,7 +51,7 @@ def explore(
     """Run a scenario under many schedules, and report its ordering bugs."""
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         scenario = _load(target)
-        with _pool(jobs, dask, scenario) as pool, _progress(schedules) as progress:
+        with _pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
             report = ag.explore(
                 scenario,
                 schedules,
@@ -147,15 +146,3 @@ def _pool(jobs: int, address: str | None, scenario: Scenario) -> Iterator[Execut
             yield pool
     else:
         yield None
-
-
-@contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], object] | None]:
-    terminal = console(stderr=True)
-    if not terminal.is_terminal:
-        yield None
-        return
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("schedules", total=total)
-        yield lambda count: bar.update(task, completed=count)
