@@ -9,14 +9,14 @@ import sys
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.terminal import BadInput, progress_bar, say
+from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
 from asyncgert.extras import require_extra
 from asyncgert.stress.campaign import MAX_STEPS
@@ -49,7 +49,7 @@ def explore(
     as_json: AsJson = False,
 ) -> None:
     """Run a scenario under many schedules, and report its ordering bugs."""
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with stdout_to_stderr() if as_json else nullcontext():
         scenario = _load(target)
         with _pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
             report = ag.explore(
@@ -76,7 +76,7 @@ def replay(
     """Run a scenario under one schedule again."""
     if trace is not None:
         check_target(trace)
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with stdout_to_stderr() if as_json else nullcontext():
         report = ag.replay(_load(target), schedule, profile, max_steps=max_steps)
     if trace is not None:
         save(report.trace, trace)

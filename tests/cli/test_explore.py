@@ -44,6 +44,14 @@ def test_json_is_all_of_the_output():
     assert json.loads(clean.stdout).items() >= {"findings": [], "exhausted": True}.items()
 
 
+def test_a_child_process_does_not_write_into_the_json():
+    Path("loud.py").write_text("import os\n\nasync def case(device):\n    os.system('echo 84')\n")
+    command = [sys.executable, "-m", "asyncgert", "explore", "loud.py:case", "--json", "--schedules", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout)["findings"] == []
+    assert "84" in result.stderr
+
+
 def test_jobs_do_not_change_the_report():
     command = "explore my_cases.py:two_delays --schedules 20 --json"
     alone = invoke(command).stdout
