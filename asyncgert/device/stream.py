@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
-from math import inf
 from numbers import Real
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from asyncgert.device.device import Device
 
 _NOTHING = ()
-_LONG = 2.0**53  # a longer duration is made a float at the call, where an overflow can still be refused
+_TOO_LONG = 2.0**53  # microseconds, or 285 years. A float clock would no longer count each of them.
 
 
 class Stream:
@@ -55,7 +54,7 @@ class Stream:
         engine = self._engine
         if get_ident() != engine.trusted or self._lane.closed:
             self._admit()
-        if not ((type(duration) is int or type(duration) is float) and 0 <= duration < _LONG):
+        if not ((type(duration) is int or type(duration) is float) and 0 <= duration < _TOO_LONG):
             duration = self._microseconds(duration)
         if fn is None and reads is _NOTHING and writes is _NOTHING and engine.trusted is not None:
             engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
@@ -177,11 +176,11 @@ class Stream:
         if isinstance(duration, np.ndarray) and duration.ndim == 0:
             duration = duration.item()
         with suppress(OverflowError):
-            if isinstance(duration, Real) and 0 <= float(duration) < inf:
+            if isinstance(duration, Real) and 0 <= float(duration) < _TOO_LONG:
                 return float(duration)
         raise DeviceArgumentError(
             f"a launch on stream {self.name!r} has the duration {duration!r}; "
-            "give a finite number of microseconds, 0 or more"
+            "give a number of microseconds, from 0 to less than 2**53"
         )
 
     def _admit(self) -> None:

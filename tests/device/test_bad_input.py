@@ -28,7 +28,7 @@ REFUSED = [
     (lambda a, b: a.device.free(a.x[1:]), "only a part"),
     *[
         (lambda a, b, d=d: a.s.launch(None, duration=d), "duration")
-        for d in (-1, math.nan, math.inf, 10**400, "3", None)
+        for d in (-1, math.nan, math.inf, 10**400, 1e100, "3", None)
     ],
     (lambda a, b: a.s.launch("kernel"), "plain function"),
     (lambda a, b: a.s.launch(None, reads=a.x), r"write `reads=\[buffer\]`"),
