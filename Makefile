@@ -44,12 +44,14 @@ models: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# Long versions of what `make test` samples: the checker against brute force, a million troubled runs, and
-# the example service under overload.
+# Long versions of what `make test` samples: the checker against brute force, a million troubled runs,
+# the example service under overload, and damaged traces and schedule strings.
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.ordering.soak 200000
 	$(BIN)/python -m tests.soak.runs 1000000
 	$(BIN)/python -m tests.soak.service 2000
+	$(BIN)/python -m tests.soak.traces 12000
+	$(BIN)/python -m tests.soak.schedules 10000
 
 # The demo, installed outside the checkout from a wheel and from the git URL of the last commit.
 installs:
