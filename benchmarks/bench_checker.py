@@ -2,10 +2,10 @@
 
 import asyncio
 import gc
+import statistics
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 from torch.cuda._sanitizer import EventHandler
@@ -139,6 +139,10 @@ def growth(what: str, program: Callable[..., Awaitable[None]], size: int) -> tup
     return Figure(f"{what}: time", seconds / small_seconds, at_most=12), blocks - small_blocks
 
 
+def lease_growth() -> float:
+    return statistics.median(growth("", lease_ahead, 500)[0].value for _ in range(7))
+
+
 def figures() -> Iterator[Figure]:
     yield from against_sanitizer()
     for what, sliced in ("whole buffer", False), ("a new slice each time", True):
@@ -149,10 +153,10 @@ def figures() -> Iterator[Figure]:
         yield Figure(f"{title}: more memory", more_blocks, "blocks", at_most=5000)
     # All of this work stays queued, so the cycle collector has ever more to walk.
     title = "5,000 leases / 500, the host running ahead"
-    yield replace(growth(title, lease_ahead, 500)[0], at_most=None)
+    yield Figure(f"{title}: time", lease_growth())
     gc.disable()
     try:
-        figure = growth(f"{title}, cycle collector off", lease_ahead, 500)[0]
+        without_collector = lease_growth()
     finally:
         gc.enable()
-    yield figure
+    yield Figure(f"{title}, cycle collector off: time", without_collector, at_most=12)

@@ -76,7 +76,7 @@ def traced_memory() -> Iterator[Callable[[], tuple[int, int]]]:
 
 
 def growth(
-    what: str, small: Callable[[], object], large: Callable[[], object], rounds: int = 3
+    what: str, small: Callable[[], object], large: Callable[[], object], rounds: int = 5
 ) -> Iterator[Figure]:
     """Compare a job with one ten times its size. The small one is timed ten times over, to be as long."""
     samples = interleave(
