@@ -27,7 +27,7 @@ class GraphBuilder:
     """Adds nodes to the current frame: the main graph, unless a `with` block or a branch says otherwise."""
 
     def __init__(self, name: str = "graph") -> None:
-        self.name = _checked_name("GraphBuilder", name)
+        self.name = str(name)
         self._init = DraftFrame("Init", None)
         self._main = DraftFrame("Main", self._init)
         self._deinit = DraftFrame("DeInit", self._init)
@@ -142,7 +142,7 @@ class GraphBuilder:
     def compute_node(self, name: str, location: Location | None = None) -> Iterator[None]:
         """Name the operator that the nodes added in this block belong to, and maybe the line that made it."""
         outer = self._compute_node, self._location
-        self._compute_node, self._location = _checked_name("g.compute_node", name), location
+        self._compute_node, self._location = str(name), location
         try:
             yield
         finally:
@@ -229,7 +229,8 @@ class GraphBuilder:
         )
 
     def _source(self, source: Source, frame: DraftFrame) -> Holder:
-        _checked_name(f"g.{source.kind}", source.name)
+        if not isinstance(source.name, str):
+            raise mistake(f"g.{source.kind} takes a name, not {source.name!r}")
         if source not in self._sources:
             self._sources[source] = frame.add_parameter(f"{source.kind} {source.name!r}")
         return self._sources[source]
@@ -344,9 +345,3 @@ class GraphBuilder:
 
 async def _gathered(items: Any) -> Any:
     return items
-
-
-def _checked_name(taker: str, name: object) -> str:
-    if not isinstance(name, str):
-        raise mistake(f"{taker} takes a name, not {name!r}")
-    return name

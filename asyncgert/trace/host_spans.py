@@ -35,7 +35,7 @@ class HostSpans:
             label = None if info.label is None else str(info.label)
             start, end = self._time(record.start), self._time(record.end)
             parent = self.run(info.parent.run if info.parent else None)
-            run = TracedRun(record.id, str(info.graph), info.part, label, start, end, record.outcome, parent)
+            run = TracedRun(record.id, info.graph, info.part, label, start, end, record.outcome, parent)
             self.runs[info] = run
         return run
 
@@ -107,7 +107,7 @@ class HostSpans:
 def _describe(node: NodeInfo) -> dict[str, Any]:
     details: dict[str, Any] = {"type": node.type, "source": source(node.location)}
     if node.compute_node is not None:
-        details["operator"] = str(node.compute_node)
+        details["operator"] = node.compute_node
     if node.keys:
         details["keys"] = list(node.keys)
     return details

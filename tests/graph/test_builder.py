@@ -198,8 +198,6 @@ MISTAKES = {
     "outputs must be a count": lambda g: g.call(identity, outputs=-1),
     "placement must be": lambda g: g.call(identity, placement="npu"),
     "non-empty string": lambda g: g.call(identity, name=""),
-    "GraphBuilder takes a name": lambda g: ag.GraphBuilder(5),
-    "compute_node takes a name": lambda g: inside(g.compute_node(3), list),
     "has no output": lambda g: g.call(identity, g.call(identity, outputs=0)),
     "in a set": lambda g: g.call(identity, {g.feed("x")}),
     "dict's key": lambda g: g.call(identity, {g.feed("x"): 1}),

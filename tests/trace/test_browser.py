@@ -52,7 +52,7 @@ def traces():
 
     async def late():
         async with ag.Device(trace=(trace := ag.Trace(max_spans=1))) as device:
-            for duration in 2.0**62, 1024:
+            for duration in *[2.0**52] * 1024, 1024:
                 device.default_stream.launch(None, duration=duration, name="late")
         return trace
 

@@ -47,7 +47,8 @@ async def test_names_and_sizes_of_other_types_are_saved_as_text_and_numbers(tmp_
     with g.compute_node(Path("operator")):
         g.call(allocate, g.device())
     async with ag.Session(device=ag.Device(), trace=trace) as session:
-        await session.run(g.build())
+        await session.run(graph := g.build())
+    assert graph.name == "graph"
     assert (trace.runs[0].graph, trace.spans[0].details["operator"]) == ("graph", "operator")
     assert_same(reloaded(trace, tmp_path), trace)
 
