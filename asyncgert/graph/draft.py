@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from asyncgert.errors import GraphError
@@ -15,6 +16,8 @@ from asyncgert.graph.template import Template
 Placement = Literal["host", "device"]
 T_co = TypeVar("T_co", covariant=True)
 
+_shared_location = lru_cache(Location)  # a loop adds many nodes on one line
+
 
 def caller(skip: int = 0) -> Location:
     """The nearest line outside this package, after skipping so many frames."""
@@ -23,7 +26,7 @@ def caller(skip: int = 0) -> Location:
         frame.f_globals.get("__package__") == __package__ or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def mistake(problem: str) -> GraphError:

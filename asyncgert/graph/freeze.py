@@ -6,7 +6,9 @@ The drafts are only read, so a builder can go on after `build`.
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from asyncgert.errors import GraphError
@@ -53,7 +55,7 @@ class _Freezer:
         self._inputs: dict[DraftNode, tuple[Holder, ...]] = {}
         self._subgraphs: dict[DraftNode, list[_Freezer]] = {}
         self._escapes: dict[DraftNode, Holder] = {}  # a container's extra output: its subgraphs' epilogues
-        self._after: dict[DraftNode, list[DraftNode]] = {}
+        self._after: defaultdict[DraftNode, list[DraftNode]] = defaultdict(list)  # for guarders' sake
         self._phases: dict[DraftNode, Phase] = {}  # in topological order
 
     def analyse(self, results: Sequence[Holder]) -> _Freezer:
@@ -70,8 +72,6 @@ class _Freezer:
         for alias, target in self.draft.aliases:
             self.lifetimes.add_alias(alias, [target])
             self.slot(target)
-        for value, node in self.draft.release_waits:
-            self.lifetimes.add_user(value, node)
         for value in self.results:
             self.slot(value)
         self._order()
@@ -120,13 +120,15 @@ class _Freezer:
             subgraphs=tuple([child.frame() for child in self._subgraphs.get(node, ())]),
             inputs=tuple(map(self.slot, self._inputs[node])),
             outputs=tuple(map(self.slot, outputs)),
-            after=tuple({position[before]: None for before in self._after[node]}),
+            after=tuple({position[before]: None for before in self._control_edges(node)}),
             phase=self._phases[node],
         )
 
+    def _control_edges(self, node: DraftNode) -> tuple[DraftNode, ...]:
+        return (*node.after, *self._after.get(node, ()))
+
     def _add(self, node: DraftNode) -> None:
         self._inputs[node] = ()
-        self._after[node] = list(node.after)
         self._add_inputs(node, node.inputs)
         if node.is_guarder:
             self.lifetimes.guarders[node.inputs[0]].append(node)
@@ -135,7 +137,6 @@ class _Freezer:
         self._inputs[node] += values
         for value in values:
             self.slot(value)
-            self.lifetimes.add_user(value, node)
 
     def _add_guarder(self, value: Holder, action: Kernel[..., Any] | Control) -> None:
         producer = value.node
@@ -192,12 +193,15 @@ class _Freezer:
     def _order(self) -> None:
         for value in self.lifetimes.shared_aliases():
             self._add_guarder(value, _KEEP_ALIVE)
-        for guarder, users in self.lifetimes.releases():
+        reads = ((value, node) for node, inputs in self._inputs.items() for value in inputs)
+        for guarder, users in self.lifetimes.releases(chain(reads, self.draft.release_waits)):
             self._after[guarder] += users
             self._produce_arguments_first(guarder)
         predecessors = {
-            node: [value.node for value in inputs if value.node and value.frame is self.draft]
-            + self._after[node]
+            node: (
+                *[value.node for value in inputs if value.node and value.frame is self.draft],
+                *self._control_edges(node),
+            )
             for node, inputs in self._inputs.items()
         }
         outliving = set(self.lifetimes.kept_alive_by(self.results))

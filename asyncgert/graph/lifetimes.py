@@ -23,9 +23,6 @@ class Lifetimes:
             self._refers_to[alias].append(target)
             self._aliases[target].append(alias)
 
-    def add_user(self, value: Holder, node: DraftNode) -> None:
-        self._users[value].append(node)
-
     def kept_alive_by(self, values: Iterable[Holder]) -> list[Holder]:
         """These values and all that they alias."""
         kept = dict.fromkeys(values)
@@ -48,8 +45,12 @@ class Lifetimes:
                         unseen.append(alias)
         return [alias for alias, count in visits.items() if count > 1 and alias.node is not None]
 
-    def releases(self) -> Iterable[tuple[DraftNode, list[DraftNode]]]:
+    def releases(
+        self, uses: Iterable[tuple[Holder, DraftNode]]
+    ) -> Iterable[tuple[DraftNode, list[DraftNode]]]:
         """Each guarder, with the nodes that it must wait for."""
+        for value, user in uses if self.guarders else ():
+            self._users[value].append(user)
         for resource, guarders in self.guarders.items():
             if guarders:
                 # Several guarders of one resource unwind like a stack.

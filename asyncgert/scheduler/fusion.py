@@ -15,14 +15,14 @@ class _Hop:
     is_open: bool = field(default=True, init=False)
 
 
-def group(nodes: Sequence[Node], before: Sequence[Sequence[int]]) -> list[list[int]]:
+def group(nodes: Sequence[Node], before: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
     """Partition the nodes into steps, in topological order. `before` has each node's predecessors.
 
     Joining a step never makes a node wait for more than it did, other than for compute kernels, which
     do not block; and a step ends where a kernel of another kind needs one of its results.
     """
     if not any(map(_can_share, nodes)):
-        return [[index] for index in range(len(nodes))]
+        return [(index,) for index in range(len(nodes))]
     after: list[list[int]] = [[] for _ in nodes]
     for index, predecessors in enumerate(before):
         for predecessor in predecessors:

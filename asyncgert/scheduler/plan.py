@@ -126,7 +126,7 @@ class Plan:
         # Ready steps are taken from the end of a list, so whatever should go first is put last.
         self.roots = tuple([step for step in reversed(steps) if step.is_root] for steps in phases)
 
-    def _link(self, groups: list[list[int]], before: Sequence[Sequence[int]]) -> list[int]:
+    def _link(self, groups: Sequence[Sequence[int]], before: Sequence[Sequence[int]]) -> list[int]:
         """Work out who follows each step. Returns how many predecessors each has."""
         step_of = {member: index for index, members in enumerate(groups) for member in members}
         steps = self.steps
