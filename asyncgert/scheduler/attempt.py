@@ -175,9 +175,10 @@ class Attempt:
         if self._rest is None or (call := next(self._rest, None)) is None:
             return False
         before, self.call = self.execution, call
-        self.execution = Execution(
-            before.run, self._node(), next(self.run.numbers), before.number, before.position
-        )
+        if self.run.audience is not None:  # or nobody tells the executions of a hop apart
+            self.execution = Execution(
+                before.run, self._node(), next(self.run.numbers), before.number, before.position
+            )
         return True
 
 
