@@ -132,8 +132,8 @@ def growth(small: Callable[[], object], large: Callable[[], object]) -> float:
         gc.collect()
         return timed(work)()
 
-    times = [seconds(work) for work in (small, large, small, large, small, large, small)]
-    return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) for i in (1, 3, 5))
+    times = [seconds(work) for work in (*[small, large] * 9, small)]
+    return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) for i in range(1, len(times), 2))
 
 
 def figures() -> Iterator[Figure]:

@@ -13,7 +13,7 @@ from tests import models
 
 def figures() -> Iterator[Figure]:
     minilm, resnet, inception = models.minilm_path(), models.resnet50(), models.inception_v1()
-    yield from compare("MiniLM 1x16", minilm, models.minilm_feeds(1, 16), rounds=60, target=2.5)
+    yield from compare("MiniLM 1x16", minilm, models.minilm_feeds(1, 16), rounds=200, target=2.5)
     yield from compare("MiniLM 8x128", minilm, models.minilm_feeds(8, 128), rounds=8, target=2)
     yield from compare("ResNet-50", resnet, models.image_feeds(resnet), rounds=8)
     yield from compare("Inception v1", inception, models.image_feeds(inception), rounds=8)
