@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from asyncgert.graph.draft import DraftNode, Holder
@@ -14,7 +14,6 @@ class Lifetimes:
 
     def __init__(self) -> None:
         self.guarders: defaultdict[Holder, list[DraftNode]] = defaultdict(list)
-        self._users: defaultdict[Holder, list[DraftNode]] = defaultdict(list)
         self._refers_to: defaultdict[Holder, list[Holder]] = defaultdict(list)
         self._aliases: defaultdict[Holder, list[Holder]] = defaultdict(list)
 
@@ -49,16 +48,20 @@ class Lifetimes:
         self, uses: Iterable[tuple[Holder, DraftNode]]
     ) -> Iterable[tuple[DraftNode, list[DraftNode]]]:
         """Each guarder, with the nodes that it must wait for."""
-        for value, user in uses if self.guarders else ():
-            self._users[value].append(user)
+        if not self.guarders:
+            return
+        users_of: defaultdict[Holder, list[DraftNode]] = defaultdict(list)
+        for value, user in uses:
+            users_of[value].append(user)
         for resource, guarders in self.guarders.items():
             if guarders:
                 # Several guarders of one resource unwind like a stack.
-                yield guarders[-1], [user for user in self._needing(resource) if user not in guarders]
+                needing = self._needing(resource, users_of)
+                yield guarders[-1], [user for user in needing if user not in guarders]
                 for earlier, later in pairwise(guarders):
                     yield earlier, [later]
 
-    def _needing(self, resource: Holder) -> list[DraftNode]:
+    def _needing(self, resource: Holder, users_of: Mapping[Holder, list[DraftNode]]) -> list[DraftNode]:
         users: list[DraftNode] = []
         unseen, seen = [resource], {resource}
         while unseen:
@@ -67,7 +70,7 @@ class Lifetimes:
                 # Its guarder stands for all its users, which keeps a chain of guarded aliases linear.
                 users.append(self.guarders[value][0])
                 continue
-            users += self._users.get(value, ())
+            users += users_of.get(value, ())
             aliases = [alias for alias in self._aliases.get(value, ()) if alias not in seen]
             seen.update(aliases)
             unseen += aliases
