@@ -128,7 +128,7 @@ def measure(program: Callable[[ag.Device], Awaitable[None]]) -> tuple[float, int
     return asyncio.run(main())
 
 
-def growth(what: str, program: Callable[..., Awaitable[None]], size: int) -> tuple[Figure, float]:
+def growth(program: Callable[..., Awaitable[None]], size: int) -> tuple[float, float]:
     """The large run lies between small ones, so that the machine's drift hits both."""
     small, large = (
         partial(measure, lambda d: program(d, size)),
@@ -136,19 +136,19 @@ def growth(what: str, program: Callable[..., Awaitable[None]], size: int) -> tup
     )
     before, (seconds, blocks), after = [small(), small()], large(), [small(), small()]
     small_seconds, small_blocks = (sum(column) / 4 for column in zip(*before, *after, strict=True))
-    return Figure(f"{what}: time", seconds / small_seconds, at_most=12), blocks - small_blocks
+    return seconds / small_seconds, blocks - small_blocks
 
 
 def lease_growth() -> float:
-    return statistics.median(growth("", lease_ahead, 500)[0].value for _ in range(7))
+    return statistics.median(growth(lease_ahead, 500)[0] for _ in range(7))
 
 
 def figures() -> Iterator[Figure]:
     yield from against_sanitizer()
     for what, sliced in ("whole buffer", False), ("a new slice each time", True):
         title = f"1,000,000 operations / 100,000, {what}"
-        figure, more_blocks = growth(title, partial(hand_over, sliced=sliced), 100_000)
-        yield figure
+        cost, more_blocks = growth(partial(hand_over, sliced=sliced), 100_000)
+        yield Figure(f"{title}: time", cost, at_most=12)
         # What is kept between two sweeps comes to some thousands of blocks. A leak would be 150,000 or more.
         yield Figure(f"{title}: more memory", more_blocks, "blocks", at_most=5000)
     # All of this work stays queued, so the cycle collector has ever more to walk.
