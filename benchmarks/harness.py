@@ -11,13 +11,13 @@ from dataclasses import dataclass
 Samples = dict[str, list[float]]
 
 
-def timed(work: Callable[[], object]) -> Callable[[], float]:
+def timed(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> Callable[[], float]:
     """Turn `work` into an engine: a function that does it once and returns the seconds taken."""
 
     def engine() -> float:
-        start = time.perf_counter()
+        start = clock()
         work()
-        return time.perf_counter() - start
+        return clock() - start
 
     return engine
 
@@ -79,10 +79,9 @@ def growth(
     what: str, small: Callable[[], object], large: Callable[[], object], rounds: int = 5
 ) -> Iterator[Figure]:
     """Compare a job with one ten times its size. The small one is timed ten times over, to be as long."""
-    samples = interleave(
-        {"small": timed(lambda: [small() for _ in range(10)]), "large": timed(large)}, rounds
-    )
-    yield Figure(f"{what}: time", 10 * ratio(samples, "large", "small"), at_most=12)
+    jobs = {"small": lambda: [small() for _ in range(10)], "large": large}
+    samples = interleave({name: timed(job, time.process_time) for name, job in jobs.items()}, rounds)
+    yield Figure(f"{what}: CPU", 10 * ratio(samples, "large", "small"), at_most=12)
     peaks = []
     for work in small, large:
         with traced_memory() as memory:
