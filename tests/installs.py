@@ -1,5 +1,6 @@
 """Install the package as a user would, with no extras, and run its demo outside the checkout."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,10 @@ def check(requirement, folder):
     (folder / "script.py").touch()
     for command, extra in (["run", "model.onnx"], "onnx"), (["check", "script.py"], "torch"):
         refused = run("asyncgert", *command, capture_output=True)
-        assert refused.returncode == 2 and f"[{extra}]" in refused.stderr, refused.stderr
+        assert refused.returncode == 2 and f"the {extra} extra" in refused.stderr, refused.stderr
+    [remedy] = re.findall("Run `(.*)`", run("asyncgert", "run", "model.onnx", capture_output=True).stderr)
+    subprocess.run(remedy, shell=True, cwd=folder, check=True)
+    assert "No such file" in run("asyncgert", "run", "model.onnx", capture_output=True).stderr
 
 
 if __name__ == "__main__":

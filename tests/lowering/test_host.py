@@ -170,7 +170,7 @@ def test_numpy_bodies_work_without_onnx():
     output = subprocess.run([sys.executable, "-c", WITHOUT_ONNX], capture_output=True, text=True, check=True)
     remedy = (
         "needs the onnx extra (import of onnx halted; None in sys.modules). "
-        "Run `pip install 'asyncgert[onnx]'`."
+        f'Run `{sys.executable} -m pip install "onnx>=1.24"`.'
     )
     assert output.stdout.splitlines() == [
         "[[0.5 0.5]]",

@@ -79,4 +79,4 @@ def test_it_is_an_extra():
     code = "import sys; sys.modules['opentelemetry'] = None\nimport asyncgert as ag\n"
     code += "ag.OpenTelemetrySubscriber()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'asyncgert[otel]'" in result.stderr
+    assert '-m pip install "opentelemetry-api>=' in result.stderr

@@ -324,7 +324,7 @@ def test_a_torch_with_other_internals_is_refused_and_put_back(monkeypatch):
 def test_torch_is_optional():
     code = "import sys, asyncgert as ag; assert 'torch' not in sys.modules; sys.modules['torch'] = None; "
     run = subprocess.run([sys.executable, "-c", code + "ag.check_torch(int)"], capture_output=True, text=True)
-    assert "pip install 'asyncgert[torch]'" in run.stderr
+    assert '-m pip install "torch>=' in run.stderr
 
 
 def test_a_run_that_never_synchronises_keeps_nothing_for_each_step():
