@@ -26,7 +26,8 @@ Results = TypeVar("Results")
 class GraphBuilder:
     """Adds nodes to the current frame: the main graph, unless a `with` block or a branch says otherwise."""
 
-    def __init__(self, name: str = "graph") -> None:
+    def __init__(self, name: str = "graph", *, location: Location | None = None) -> None:
+        """Nodes cite `location`, if given, in place of the line that adds them."""
         self.name = str(name)
         self._init = DraftFrame("Init", None)
         self._main = DraftFrame("Main", self._init)
@@ -34,7 +35,7 @@ class GraphBuilder:
         self._frame = self._main
         self._is_last = False
         self._compute_node: str | None = None
-        self._location: Location | None = None
+        self._location = location
         self._feeds: dict[str, Feed] = {}
         self._sources: dict[Source, Holder] = {}
         self._variables: dict[str, tuple[Holder, ...]] = {}
@@ -142,7 +143,7 @@ class GraphBuilder:
     def compute_node(self, name: str, location: Location | None = None) -> Iterator[None]:
         """Name the operator that the nodes added in this block belong to, and maybe the line that made it."""
         outer = self._compute_node, self._location
-        self._compute_node, self._location = str(name), location
+        self._compute_node, self._location = str(name), location or self._location
         try:
             yield
         finally:

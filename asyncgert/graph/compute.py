@@ -62,9 +62,12 @@ class Output:
 class ComputeGraph:
     """A model under construction. Operators read only what exists, so `nodes` is in topological order."""
 
-    def __init__(self, name: str = "model", *, opset: int = DEFAULT_OPSET) -> None:
+    def __init__(
+        self, name: str = "model", *, opset: int = DEFAULT_OPSET, location: Location | None = None
+    ) -> None:
         self.name = name
         self.opset = opset
+        self.location = location or caller()  # cited by the kernels that belong to no operator
         self.inputs: dict[str, Value] = {}
         self.constants: list[Value] = []
         self.variables: dict[str, Value] = {}
@@ -191,7 +194,7 @@ class ComputeGraph:
         """Start a branch or a loop body, to be given as an attribute. It may read this graph's values."""
         if len(self._scopes) > MAX_NESTING:
             raise ModelError(f"Subgraph {name!r} is nested more than {MAX_NESTING} deep. Flatten the model.")
-        child = ComputeGraph(name, opset=self.opset)
+        child = ComputeGraph(name, opset=self.opset, location=self.location)
         child._scopes = (*self._scopes, child)
         child._by_name = self._by_name
         return child

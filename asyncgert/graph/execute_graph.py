@@ -38,10 +38,10 @@ class Phase(enum.IntEnum):
 
 class Location(NamedTuple):
     file: str
-    line: int
+    line: int  # 0 in a file that has no lines, such as a model
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" if self.line else self.file
 
 
 def describe(name: str, compute_node: str | None, location: Location) -> str:

@@ -40,7 +40,7 @@ class _Tensor:
 
 class DeviceLowering:
     def __init__(self, model: ComputeGraph, options: Options) -> None:
-        self.g = g = GraphBuilder(model.name)
+        self.g = g = GraphBuilder(model.name, location=model.location)
         self._model, self._options = model, options
         self._attached, events = attached_events(model)
         self._placement = Placement(model, self._attached)

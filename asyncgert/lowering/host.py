@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class HostLowering:
     def __init__(self, model: ComputeGraph) -> None:
-        self.g = GraphBuilder(model.name)
+        self.g = GraphBuilder(model.name, location=model.location)
         self._model = model
         self._holders: dict[Value | None, Holder] = {None: self.g.const(None)}
 
