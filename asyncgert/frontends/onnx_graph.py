@@ -7,19 +7,21 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 from onnx import AttributeProto
 
 from asyncgert.errors import ModelError
 from asyncgert.frontends import onnx_limits
+from asyncgert.frontends.onnx_attributes import declared_types, read_attribute
 from asyncgert.frontends.onnx_order import in_dependency_order
 from asyncgert.frontends.onnx_tensors import read_sparse_tensor, read_tensor, read_type
 from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
 from asyncgert.graph.execute_graph import Location
 from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.ops.spec import OLDEST_OPSET, Array
+
+_NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,14 @@ class _Scope:
 def import_model(proto: onnx.ModelProto, path: Path | None, location: Location) -> ComputeGraph:
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     onnx_limits.check_size(proto.graph, functions)
+    onnx_limits.check_weights(proto)
     scope = _Scope(ChainMap(), _opsets(proto.opset_import))
-    model = ComputeGraph(proto.graph.name or "model", opset=scope.opsets.get("", DEFAULT_OPSET))
+    model = ComputeGraph(
+        proto.graph.name or "model", opset=scope.opsets.get("", DEFAULT_OPSET), location=location
+    )
     # Before IR 4 every initializer had to be an input too. Since then, that makes it a default.
     overridable = proto.ir_version >= 4
-    _Importer(functions, path, location).graph(proto.graph, model, scope, 0, overridable)
+    _Importer(functions, path).graph(proto.graph, model, scope, 0, overridable)
     return model
 
 
@@ -64,13 +69,11 @@ class _Importer:
         self,
         functions: Mapping[onnx_limits.FunctionKey, onnx.FunctionProto],
         path: Path | None,
-        location: Location,
     ) -> None:
         self._functions = functions
         self._path = path
-        self._location = location
         self._count = 0
-        self._tensors: dict[int, tuple[onnx.TensorProto, Array]] = {}  # holding the proto keeps its id
+        self._tensors: dict[int, tuple[object, Array]] = {}  # holding the proto keeps its id
 
     def graph(
         self,
@@ -82,9 +85,11 @@ class _Importer:
     ) -> None:
         _check_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
         weights = {tensor.name: self._tensor(tensor) for tensor in proto.initializer}
-        weights |= {s.values.name: read_sparse_tensor(s, self._path) for s in proto.sparse_initializer}
+        weights |= {s.values.name: self._tensor(s) for s in proto.sparse_initializer}
         for info in proto.input:
             if overridable or info.name not in weights:
+                if not depth:  # users size a run's inputs by these names
+                    _check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
                 default = weights.pop(info.name, None)
                 scope.values[info.name] = graph.input(info.name, read_type(info.type), default=default)
         scope.values.update((name, graph.constant(array, name)) for name, array in weights.items())
@@ -118,14 +123,22 @@ class _Importer:
         self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
     ) -> Sequence[Value | None]:
         domain = _domain(node.domain)
+        _require_known(domain, scope.opsets.get(domain, 1))
+        opset = _effective_opset(node.op_type, domain, scope.opsets.get(domain))
+        declared = declared_types(node.op_type, opset or (1 if domain else graph.opset), domain)
         attrs = {}
         for key, (attribute, origin) in scope.bound(node).items():
-            if attribute.HasField("g") and not domain and node.op_type in CONTROL_FLOW:
+            if (
+                attribute.HasField("g")
+                and node.op_type in CONTROL_FLOW
+                and declared.get(key) == AttributeProto.GRAPH
+            ):
                 attrs[key] = graph.subgraph(attribute.g.name or key)
                 inner = replace(origin, values=origin.values.new_child(), prefix=scope.prefix)
                 self.graph(attribute.g, attrs[key], inner, depth + 1)
             else:
-                attrs[key] = self._attribute(attribute, name)
+                what = f"The attribute {key!r} of node {name!r}"
+                attrs[key] = read_attribute(attribute, declared.get(key), what, self._tensor)
         outputs = max((index + 1 for index, output in enumerate(node.output) if output), default=1)
         results = graph.op(
             node.op_type,
@@ -134,8 +147,8 @@ class _Importer:
             attrs=attrs,
             outputs=len(node.output) if node.op_type in {"Split", *CONTROL_FLOW} else outputs,
             domain=domain,
-            opset=_effective_opset(node.op_type, domain, scope.opsets.get(domain)),
-            location=self._location,
+            opset=opset,
+            location=graph.location,
         )
         return results if isinstance(results, tuple) else (results,)
 
@@ -153,28 +166,14 @@ class _Importer:
         self._nodes(function.node, graph, inner, depth + 1)
         return [inner.result(output, function.name) for output in function.output[: len(node.output)]]
 
-    def _tensor(self, proto: onnx.TensorProto) -> Array:
+    def _tensor(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         """Read a tensor once, however often its function is inlined."""
         if id(proto) not in self._tensors:
-            self._tensors[id(proto)] = proto, read_tensor(proto, self._path)
+            if isinstance(proto, onnx.SparseTensorProto):
+                self._tensors[id(proto)] = proto, read_sparse_tensor(proto, self._path)
+            else:
+                self._tensors[id(proto)] = proto, read_tensor(proto, self._path)
         return self._tensors[id(proto)][1]
-
-    def _attribute(self, proto: AttributeProto, node: str) -> Any:
-        try:
-            match proto.type:
-                case AttributeProto.TENSOR:
-                    return self._tensor(proto.t)
-                case AttributeProto.SPARSE_TENSOR:
-                    return read_sparse_tensor(proto.sparse_tensor, self._path)
-                case AttributeProto.STRING:
-                    return proto.s.decode()
-                case AttributeProto.STRINGS:
-                    return [text.decode() for text in proto.strings]
-            return onnx.helper.get_attribute_value(proto)
-        except ValueError as error:
-            raise ModelError(
-                f"The attribute {proto.name!r} of node {node!r} is corrupt ({error})."
-            ) from error
 
 
 def _check_text(*names: str | bytes) -> None:
@@ -182,7 +181,7 @@ def _check_text(*names: str | bytes) -> None:
     for name in names:
         if isinstance(name, bytes):
             raise ModelError(
-                f"The model is corrupt: the name {name!r} is not text. Download or export it again."
+                f"The model is corrupt: the name {name!r} is not UTF-8 text. Download or export it again."
             )
 
 
@@ -192,12 +191,20 @@ def _domain(name: str) -> str:
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {_domain(entry.domain): entry.version for entry in imports}
-    if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
+    _require_known("", opsets.get("", 1))
+    return opsets
+
+
+def _require_known(domain: str, opset: int) -> None:
+    """A later opset may have changed what an operator means."""
+    what = f"opset {opset}" + (f" of {domain}" if domain else "")
+    if not 0 <= opset < 2**31:
+        raise ModelError(f"The model is corrupt: it uses {what}. Download or export it again.")
+    if opset > (newest := _NEWEST_OPSETS.get(domain, opset)):
         raise ModelError(
-            f"The model uses opset {opsets['']}, and the installed onnx knows up to {newest}. "
+            f"The model uses {what}, and the installed onnx knows up to {newest}. "
             "Upgrade onnx, or export the model with an older opset."
         )
-    return opsets
 
 
 @functools.lru_cache(maxsize=1024)

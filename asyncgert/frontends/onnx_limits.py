@@ -1,14 +1,20 @@
-"""How large and how deep a model may be once its functions are inlined."""
+"""How large and how deep a model may be."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import onnx
 
 from asyncgert.errors import ModelError
+from asyncgert.files import GiB, SizeLimit
+from asyncgert.frontends.onnx_external import array_size, is_external
 from asyncgert.frontends.onnx_order import subgraphs
 from asyncgert.graph.compute import MAX_NESTING
 
 MAX_NODES = 1_000_000
+WEIGHTS = SizeLimit(
+    "external and sparse tensors together", 256 * GiB, ModelError, "Use a smaller or quantized model."
+)
 
 FunctionKey = tuple[str, str, str]
 
@@ -48,3 +54,31 @@ def check_size(graph: onnx.GraphProto, functions: Mapping[FunctionKey, onnx.Func
         return total
 
     size(graph.node, (), 0)
+
+
+def check_weights(proto: onnx.ModelProto) -> None:
+    """Refuse, before any is read, tensors that take far more memory than the model's own file."""
+    size = _graph_weights(proto.graph) + sum(_node_weights(function.node) for function in proto.functions)
+    what = f"The model's data of {size / GiB:,.1f} GiB"
+    WEIGHTS.check(what, size)
+    # Tensor by tensor, the system would grant it all and later kill the process. In one piece it refuses
+    # what it cannot have, and asking costs nothing, as the pages are never touched.
+    with WEIGHTS.reporting_memory(what):
+        np.empty(size, np.uint8)
+
+
+def _graph_weights(graph: onnx.GraphProto) -> int:
+    return _weights(graph.initializer, graph.sparse_initializer) + _node_weights(graph.node)
+
+
+def _node_weights(nodes: Iterable[onnx.NodeProto]) -> int:
+    return sum(
+        _graph_weights(each.g) if each.HasField("g") else _weights([each.t], [each.sparse_tensor])
+        for node in nodes
+        for each in node.attribute
+    )
+
+
+def _weights(dense: Iterable[onnx.TensorProto], sparse: Iterable[onnx.SparseTensorProto]) -> int:
+    external = sum(array_size(each.data_type, each.dims) for each in dense if is_external(each))
+    return external + sum(array_size(each.values.data_type, each.dims) for each in sparse)

@@ -1,7 +1,5 @@
 """ONNX's tensors and types as NumPy's and ours."""
 
-import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from asyncgert.errors import ModelError
+from asyncgert.frontends.onnx_external import is_external, read_external
 from asyncgert.graph.compute_types import Dim, OptionalType, SequenceType, TensorType, ValueType
 from asyncgert.ops.spec import Array
 
@@ -34,8 +33,8 @@ def _read_dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
 
 def read_tensor(proto: onnx.TensorProto, model_path: Path | None) -> Array:
     try:
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            data = _read_external(proto, model_path)
+        if is_external(proto):
+            data = read_external(proto, model_path)
             proto = onnx.TensorProto(
                 name=proto.name, data_type=proto.data_type, dims=proto.dims, raw_data=data
             )
@@ -49,44 +48,15 @@ def read_tensor(proto: onnx.TensorProto, model_path: Path | None) -> Array:
 def read_sparse_tensor(proto: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     values, indices = read_tensor(proto.values, model_path), read_tensor(proto.indices, model_path)
     try:
-        dense = np.zeros(math.prod(proto.dims), values.dtype)
-        dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), proto.dims)] = values
-    except (ValueError, IndexError, MemoryError) as error:
-        raise ModelError(f"The sparse tensor {proto.values.name!r} is corrupt ({error}).") from error
-    return dense.reshape(proto.dims)
-
-
-def _read_external(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
-    """Read a tensor's bytes. onnx's own reader refuses every symbolic link, and so Hugging Face's cache."""
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    location: str = entries.get("location", "")
-    what = f"The tensor {proto.name!r} keeps its data in {location!r}"
-    if model_path is None:
-        raise ModelError(f"{what}, and a ModelProto has no folder to look in. Pass the model's path instead.")
-    path = model_path.parent / location
-    if Path(location).anchor or not _belongs_to(path, model_path):
-        raise ModelError(f"{what}, which is outside the model's folder. Put it beside the model.")
-    if not path.is_file():
-        raise ModelError(f"{what}, but {path} is missing. External data must be copied with the model.")
-    try:
-        size = path.stat().st_size
-        offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", max(size - offset, 0)))
-        if not 0 <= offset <= offset + length <= size:
-            raise ModelError(
-                f"{what} at bytes {offset} to {offset + length}, but that file has {size}: "
-                "it is truncated, or a Git LFS pointer. Download it again."
-            )
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except OSError as error:
-        raise ModelError(f"{what}, which cannot be read: {error.strerror}.") from error
-
-
-def _belongs_to(path: Path, model_path: Path) -> bool:
-    """Whether `path` is in the model's folder. A link may lead there, or beside the model's real file."""
-    if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(model_path.parent)):
-        return False
-    target = Path(os.path.realpath(path))
-    return target.is_relative_to(model_path.parent.resolve()) or target.parent == model_path.resolve().parent
+        if indices.dtype.kind not in "iu":
+            raise ValueError(f"its indices are {indices.dtype}, not integers")
+        if values.shape != indices.shape[:1] or (indices < 0).any():  # NumPy would broadcast, or wrap around
+            raise ValueError("it needs one index, 0 or more, for each value")
+        dense = np.zeros(tuple(proto.dims), values.dtype)
+        places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), proto.dims)
+        dense.reshape(-1)[places] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise ModelError(
+            f"The sparse tensor {proto.values.name!r} is corrupt ({error}). Download or export it again."
+        ) from error
+    return dense

@@ -28,6 +28,12 @@ TEXT: Form = "a string", lambda value: isinstance(value, str)
 FLAG: Form = "true or false", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1)
 COUNT: Form = "an integer, 0 or more", is_count
 COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, is_count)
+INTEGERS: Form = (
+    "a list of integers",
+    lambda value: _is_list(
+        value.tolist() if isinstance(value, np.ndarray) else value, lambda item: isinstance(item, Integral)
+    ),
+)
 RECORDS: Form = "a list of dicts", lambda value: _is_list(value, lambda item: isinstance(item, dict))
 _FORMS: dict[str, Form] = {
     "_stream_label": TEXT,

@@ -7,6 +7,7 @@ from asyncgert.errors import ModelError
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import ComputeGraph, Operator
 from asyncgert.graph.draft import Holder
+from asyncgert.lowering import attributes
 from asyncgert.lowering import loop_kernels as kernels
 
 Holders = Sequence[Holder]
@@ -51,7 +52,7 @@ def _lower_loop(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
 
 def _lower_scan(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
     g = lowering.g
-    count = node.attrs.get("num_scan_inputs", 0)
+    count = attributes.read(node, "num_scan_inputs", attributes.COUNT, 0)
     carried = len(inputs) - count
     _require(node, count > 0 and 0 <= carried <= len(node.outputs), "has a missing or wrong num_scan_inputs")
     body = _body(node, "body", len(inputs), len(node.outputs))
@@ -59,7 +60,8 @@ def _lower_scan(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
 
     def layouts(side: str, length: int) -> list[tuple[int, int]]:
         axes, directions = (
-            node.attrs.get(f"scan_{side}_{name}", [0] * length) for name in ("axes", "directions")
+            attributes.read(node, f"scan_{side}_{name}", attributes.INTEGERS, [0] * length)
+            for name in ("axes", "directions")
         )
         _require(
             node, len(axes) == len(directions) == length, f"needs {length} scan {side} axes and directions"

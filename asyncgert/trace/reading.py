@@ -6,13 +6,13 @@ import json
 import os
 import reprlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from asyncgert.errors import TraceError
 from asyncgert.hooks import Outcome
 from asyncgert.trace.model import CLOCKS, SpanTable, Timeline, TracedRun
 from asyncgert.trace.perfetto import FORMAT, end_of
+from asyncgert.trace.storage import read_bytes
 
 _LARGEST = 1e100  # so that no sum of times overflows
 
@@ -122,7 +122,7 @@ def read(path: str | os.PathLike[str]) -> Timeline:
 
 
 def _parse(name: str) -> Any:
-    content = Path(name).read_bytes()
+    content = read_bytes(name)
     try:
         # Given bytes, `loads` lets surrogates through, and a pair would be saved as one character.
         return json.loads(content.decode(json.detect_encoding(content)))
@@ -131,7 +131,8 @@ def _parse(name: str) -> Any:
         if b'"asyncgert"' in content[:100] or not content:
             raise TraceError(f"{name} is truncated or damaged ({cause}); copy or save it again") from None
         raise TraceError(
-            f"{name} is not whole JSON ({cause}); give a trace that was saved as .json"
+            f"{name} is not whole JSON ({cause}); give a trace that was saved as .json, "
+            "or name it .json.gz if it is gzipped"
         ) from None
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import get_args
 
 from asyncgert.errors import TraceError
-from asyncgert.files import replacing
-from asyncgert.trace import page, perfetto, reading
+from asyncgert.trace import page, perfetto, reading, storage
 from asyncgert.trace.assemble import assemble
 from asyncgert.trace.critical import critical_path
 from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
@@ -32,9 +30,10 @@ class Trace:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
-        """Read a trace that was saved as JSON. Raises TraceError for any other file."""
+        """Read a trace that was saved as .json or .json.gz. Raises TraceError for any other file."""
         trace = cls()
-        trace._source = reading.read(path)
+        with storage.LIMIT.reporting_memory(path):
+            trace._source = reading.read(path)
         return trace
 
     @property
@@ -68,9 +67,12 @@ class Trace:
         return str(summarise(timeline, None if run is None else find_run(timeline, run)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page if `path` ends in .html, or else JSON for Perfetto and `load`."""
-        write = page.write if Path(path).suffix.lower() in (".html", ".htm") else perfetto.write
-        with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        """Write one self-contained page if `path` ends in .html, or else JSON for Perfetto and `load`.
+
+        A further .gz, as in run.json.gz, compresses it.
+        """
+        write = page.write if storage.is_page(path) else perfetto.write
+        with storage.writing(path) as file:
             write(self._timeline(), file)
 
     def _repr_html_(self) -> str:
