@@ -45,6 +45,6 @@ def _options(
 
 def main() -> None:
     # A name that the locale cannot encode is spelled out, as Python does on stderr.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app()

@@ -1,18 +1,19 @@
-"""A model's feeds from files or from a seed, and its outputs to a file."""
+"""A model's feeds from files, and its outputs to a file."""
 
-import io
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from asyncgert.cli.terminal import BadInput
-from asyncgert.files import replacing
+from asyncgert.files import GiB, SizeLimit, replacing
 from asyncgert.graph.compute import ComputeGraph
-from asyncgert.graph.compute_types import OptionalType, SequenceType, TensorType, ValueType
+from asyncgert.graph.compute_types import OptionalType, SequenceType, ValueType
+
+LIMIT = SizeLimit("a file of inputs", 8 * GiB, BadInput, "Pass a smaller batch.")
 
 
 def required_inputs(model: ComputeGraph) -> dict[str, ValueType]:
@@ -62,59 +63,28 @@ def _input_for(model: ComputeGraph, stem: str) -> str:
 
 def _read(path: Path) -> Any:
     try:
-        file = io.BytesIO(path.read_bytes())  # NumPy seeks, which a pipe cannot
+        with LIMIT.open(path) as file:
+            return _parse(path, file)
     except OSError as error:
         raise BadInput(
             f"cannot read {path}: {error.strerror}; --input takes FILE.npz, FILE.npy or NAME=FILE.npy"
         ) from None
+
+
+def _parse(path: Path, file: BinaryIO) -> Any:
     try:
         content = np.load(file)
-        return dict(content) if isinstance(content, Mapping) else content
+        if isinstance(content, np.ndarray):
+            return content
+        LIMIT.check(f"{path}, unpacked,", sum(member.file_size for member in content.zip.infolist()))
+        return dict(content)
+    except (BadInput, MemoryError):
+        raise
     except Exception:  # NumPy, zipfile and zlib each have their own, and NumPy's calls any text a pickle
         raise BadInput(
             f"{path} is not a whole .npy or .npz file of plain arrays; save the values with numpy.save or "
             "numpy.savez, as numbers or with the dtype str, and not as Python objects"
         ) from None
-
-
-def seeded_feeds(model: ComputeGraph, dims: Iterable[str], seed: int) -> dict[str, Any]:
-    """Normal floats, and 0 or 1 for integers, which suits both indices and masks. Free sizes default to 1."""
-    types: dict[str, TensorType] = {}
-    for name, declared in required_inputs(model).items():
-        if not isinstance(declared, TensorType) or declared.shape is None:
-            how = f", as {name}.0, {name}.1 and so on" if isinstance(declared, SequenceType) else ""
-            raise BadInput(
-                f"cannot make up the input {name!r} ({declared or 'untyped'}); pass it with --input{how}"
-            )
-        types[name] = declared
-    known = sorted(
-        {dim for declared in types.values() for dim in declared.shape or () if isinstance(dim, str)}
-    )
-    sizes: dict[str | None, int] = {}
-    for setting in dims:
-        name, _, size = setting.rpartition("=")
-        if not known:
-            raise BadInput("the model names no dimension for --dim to set; pass arrays with --input")
-        if name not in known or not size.isdecimal():
-            raise BadInput(f"--dim takes NAME=SIZE with a name from {known}, not {setting!r}")
-        sizes[name] = int(size)
-
-    rng = np.random.default_rng(seed)
-    feeds = {}
-    for name, declared in types.items():
-        shape = [sizes.get(dim, 1) if isinstance(dim, str | None) else dim for dim in declared.shape or ()]
-        try:
-            feeds[name] = _seeded(rng, shape, declared.dtype)
-        except (MemoryError, ValueError):
-            raise BadInput(
-                f"the input {name!r} of shape {shape} does not fit in memory; lower --dim"
-            ) from None
-    return feeds
-
-
-def _seeded(rng: np.random.Generator, shape: list[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    values = rng.integers(0, 2, shape) if dtype.kind in "biuO" else rng.standard_normal(shape)
-    return np.asarray(values).astype(str if dtype.kind == "O" else dtype)
 
 
 def flatten(name: str, value: Any) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 import asyncgert as ag
+from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.terminal import BadInput, say, stdout_to_stderr, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
 
@@ -66,10 +67,11 @@ def check(
 
 def _require_python(script: Path) -> None:
     try:
-        compile(script.read_bytes(), script, "exec", dont_inherit=True)
+        with PYTHON_FILE.open(script) as file:
+            compile(file.read(), script, "exec", dont_inherit=True)
     except OSError as error:
         raise BadInput(f"cannot read the script {script}: {error.strerror}") from None
-    except (SyntaxError, ValueError) as error:
+    except (SyntaxError, ValueError, RecursionError) as error:
         raise BadInput(
             f"{script} is not a Python script: {error}. Correct it, or save it as UTF-8 if it is not."
         ) from None

@@ -4,6 +4,7 @@ import enum
 import importlib.util
 import inspect
 import json
+import os
 import shlex
 import sys
 import traceback
@@ -16,6 +17,7 @@ from typing import Annotated
 import typer
 
 import asyncgert as ag
+from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
 from asyncgert.extras import require_extra
@@ -104,11 +106,12 @@ def _show(report: ag.Report, as_json: bool, target: str, profile: str | None, ma
 
 def _load(target: str) -> Scenario:
     file, _, name = target.rpartition(":")
-    path = Path(file).resolve()
+    path = Path(os.path.realpath(file))  # `resolve` raises for a loop of links
     if not name or path.suffix != ".py":
         raise BadInput(f"{target!r} does not name a scenario; write FILE.py:SCENARIO")
     if not path.is_file():
         raise BadInput(f"there is no file {file}")
+    PYTHON_FILE.check(file, path.stat().st_size)
     # Under its own name and beside its neighbours, as a pool's processes will import it.
     sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(path.stem, path)

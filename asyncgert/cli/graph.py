@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.options import Model, Streams
+from asyncgert.cli.options import Model, Streams, load_model
 from asyncgert.cli.terminal import BadInput, say, show_table
 from asyncgert.lowering import PassDump
 
@@ -28,7 +28,7 @@ def graph(
     ] = None,
 ) -> None:
     """Show the graph that a model is lowered to."""
-    model = ag.load_onnx(path)
+    model = load_model(path)
     dumps: list[PassDump] = []
     placement = "device" if streams else "host"
     lowered = ag.lower(model, placement, streams=streams or 1, dump=dumps.append if after else None)
@@ -41,7 +41,7 @@ def graph(
         case Format.SUMMARY:
             _show_summary(model, lowered)
         case Format.TEXT:
-            typer.echo(str(lowered))
+            print(lowered)
         case Format.DOT | Format.MERMAID:
             drawing = lowered.to_dot() if format is Format.DOT else lowered.to_mermaid()
             typer.echo(drawing.encode(), nl=False)  # their readers expect UTF-8, whatever the locale

@@ -8,9 +8,13 @@ import typer
 
 import asyncgert as ag
 from asyncgert.cli import arrays, load_test
-from asyncgert.cli.options import Concurrency, Model, Requests, Streams
+from asyncgert.cli.made_up import make_up, some_of
+from asyncgert.cli.options import Concurrency, Model, Requests, Streams, load_model
 from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
+from asyncgert.files import require_writable
+
+_MOST_ROWS = 8  # for one output
 
 
 def run(
@@ -18,12 +22,16 @@ def run(
     inputs: Annotated[
         list[str] | None,
         typer.Option(
-            "--input", "-i", help="FILE.npz, FILE.npy or NAME=FILE.npy. Without any, inputs are made up."
+            "--input", "-i", help="FILE.npz, FILE.npy or NAME=FILE.npy. The other inputs are made up."
         ),
     ] = None,
     dims: Annotated[
         list[str] | None,
         typer.Option("--dim", help="NAME=SIZE: a free dimension of made-up inputs (default 1)."),
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", help="NAME=1,576: the whole shape of one made-up input."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The seed of made-up inputs.")] = 0,
     requests: Requests = 1,
@@ -34,13 +42,15 @@ def run(
     trace: TraceFile = None,
 ) -> None:
     """Run a model many times at once, and report throughput and latency."""
-    if inputs and dims:
-        raise BadInput("--dim sizes made-up inputs, and files have their own sizes; drop --dim or --input")
     sources = [arrays.split_source(source) for source in inputs or ()]
     if output:
         _check_output(output, [path, *(file for _, file in sources)])
-    model = ag.load_onnx(path)
-    feeds = arrays.read_feeds(model, sources) if sources else arrays.seeded_feeds(model, dims or (), seed)
+    model = load_model(path)
+    given = arrays.read_feeds(model, sources)
+    made_up = make_up(model, given, dims or (), shapes or (), seed)
+    if sources and made_up.feeds:  # in case one was forgotten
+        say(f"No file gives {some_of(list(made_up.feeds))}, so made-up values are used.", stderr=True)
+    feeds = given | made_up.feeds
     device = ag.Device(check=check) if streams or check else None
     graph = ag.lower(model, "device" if device else "host", streams=streams or 1)
     with tracing_to(trace) as recording:
@@ -50,20 +60,33 @@ def run(
             raise
         except Exception as error:
             message = "The run failed: " + "".join(traceback.format_exception_only(error)).strip()
-            if feeds and not sources:
-                message += "\nThe inputs were made up. Size them with --dim, or pass yours with --input."
+            if made_up.feeds:
+                message += (
+                    f"\n\n{made_up}\nThe inputs were made up. Size them with --dim NAME=SIZE or "
+                    "--shape INPUT=SIZE,SIZE,..., or pass some or all of yours with --input."
+                )
             stop(1, message)
 
-    flat = dict(item for name, value in results.items() for item in arrays.flatten(name, value))
     say("")
-    show_table(
-        ["output", "dtype", "shape"], [(name, array.dtype, array.shape) for name, array in flat.items()]
-    )
+    show_table(["output", "dtype", "shape"], [row for each in results.items() for row in _rows(*each)])
     if output:
-        arrays.save_arrays(output, flat)
+        arrays.save_arrays(output, dict(item for each in results.items() for item in arrays.flatten(*each)))
         say(f"Saved to {output}")
     if device and check:
         report_findings(device)
+
+
+def _rows(name: str, value: Any) -> list[tuple[object, ...]]:
+    """A row for each array of an output, or one for all if they are many."""
+    items = list(arrays.flatten(name, value))
+    if len(items) <= _MOST_ROWS:
+        return [(label, array.dtype, array.shape) for label, array in items]
+    dtypes = {"str" if array.dtype.kind == "U" else str(array.dtype) for _, array in items}
+    shapes = sorted({array.shape for _, array in items})
+    shown = f"each {shapes[0]}" if len(shapes) == 1 else f"from {shapes[0]} to {shapes[-1]}"
+    return [
+        (f"{items[0][0]} to {items[-1][0]}", ", ".join(sorted(dtypes)), f"{len(items):,} arrays, {shown}")
+    ]
 
 
 def _check_output(output: Path, read: list[Path]) -> None:
@@ -71,6 +94,7 @@ def _check_output(output: Path, read: list[Path]) -> None:
         raise BadInput(f"cannot save to {output}; name a .npz file in a folder that exists")
     if output.exists() and any(file.exists() and file.samefile(output) for file in read):
         raise BadInput(f"saving to {output} would overwrite a file that the run reads; choose another name")
+    require_writable(output)
 
 
 def report_findings(device: ag.Device) -> None:

@@ -33,11 +33,15 @@ def say(text: str, *, style: str = "", stderr: bool = False) -> None:
     console(stderr=stderr).print("\n".join(map(printable, text.split("\n"))), style=style, soft_wrap=True)
 
 
-def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """Unlike rich's tables it never folds a name, so that one can be copied and searched for."""
+def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> list[str]:
+    """Its lines. Unlike rich's tables it never folds a name, so that one can be copied and searched for."""
     lines = [[printable(str(cell)) for cell in row] for row in (headers, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    head, *body = ("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
+    return ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
+
+
+def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    head, *body = table(headers, rows)
     say(head, style="bold")
     say("\n".join(body))
 
@@ -83,6 +87,8 @@ def reporting_bad_input(command: Callable[P, None]) -> Callable[P, None]:
             raise  # as under `| head`; typer ends quietly
         except (Error, OSError) as error:
             stop(2, "\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
+        except MemoryError:
+            stop(2, "error: this machine ran out of memory. Use a smaller input, or free some memory.")
 
     return reporting
 

@@ -9,18 +9,26 @@ import typer
 
 import asyncgert as ag
 from asyncgert.cli.terminal import BadInput, say
+from asyncgert.files import require_writable
 
 TraceFile = Annotated[
     Path | None,
-    typer.Option("--trace", metavar="FILE", help="Save a trace: .html for a page, or .json for Perfetto."),
+    typer.Option(
+        "--trace", metavar="FILE", help="Save a trace: .html for a page, .json or .json.gz for Perfetto."
+    ),
 ]
 
 
 def trace(
-    path: Annotated[Path, typer.Argument(metavar="FILE.json", help="A saved trace.", show_default=False)],
+    path: Annotated[
+        Path, typer.Argument(metavar="FILE.json", help="A saved trace, also .json.gz.", show_default=False)
+    ],
     run: Annotated[str | None, typer.Option(metavar="LABEL", help="Summarise only this run.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="Also save it as one page.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE.html", help="Also save it as one page, or as .json or .json.gz."
+        ),
     ] = None,
 ) -> None:
     """Show where the time went in a saved trace."""
@@ -50,8 +58,12 @@ def tracing_to(path: Path | None) -> Iterator[ag.Trace | None]:
 
 
 def check_target(path: Path) -> None:
-    if path.suffix.lower() not in (".json", ".html") or path.is_dir() or not path.parent.is_dir():
-        raise BadInput(f"cannot save a trace to {path}; name a .json or .html file in a folder that exists")
+    is_named_well = path.name.lower().endswith((".json.gz", ".json", ".html"))
+    if not is_named_well or path.is_dir() or not path.parent.is_dir():
+        raise BadInput(
+            f"cannot save a trace to {path}; name a .json.gz, .json or .html file in a folder that exists"
+        )
+    require_writable(path)
 
 
 def save(trace: ag.Trace, path: Path) -> None:
