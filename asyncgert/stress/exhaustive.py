@@ -1,5 +1,12 @@
 """Depth-first search of every schedule, less those that differ only in the order of independent steps.
 
+The search runs the scenario once, and looks for races in that run: pairs of steps that conflict and could
+have gone the other way round (`races.py`). For each it notes, at the fork where the earlier step was taken,
+a process to try there instead. Then it runs again, the same up to the deepest fork that has something left.
+
+An actor that has been tried at a fork is *asleep* in the fork's other branches until a step conflicts with
+its own: taking it before that would repeat a run that has been made.
+
 This is source-set partial-order reduction with sleep sets (Abdulla et al., POPL 2014). Each stream is a
 process, and the host is one more, all of whose own choices are tried.
 """
@@ -10,9 +17,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from asyncgert.stress.choices import Kind, Strategy
-from asyncgert.stress.footprints import Footprint, Step
-
-_HOST = 0
+from asyncgert.stress.races import Races
+from asyncgert.stress.steps import Footprint, Step, process_of
 
 
 @dataclass(eq=False)
@@ -21,9 +27,9 @@ class _Fork:
     options: Sequence[int]
     taken: int
     # For a turn:
-    asleep: dict[int, Footprint] = field(default_factory=dict)  # actors that have been tried from here
-    tried: dict[int, Footprint] = field(default_factory=dict)
-    processes: set[int] = field(default_factory=set)  # those that must be
+    asleep: dict[int, Footprint] = field(default_factory=dict)
+    tried: dict[int, Footprint] = field(default_factory=dict)  # actors that have gone from here
+    processes: set[int] = field(default_factory=set)  # those that must go from here
 
 
 class Exhaustive(Strategy):
@@ -78,7 +84,7 @@ class Exhaustive(Strategy):
         return (
             index
             for index, actor in enumerate(fork.options)
-            if _process(actor) in fork.processes and actor not in fork.tried and actor not in fork.asleep
+            if process_of(actor) in fork.processes and actor not in fork.tried and actor not in fork.asleep
         )
 
     def _new_fork(self, kind: Kind, options: Sequence[int]) -> _Fork | None:
@@ -97,55 +103,18 @@ class Exhaustive(Strategy):
         if not awake:
             return None
         fork.taken = awake[0]
-        fork.processes.add(_process(options[fork.taken]))
+        fork.processes.add(process_of(options[fork.taken]))
         return fork
 
     def _reverse_races(self, turns: list[_Fork]) -> None:
-        steps = self.steps
-        pasts: list[int] = []  # for each step, a bit for itself and for each that happens before it
-        own: dict[int, list[int]] = {}  # each process's steps
-        for late, step in enumerate(steps):
-            process = _process(step.actor)
-            past = 1 << late
-            for cause in *step.causes, *own.get(process, ())[-1:]:
-                past |= pasts[cause]
-            rivals = [_latest_conflict(steps, positions, step, past) for positions in own.values()]
-            races = []
-            for early in sorted((rival for rival in rivals if rival is not None), reverse=True):
-                if not past >> early & 1:
-                    races.append(early)
-                    past |= pasts[early]
-            pasts.append(past)
-            own.setdefault(process, []).append(late)
-            for early in races:
-                _plan_reversal(turns[early], steps, pasts, early, late)
+        """See that for each race, some process will be tried that puts its later step first."""
+        for fork, step in zip(turns, self.steps, strict=False):
             # A step that moves the device from inside a host call takes away the streams' own turns.
             if step.footprint.is_everything:
-                turns[late].processes.update(map(_process, turns[late].options))
-
-
-def _process(actor: int) -> int:
-    return min(actor, _HOST)
-
-
-def _latest_conflict(steps: list[Step], positions: list[int], step: Step, past: int) -> int | None:
-    for position in reversed(positions):
-        if past >> position & 1:
-            break
-        if steps[position].footprint.conflicts(step.footprint):
-            return position
-    return None
-
-
-def _plan_reversal(fork: _Fork, steps: list[Step], pasts: list[int], early: int, late: int) -> None:
-    """See that some process goes at `fork` that can start a run with `late` ahead of `early`."""
-    movable = 0
-    starters = []
-    for position in range(early + 1, late + 1):
-        if position == late or not pasts[position] >> early & 1:
-            if not pasts[position] & movable:
-                starters.append(_process(steps[position].actor))
-            movable |= 1 << position
-    able = [process for process in starters if process in map(_process, fork.options)]
-    if able and fork.processes.isdisjoint(able):
-        fork.processes.add(able[0])
+                fork.processes.update(map(process_of, fork.options))
+        races = Races(self.steps)
+        for early, late in races.pairs:
+            fork = turns[early]
+            starters = races.starters(early, late, map(process_of, fork.options))
+            if starters and fork.processes.isdisjoint(starters):
+                fork.processes.add(starters[0])

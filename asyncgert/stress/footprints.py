@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import types
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,43 +11,12 @@ from asyncgert.device import Buffer
 from asyncgert.device.engine import Engine
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import DeviceOperation, Observer
+from asyncgert.stress.purity import Variable, variables_if_pure
+from asyncgert.stress.steps import Footprint, Step
 
-Access = tuple[Hashable, int, int, bool]  # what, from which byte to which, and whether it is written
 _HOST = "host"  # Python objects, plain arrays and the loop's queue. Every step of the host writes it.
 _EVENT_SLOTS_TO_SPARE = 1024
-_CONSTANTS = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
-_PURE_MODULES = ("builtins", "math", "numpy", "operator", "_operator")
-
-
-@dataclass(eq=False)
-class Footprint:
-    accesses: set[Access] = field(default_factory=set)
-    is_everything: bool = False
-
-    def add(self, what: Hashable, writes: bool) -> None:
-        self.accesses.add((what, 0, 1, writes))
-
-    def include(self, other: Footprint) -> None:
-        self.accesses |= other.accesses
-        self.is_everything |= other.is_everything
-
-    def conflicts(self, other: Footprint) -> bool:
-        return (
-            self.is_everything
-            or other.is_everything
-            or any(
-                (writes or other_writes) and what == other_what and start < other_end and other_start < end
-                for what, start, end, writes in self.accesses
-                for other_what, other_start, other_end, other_writes in other.accesses
-            )
-        )
-
-
-@dataclass(eq=False)
-class Step:
-    actor: int
-    causes: list[int]  # positions of earlier steps
-    footprint: Footprint = field(default_factory=Footprint)
+_MOST_WATCHED = 64  # variables, since each is looked at after every step
 
 
 class Footprints(Observer):
@@ -61,7 +26,9 @@ class Footprints(Observer):
         self._has_host_work = has_host_work
         self._enqueued_in: dict[int, int] = {}
         self._ended_in: dict[int, int] = {}
-        self._awaited: list[Operation] = []  # by a host that has nothing else to do
+        self._awaited: set[Operation] = set()  # by a host that has nothing else to do
+        self._pure: dict[int, list[Variable]] = {}  # what each pure launch reads besides its operands
+        self._watched: dict[tuple[int, str], Variable] = {}  # all of those, by home and name
 
     def begin(self, actor: int) -> None:
         if actor >= 0:
@@ -74,12 +41,19 @@ class Footprints(Observer):
             self._predict(op, step.footprint)
         self._steps.append(step)
 
+    def end(self) -> None:
+        """Charge the step that is ending with each watched variable that it has assigned."""
+        for key, variable in self._watched.items():
+            if variable.has_changed:
+                self._watched[key] = Variable.look_up(variable.name, variable.home)
+                self._steps[-1].footprint.add(_place_of(variable), True)
+
     def touch_everything(self) -> None:
         self._steps[-1].footprint.is_everything = True
 
     def consulted(self, op: Operation, to_wait: bool) -> None:
         if to_wait and not self._has_host_work():  # then it makes no difference whether it has to suspend
-            self._awaited.append(op)
+            self._awaited.add(op)
         else:
             self._steps[-1].footprint.add(op.id, False)
 
@@ -87,6 +61,11 @@ class Footprints(Observer):
         self._enqueued_in[op.id] = len(self._steps) - 1
         if op.kind in ("read", "write"):
             _add_operands(op, self._steps[-1].footprint)
+        elif op.kind == "launch" and (variables := variables_if_pure(op.subject)) is not None:
+            self._pure[op.id] = variables
+            for variable in variables:
+                if len(self._watched) < _MOST_WATCHED:
+                    self._watched.setdefault(_key_of(variable), variable)
 
     def finished(self, op: DeviceOperation) -> None:
         self._ended_in[op.id] = len(self._steps) - 1
@@ -97,7 +76,9 @@ class Footprints(Observer):
         engine = self._engine
         footprint.add(op.id, True)
         _add_operands(op, footprint)
-        if op.kind in ("callback", "stall") or (op.kind == "launch" and not _is_pure(op.subject)):
+        if op.kind in ("callback", "stall") or (
+            op.kind == "launch" and not self._add_variables(op, footprint)
+        ):
             footprint.add(_HOST, True)
         elif getattr(op.subject, "_signal", None) is not None:
             footprint.add(("signal", op.subject.name), True)
@@ -110,63 +91,36 @@ class Footprints(Observer):
         elif waits and op not in self._awaited:  # the operations of one wait may end in any order
             footprint.add(_HOST, False)
 
+    def _add_variables(self, launch: Operation, footprint: Footprint) -> bool:
+        """Add what the launch's function reads besides its operands. False if that may not be all it does."""
+        variables = self._pure.get(launch.id)
+        if variables is None or any(variable.has_changed for variable in variables):
+            return False
+        for variable in variables:
+            # One that is not watched may have been assigned by any step that runs the user's code.
+            footprint.add(_place_of(variable) if _key_of(variable) in self._watched else _HOST, False)
+        return True
+
+
+def _key_of(variable: Variable) -> tuple[int, str]:
+    return id(variable.home), variable.name
+
+
+def _place_of(variable: Variable) -> tuple[str, str]:
+    """Its name alone, since footprints are compared between runs, and each run has new closures."""
+    return "variable", variable.name
+
 
 def _add_operands(op: DeviceOperation, footprint: Footprint) -> None:
     for operands, writes in (op.reads, False), (op.writes, True):
         for operand in operands:
             if not isinstance(operand, Buffer):
-                footprint.add(_HOST, writes)
+                # Even a read-only view hands out an array's objects, and a subclass runs its own code.
+                footprint.add(_HOST, writes or type(operand) is not np.ndarray or operand.dtype.hasobject)
                 continue
             allocation = operand.allocation
             what, base = (
                 (("pinned", allocation.id), 0) if allocation.pinned else ("memory", allocation.address)
             )
             if ranges := operand.byte_ranges():
-                footprint.accesses.add((what, base + min(ranges)[0], base + max(ranges)[1], writes))
-
-
-def _is_pure(value: Any, depth: int = 4) -> bool:
-    """Whether a launched function can reach nothing but its operands. In doubt, it can."""
-    if isinstance(value, types.ModuleType):
-        return value.__name__ in _PURE_MODULES
-    if isinstance(value, _CONSTANTS):
-        return True
-    if not depth:
-        return False
-    if isinstance(value, tuple):
-        return all(_is_pure(item, depth - 1) for item in value)
-    if isinstance(value, functools.partial):
-        return _is_pure((value.func, *value.args, *value.keywords.values()), depth)
-    if isinstance(value, types.FunctionType):
-        names = _outer_names(value.__code__)
-        try:
-            captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        except ValueError:
-            return False
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return names is not None and _is_pure(
-            (*captured, *defaults, *map(value.__globals__.get, names)), depth
-        )
-    is_unbound = isinstance(getattr(value, "__self__", None), types.ModuleType | None)
-    return callable(value) and is_unbound and getattr(value, "__module__", None) in _PURE_MODULES
-
-
-@functools.lru_cache(maxsize=1024)
-def _outer_names(code: types.CodeType) -> frozenset[str] | None:
-    """The globals that `code` reads. None if it assigns outside itself, or reaches for `np.random`."""
-    names: set[str] = set()
-    for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
-        if name in ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME") or (
-            name == "STORE_DEREF" and value in code.co_freevars
-        ):
-            return None
-        if name == "LOAD_GLOBAL":
-            names.add(value)
-        elif isinstance(value, types.CodeType):
-            if (inner := _outer_names(value)) is None or "STORE_DEREF" in (
-                i.opname for i in dis.get_instructions(value)
-            ):
-                return None
-            names |= inner
-    return None if {"random", "print"} & set(code.co_names) else frozenset(names)
+                footprint.add(what, writes, base + ranges[0][0], base + ranges[-1][1])

@@ -55,9 +55,9 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self.ready: deque[Entry] = deque()
         self.cancelled: list[Entry] = []  # wake-ups of the tasks that the present step has cancelled
         self.tasks: dict[asyncio.Task[Any], int] = {}
-        self.errors: list[
-            BaseException
-        ] = []  # of callbacks, of the scenario, and of tasks that nobody awaited
+        self._maybe_unfinished: list[asyncio.Task[Any]] = []
+        # Of callbacks, of the scenario, and of tasks that nobody awaited.
+        self.errors: list[BaseException] = []
         self.refusal: ScenarioError | None = None  # kept, as the scenario may swallow it
         self.is_over = False  # only clean-up is left, which other threads must not cut short
         self.disturbed = threading.Lock()  # held until a thread that is not ours has called
@@ -104,6 +104,7 @@ class DeterministicLoop(asyncio.BaseEventLoop):
             self.ready.append(Entry(CALLBACKS, False, handle))
         elif (actor := self.tasks.get(task)) is None:
             actor = self.tasks[task] = next(self._actors)
+            self._maybe_unfinished.append(task)
             self.ready.append(Entry(actor, False, handle))
         elif args and asyncio.isfuture(args[0]) and args[0].cancelled():
             self.cancelled.append(Entry(actor, True, handle))
@@ -129,6 +130,14 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         if self.get_task_factory() is not None:
             return super().create_task(coro, **options)
         return _NumberedTask(len(self.tasks), coro, loop=self, **options)
+
+    def has_several_tasks(self) -> bool:
+        """Whether two or more are unfinished. A done callback could count them, but would add a choice."""
+        tasks = self._maybe_unfinished
+        for index in -1, -2:
+            while len(tasks) > 1 and tasks[index].done():
+                del tasks[index]
+        return len(tasks) > 1
 
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         submitted: concurrent.futures.Future[Any] = self.threads.submit(executor, partial(func, *args))

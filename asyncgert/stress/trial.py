@@ -172,6 +172,8 @@ class _Trial:
                 self._turns.footprints.touch_everything()
         if loop.refusal is not None:
             raise loop.refusal
+        if self._turns.footprints is not None:
+            self._turns.footprints.end()
 
     def _hears_from_another_thread(self) -> bool:
         ours = [*self._threads_before, *(job.thread for job in self._loop.threads.jobs.values())]

@@ -75,10 +75,7 @@ class Turns:
         """Whether anything but the present task could run on the host, now or later."""
         loop = self._loop
         return bool(
-            loop.ready
-            or loop.threads.jobs
-            or loop.next_timer()[0] < math.inf
-            or sum(not task.done() for task in loop.tasks) > 1
+            loop.ready or loop.threads.jobs or loop.next_timer()[0] < math.inf or loop.has_several_tasks()
         )
 
     def _options(self) -> list[int]:
@@ -128,6 +125,8 @@ class Turns:
 
     def _choose(self, options: list[int]) -> int:
         self._count_step()
+        if self.footprints is not None:
+            self.footprints.end()
         if len(options) > 1:
             self._choices.note(self._engine.count)
         index = self._choices.choose(Kind.TURN, options)

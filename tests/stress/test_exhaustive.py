@@ -12,7 +12,7 @@ import pytest
 import asyncgert as ag
 from asyncgert.stress import footprints
 from asyncgert.stress.exhaustive import Exhaustive
-from asyncgert.stress.footprints import Footprint
+from asyncgert.stress.steps import Footprint
 from asyncgert.stress.trial import Subject
 
 DEVICE_STEPS = ["mix"] * 4 + [
@@ -24,8 +24,11 @@ DEVICE_STEPS = ["mix"] * 4 + [
     "await_signal",
     "order",
     "callback",
+    "add_offset",
+    "add_offset",
+    "launch_set_offset",
 ]
-HOST_STEPS = ["write", "read", "query", "sync", "pause", "sleep", "realloc", "draw", "look"]
+HOST_STEPS = ["write", "read", "query", "sync", "pause", "sleep", "realloc", "draw", "look", "set_offset"]
 
 
 def mix(number, source, target):
@@ -51,6 +54,12 @@ async def play(program, outcomes, device):
     pinned, array, log = device.alloc_host(1, "int32"), np.zeros(1, "int32"), []
     memory = [buffer._load() for buffer in buffers]
 
+    offset = 0
+
+    def set_offset(value):
+        nonlocal offset
+        offset = value
+
     async def task(steps):
         for number, (kind, s, i, j) in steps:
             stream = streams[s]
@@ -59,6 +68,12 @@ async def play(program, outcomes, device):
                     stream.launch(partial(mix, number), [buffers[i]], [buffers[j]])
                 case "log":
                     stream.launch(lambda x, number=number: log.append((number, int(x[0]))), [buffers[i]])
+                case "add_offset":
+                    stream.launch(lambda x: mix(offset, x, x), writes=[buffers[i]])
+                case "launch_set_offset":
+                    stream.launch(partial(set_offset, j))
+                case "set_offset":
+                    set_offset(j)
                 case "upload":
                     stream.copy(pinned, buffers[i])
                 case "download":
@@ -137,8 +152,9 @@ def test_the_reduction_loses_no_outcome_of_random_programs():
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (footprints, "_is_pure", lambda value: True),
+        (footprints, "variables_if_pure", lambda function: []),
         (footprints, "_add_operands", lambda op, footprint: None),
+        (footprints.Footprints, "end", lambda self: None),
         (Footprint, "conflicts", lambda self, other: False),
     ],
 )
