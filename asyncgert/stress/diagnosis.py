@@ -53,10 +53,13 @@ def from_error(error: BaseException) -> Finding:
         message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
         return Finding("deadlock", ("keys",), remedy, message=message or remedy, sites=tuple(sites[-1:]))
     summary = "".join(traceback.format_exception_only(error)).strip()
+    fix = "mend the findings beside it, if any; or put a `breakpoint()` there and replay the schedule"
+    if isinstance(error, SystemExit):
+        fix = "return instead of exiting; or, if the exit is meant, catch `SystemExit` around the call"
     return Finding(
         "exception",
         (type(error).__name__,),
-        "mend the findings beside it, if any; or put a `breakpoint()` there and replay the schedule",
+        fix,
         message="\n".join([summary, *(f"at {quote(site)}" for site in reversed(sites))]),
         sites=tuple(sites[-1:]),
     )

@@ -19,6 +19,7 @@ from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.stress import diagnosis, stalls
 from asyncgert.stress.choices import Choice, Choices, ChosenRandom, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
+from asyncgert.stress.exits import raise_if_from_outside
 from asyncgert.stress.footprints import Footprints
 from asyncgert.stress.loop import DeterministicLoop
 from asyncgert.stress.schedule import Schedule
@@ -143,11 +144,15 @@ class _Trial:
             async with device:
                 try:
                     await self._start()
+                except SystemExit as error:  # here, or the device would drop its queued work unchecked
+                    raise_if_from_outside(error)
+                    self._loop.errors.append(error)
                 finally:
                     self._ended_in_time = [task for task in self._loop.tasks if task.done()]
-        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+        except GeneratorExit:
             raise
         except BaseException as error:  # pytest's failures are not Exceptions
+            raise_if_from_outside(error)
             self._loop.errors.append(error)
 
     def _start(self) -> Awaitable[object]:
@@ -198,7 +203,7 @@ class _Trial:
         for task in list(loop.tasks):
             task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
             if not task.done():
-                with suppress(Exception, asyncio.CancelledError):
+                with suppress(Exception, asyncio.CancelledError, SystemExit):
                     task.get_coro().close()
         loop.threads.close(wait=False)
         loop.tasks.clear()

@@ -17,6 +17,7 @@ from asyncgert.device.engine import Engine
 from asyncgert.device.operation import Operation
 from asyncgert.device.waits import review
 from asyncgert.stress.choices import CALLBACKS, CLOCK, Choices, Kind
+from asyncgert.stress.exits import raise_if_from_outside
 from asyncgert.stress.loop import DeterministicLoop, Entry
 from asyncgert.stress.threads import StandIn
 
@@ -68,7 +69,11 @@ class Turns:
                 continue
             if self._overdue:
                 options = self._first_overdue(options)
-            self._take(self._choose(options))
+            try:
+                self._take(self._choose(options))
+            except SystemExit as error:  # asyncio and the device let it pass, where they keep other errors
+                raise_if_from_outside(error)
+                loop.errors.append(error)
         return True
 
     def has_host_work(self) -> bool:

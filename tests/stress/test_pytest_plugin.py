@@ -66,6 +66,15 @@ async def test_fails_on_some_schedules():
 async def test_fails_without_the_expected(ag_device):
     await race(ag_device)
 
+@pytest.mark.explore(schedules=2)
+async def test_fails_on_an_exit():
+    raise SystemExit(0)
+
+@pytest.mark.explore(schedules=2, expect="race")
+async def test_passes_with_a_race_before_an_exit(ag_device):
+    await race(ag_device)
+    raise SystemExit(0)
+
 @pytest.mark.explore(shedules=2)
 async def test_fails_on_a_typo(): ...
 
@@ -129,11 +138,11 @@ def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
     (tmp_path / "test_it.py").write_text(TESTS)
     output = run(tmp_path, f"--asyncio-mode={mode}")
     verdicts = re.findall(r"::test_(passes|fails|is|errs)\S* ([A-Z]+)", output)
-    assert len(verdicts) == 14, output
+    assert len(verdicts) == 16, output
     assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED"), ("errs", "ERROR")}
     for message in "nothing orders 'first' and 'second'", "of kind 'deadlock'", "takes only these", "'rice'":
         assert message in output
-    assert "a device of its own" in output
+    assert "a device of its own" in output and "return instead of exiting" in output
     if mode == "auto":
         command = re.search(r"pytest (\S+some_schedules --asyncgert-replay=\S+)", output)[1]
         replayed = run(tmp_path, *shlex.split(command))
