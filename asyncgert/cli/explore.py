@@ -8,9 +8,7 @@ import os
 import shlex
 import sys
 import traceback
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -18,9 +16,9 @@ import typer
 
 import asyncgert as ag
 from asyncgert.cli.options import PYTHON_FILE
+from asyncgert.cli.pools import open_pool
 from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
-from asyncgert.extras import require_extra
 from asyncgert.stress.campaign import MAX_STEPS
 from asyncgert.stress.trial import Scenario
 
@@ -53,7 +51,7 @@ def explore(
     """Run a scenario under many schedules, and report its ordering bugs."""
     with stdout_to_stderr() if as_json else nullcontext():
         scenario = _load(target)
-        with _pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
+        with open_pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
             report = ag.explore(
                 scenario,
                 schedules,
@@ -120,32 +118,19 @@ def _load(target: str) -> Scenario:
     sys.modules.setdefault(path.stem, module)
     try:
         spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]
         where = f"{file}:{lines[-1]}" if lines else file
-        raise BadInput(f"importing {where} failed: {type(error).__name__}: {error}") from None
+        message = f"importing {where} failed: {type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):
+            message += '\nput the code that exits under `if __name__ == "__main__":`'
+        raise BadInput(message) from None
     if not hasattr(module, name):
         known = [each for each, value in vars(module).items() if inspect.iscoroutinefunction(value)]
         raise BadInput(f"{file} has no {name!r}; its async functions are: {', '.join(known) or 'none'}")
     scenario: Scenario = getattr(module, name)
     return scenario
-
-
-@contextmanager
-def _pool(jobs: int, address: str | None, scenario: Scenario) -> Iterator[Executor | None]:
-    if address is not None:
-        if jobs > 1:
-            raise BadInput("--jobs and --dask are two places to run; give one of them")
-        require_extra("dask", "--dask")
-        distributed, cloudpickle = map(importlib.import_module, ("distributed", "cloudpickle"))
-        if module := inspect.getmodule(scenario):  # the cluster's machines do not have the file
-            cloudpickle.register_pickle_by_value(module)
-        with distributed.Client(address) as client:
-            yield client.get_executor()
-    elif jobs > 1:
-        with ProcessPoolExecutor(jobs) as pool:
-            yield pool
-    else:
-        yield None

@@ -1,8 +1,11 @@
 import json
+import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 from typer.testing import CliRunner
@@ -23,8 +26,11 @@ def files(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_cases.py").write_text(SCENARIOS + "\nprint('imported')\n")
     Path("broken.py").write_text("\nimport no_such_module\n")
+    Path("script.py").write_text("raise SystemExit(0)\n")
+    Path("loop.py").symlink_to("loop.py")
     yield
-    sys.modules.pop("my_cases", None), sys.modules.pop("broken", None)
+    for name in "my_cases", "broken", "script", "leaves":
+        sys.modules.pop(name, None)
 
 
 def test_a_failure_prints_the_command_that_replays_it():
@@ -59,6 +65,53 @@ def test_jobs_do_not_change_the_report():
     assert json.loads(alone)["findings"] and invoke(f"{command} --jobs 2").stdout == alone
 
 
+def test_an_exit_does_not_decide_the_status():
+    Path("leaves.py").write_text("async def case(device):\n    raise SystemExit(0)\n")
+    result = invoke("explore leaves.py:case --schedules 5 --jobs 2 --json")
+    assert result.exit_code == 1
+    assert [finding["ops"] for finding in json.loads(result.stdout)["findings"]] == [["SystemExit"]]
+
+
+NEVER_ENDS_IN_A_WORKER = """
+import multiprocessing, os
+
+async def case(device):
+    if multiprocessing.parent_process():
+        os.write(1, b"started\\n")
+        while True:
+            pass
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no process groups")
+@pytest.mark.parametrize(
+    ("send", "name", "status"),
+    [("killpg", "SIGINT", 130), ("kill", "SIGTERM", 143), ("kill", "SIGKILL", -9)],
+)
+def test_a_signal_ends_the_workers_in_the_middle_of_a_run(send, name, status):
+    Path("endless.py").write_text(NEVER_ENDS_IN_A_WORKER)
+    # Whoever started the tests may have left Ctrl-C ignored.
+    code = "import signal, asyncgert.cli as c; signal.signal(2, signal.default_int_handler); c.main()"
+    command = [sys.executable, "-c", code, "explore", "endless.py:case", "--jobs", "2"]
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True) as process:
+        try:
+            assert [process.stdout.readline() for _ in range(2)] == ["started\n"] * 2
+            getattr(os, send)(process.pid, getattr(signal, name))
+            _, errors = process.communicate(timeout=20)  # the workers hold the pipes open while they live
+        except BaseException:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    assert process.returncode == status and "Traceback" not in errors
+
+
+def test_an_address_that_dask_refuses_gets_a_message():
+    pytest.importorskip("distributed")
+    command = [sys.executable, "-m", "asyncgert", "explore", "my_cases.py:twin", "--dask", "bogus://"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert "cannot connect to --dask 'bogus://': unknown address scheme" in result.stderr
+
+
 def test_a_cluster_that_lacks_the_file_gives_the_same_report(dask_client):
     command = [sys.executable, "-m", "asyncgert", "explore", "my_cases.py:two_delays", "--schedules", "20"]
     Path("elsewhere").mkdir()
@@ -79,6 +132,9 @@ def test_a_cluster_that_lacks_the_file_gives_the_same_report(dask_client):
         ("explore my_cases.py:np", "one argument"),
         ("explore broken.py:twin", "broken.py:2 failed: ModuleNotFoundError"),
         ("explore my_cases.py:twin --jobs 2 --dask here", "one of them"),
+        ("explore my_cases.py:twin --jobs 999999999999", "over the limit of 4096"),
+        ("explore script.py:twin", "script.py:1 failed: SystemExit: 0\nput the code that exits under"),
+        ("explore loop.py:twin", "no file loop.py"),
         ("replay my_cases.py:twin s1-12", "'s1-12' is garbled"),
         ("replay my_cases.py:twin s1-12 --trace run.txt", "cannot save"),
     ],
