@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import asyncgert as ag
-from benchmarks.harness import Figure, interleave, ratio, timed
+from benchmarks.harness import Figure, growth, interleave, ratio, timed
 
 SEEDS, MOST_SCHEDULES = 15, 2000
 
@@ -22,6 +22,18 @@ async def twenty_operations(device):
         a.record(ready)
         b.wait(ready)
         b.launch(np.negative, reads=[x], writes=[y])
+        a.wait_stream(b)
+    await device.synchronize()
+
+
+async def ping_pong(rounds, device):
+    """Two streams hand one buffer back and forth."""
+    a, b = device.stream(), device.stream()
+    x = device.alloc(8, stream=a)
+    for _ in range(rounds):
+        a.launch(None, writes=[x])
+        b.wait_stream(a)
+        b.launch(None, reads=[x])
         a.wait_stream(b)
     await device.synchronize()
 
@@ -109,6 +121,11 @@ def figures() -> Iterator[Figure]:
         what = f"one {strategy} schedule of 20 operations / one unchecked asyncio.run"
         yield Figure(what, ratio(samples, strategy, "asyncio"), at_most=3)
     yield Figure("one pct schedule of 20 operations", min(samples["pct"]) / 50 * 1e6, "us")
+
+    small, large = (
+        partial(ag.explore, partial(ping_pong, rounds), 3, strategy="exhaustive") for rounds in (50, 500)
+    )
+    yield from growth("an exhaustive search of 50 to 500 rounds between two streams", small, large)
 
     for name, bug in BUGS.items():
         for strategy in "asyncio", "random", "pct", "exhaustive":
