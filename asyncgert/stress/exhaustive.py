@@ -21,7 +21,7 @@ from asyncgert.stress.races import Races
 from asyncgert.stress.steps import Footprint, Step, process_of
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Fork:
     kind: Kind
     options: Sequence[int]
@@ -65,7 +65,8 @@ class Exhaustive(Strategy):
         turns = [fork for fork in self._path if fork.kind is Kind.TURN]
         del self.steps[len(turns) :]
         for fork, step in zip(turns, self.steps, strict=False):
-            fork.tried.setdefault(step.actor, Footprint()).include(step.footprint)
+            if fork.tried.setdefault(step.actor, step.footprint) is not step.footprint:
+                fork.tried[step.actor].include(step.footprint)
         if self._reduces and not self.has_diverged:
             self._reverse_races(turns)
         self.steps.clear()

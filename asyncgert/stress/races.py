@@ -21,6 +21,7 @@ from collections.abc import Hashable, Iterable
 from asyncgert.stress.steps import HOST_PROCESS, Access, Step, process_of
 
 _Clock = dict[int, int]  # a step's position, by its chain
+_Nodes = tuple[int, ...]  # unlike lists, these are no work for the garbage collector
 _HOST_CHAIN = 0
 _EVERYTHING = "everything"  # every step reads it, so a step that writes it conflicts with all
 
@@ -108,7 +109,7 @@ class _AccessLog:
         ranges = defaultdict(set)
         for what, start, end, _ in accesses:
             ranges[what].add((start, end))
-        self._nodes: dict[tuple[Hashable, int, int], tuple[list[int], set[int]]] = {}
+        self._nodes: dict[tuple[Hashable, int, int], tuple[_Nodes, _Nodes]] = {}
         for what, its_ranges in ranges.items():
             cuts = sorted({cut for each in its_ranges for cut in each})
             first_leaf = 1 << max(len(cuts) - 2, 0).bit_length()
@@ -139,7 +140,7 @@ class _AccessLog:
         return found
 
 
-def _nodes_between(low: int, high: int) -> tuple[list[int], set[int]]:
+def _nodes_between(low: int, high: int) -> tuple[_Nodes, _Nodes]:
     """The fewest nodes that make up the leaves `low:high`, and all nodes above those."""
     nodes, above = [], set()
     while low < high:
@@ -151,4 +152,4 @@ def _nodes_between(low: int, high: int) -> tuple[list[int], set[int]]:
     for node in nodes:
         while (node := node // 2) and node not in above:
             above.add(node)
-    return nodes, above
+    return tuple(nodes), tuple(above)

@@ -20,6 +20,8 @@ def process_of(actor: int) -> int:
 class Footprint:
     """Two footprints conflict if one writes what the other touches. Only then can their order matter."""
 
+    __slots__ = ("_sorted", "accesses", "is_everything")
+
     def __init__(self) -> None:
         self.accesses: set[Access] = set()
         self.is_everything = False
@@ -60,7 +62,7 @@ class Footprint:
         return count > 0 and furthest[count - 1] > start
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     """One turn of an actor. Steps are known by their positions in the run."""
 
