@@ -149,9 +149,9 @@ class _Trial:
                     self._loop.errors.append(error)
                 finally:
                     self._ended_in_time = [task for task in self._loop.tasks if task.done()]
-        except GeneratorExit:
-            raise
         except BaseException as error:  # pytest's failures are not Exceptions
+            if isinstance(error, GeneratorExit) and self._loop.is_over:  # clean-up is closing this coroutine
+                raise
             raise_if_from_outside(error)
             self._loop.errors.append(error)
 

@@ -112,6 +112,13 @@ def test_work_that_was_queued_before_the_exit_still_runs():
     assert "ZeroDivisionError" in str(ag.explore(scenario, 1))
 
 
+def test_a_generator_exit_does_not_pass_as_clean():
+    async def scenario(device):
+        raise GeneratorExit
+
+    assert [finding.ops for finding in ag.explore(scenario, 1).findings] == [("GeneratorExit",)]
+
+
 def test_an_exit_that_the_scenario_catches_is_no_finding():
     async def scenario(device):
         with contextlib.suppress(SystemExit):
