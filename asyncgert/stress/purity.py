@@ -19,7 +19,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import BuiltinMethodType, CellType, CodeType, EllipsisType, FunctionType, NoneType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -88,9 +88,10 @@ def _parts_of_function(function: FunctionType, variables: list[Variable]) -> lis
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         variables.append(Variable.look_up(name, cell))
         parts.append(variables[-1].value)
+    builtins = cast(Any, function).__builtins__  # mypy does not always know it
     for name in names:
         variables.append(Variable.look_up(name, function.__globals__))
-        parts.append(function.__globals__.get(name, function.__builtins__.get(name, _UNBOUND)))
+        parts.append(function.__globals__.get(name, builtins.get(name, _UNBOUND)))
     return parts
 
 
