@@ -12,6 +12,7 @@ from asyncgert.ops import (  # noqa: F401
     reductions,
     resize,
     spatial,
+    spectral,
 )
 from asyncgert.ops.legacy_tiling import LegacyTiling, OpRunInfo
 from asyncgert.ops.registry import bind, is_random, is_supported, on_device, operator

@@ -365,3 +365,10 @@ def test_a_classifier_with_labelled_probabilities():
     actual, expected = run(model, feeds), oracle(model)(feeds)
     assert_same(actual["label"], expected["label"])
     assert actual["odds"] == [pytest.approx(row, rel=1e-4) for row in expected["odds"]]
+
+
+@pytest.mark.parametrize(("parts", "onesided"), [((), 1), ((), 0), ((1,), 1), ((2,), 0)])
+@pytest.mark.parametrize(("window", "length"), [(positive(8), None), (None, 8), (positive(10), 10)])
+def test_stft(parts, onesided, window, length):
+    model, feeds = one_node("STFT", 17, normal(12, 31, *parts), 3, window, length, onesided=onesided)
+    assert_same(run(model, feeds), oracle(model)(feeds), atol=1e-4)
