@@ -131,8 +131,7 @@ def _parse(name: str) -> Any:
         if b'"asyncgert"' in content[:100] or not content:
             raise TraceError(f"{name} is truncated or damaged ({cause}); copy or save it again") from None
         raise TraceError(
-            f"{name} is not whole JSON ({cause}); give a trace that was saved as .json, "
-            "or name it .json.gz if it is gzipped"
+            f"{name} is not whole JSON ({cause}); give a trace that was saved as .json or .json.gz"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""A trace's file, which is gzipped if its name ends in .gz."""
+"""A trace's file, which is saved gzipped if its name ends in .gz."""
 
 import gzip
 import io
@@ -6,30 +6,27 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import TextIO
 
 from asyncgert.errors import TraceError
 from asyncgert.files import FilePath, GiB, SizeLimit, replacing
 
 LIMIT = SizeLimit("a trace", 4 * GiB, TraceError, "Record fewer runs, or use ag.Trace(max_spans=...).")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def is_page(path: FilePath) -> bool:
     return os.fspath(path).lower().removesuffix(".gz").endswith((".html", ".htm"))
 
 
-def _is_gzipped(path: FilePath) -> bool:
-    return Path(path).suffix.lower() == ".gz"
-
-
 @contextmanager
 def writing(path: FilePath) -> Iterator[TextIO]:
+    is_gzipped = os.fspath(path).lower().endswith(".gz")
     with (
         replacing(path) as partial,
         partial.open("wb") as raw,
         # The header gets the final name, which archivers show, and not that of the partial file.
-        gzip.GzipFile(path, "wb", 6, raw) if _is_gzipped(path) else nullcontext(raw) as binary,
+        gzip.GzipFile(path, "wb", 6, raw) if is_gzipped else nullcontext(raw) as binary,
         io.TextIOWrapper(binary, encoding="utf-8") as file,
     ):
         yield file
@@ -37,7 +34,10 @@ def writing(path: FilePath) -> Iterator[TextIO]:
 
 def read_bytes(path: FilePath) -> bytes:
     with LIMIT.open(path) as file:
-        if not _is_gzipped(path):
+        # The name cannot tell, as older versions saved plain JSON under any name.
+        is_gzipped = file.read(2) == _GZIP_MAGIC
+        file.seek(0)
+        if not is_gzipped:
             return file.read()
         try:
             with gzip.open(file) as unpacked:
@@ -46,7 +46,4 @@ def read_bytes(path: FilePath) -> bytes:
                 unpacked.seek(0)
                 return unpacked.read()
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise TraceError(
-                f"{path} is not a whole gzip file ({error}); copy or save it again, "
-                "or drop the .gz from its name if it is plain JSON"
-            ) from None
+            raise TraceError(f"{path} is not a whole gzip file ({error}); copy or save it again") from None

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import random
@@ -126,6 +127,29 @@ def test_a_bad_file_is_refused_by_name(tmp_path, content, cause):
         ag.Trace.load(path)
     result = CliRunner().invoke(app, ["trace", str(path)])
     assert result.exit_code == 2 and re.search(cause, result.output)
+
+
+def test_a_gzipped_trace_is_the_plain_one_packed(tmp_path):
+    trace, plain, packed = ag.Trace.load(SAMPLE), tmp_path / "run.json", tmp_path / "run.json.gz"
+    trace.save(plain)
+    assert CliRunner().invoke(app, ["trace", str(SAMPLE), "-o", str(packed)]).exit_code == 0
+    assert gzip.decompress(packed.read_bytes()) == plain.read_bytes()
+    packed.write_bytes(gzip.compress(SAMPLE.read_bytes()))
+    assert_same(ag.Trace.load(packed), trace)
+
+
+def test_the_content_says_whether_a_trace_is_gzipped(tmp_path):
+    for name, content in ("plain.json.gz", TEXT.encode()), ("packed.json", gzip.compress(TEXT.encode())):
+        (tmp_path / name).write_bytes(content)
+        assert_same(ag.Trace.load(tmp_path / name), ag.Trace.load(SAMPLE))
+
+
+def test_a_damaged_gzip_file_is_refused(tmp_path):
+    path, whole = tmp_path / "run.json.gz", gzip.compress(TEXT.encode())
+    for content in whole[:5], whole[:-9], whole[:50] + bytes(50) + whole[100:], whole[:-8] + bytes(8):
+        path.write_bytes(content)
+        with pytest.raises(ag.TraceError, match=r"run\.json\.gz is not a whole gzip file"):
+            ag.Trace.load(path)
 
 
 def test_a_failed_save_leaves_the_good_file(tmp_path, monkeypatch):
