@@ -5,6 +5,7 @@ onnx's own reader refuses every symbolic link, and so Hugging Face's cache.
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,13 +14,16 @@ from onnx import helper
 
 from asyncgert.errors import ModelError
 
+# Types of under 8 bits, which share bytes in a file. onnx ignores what follows them when it unpacks.
+_PACKED = {code for name, code in onnx.TensorProto.DataType.items() if re.match(r"[A-Z]+[246](?!\d)", name)}
+
 
 def is_external(proto: onnx.TensorProto) -> bool:
     return proto.data_location == onnx.TensorProto.EXTERNAL
 
 
 def array_size(data_type: int, dims: Sequence[int]) -> int:
-    """The bytes of such an array in memory. A file needs no more, and fewer for types such as int4."""
+    """The bytes of such an array in memory. It is 0 for a damaged type or shape, which reading refuses."""
     is_sound = data_type in helper.get_all_tensor_dtypes() and all(size >= 0 for size in dims)
     return math.prod(dims) * helper.tensor_dtype_to_np_dtype(data_type).itemsize if is_sound else 0
 
@@ -38,6 +42,8 @@ def read_external(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
             raise ModelError(f"{what}, but {path} is missing. External data must be copied with the model.")
         size, needed = path.stat().st_size, array_size(proto.data_type, proto.dims)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0))
+        if not length:  # it is optional, and other tensors may follow in the file
+            length = min(needed, max(size - offset, 0)) if proto.data_type in _PACKED else needed
         if not 0 <= offset <= offset + length <= size:
             raise ModelError(
                 f"{what} at bytes {offset} to {offset + length}, but that file has {size}: "
@@ -47,8 +53,7 @@ def read_external(proto: onnx.TensorProto, model_path: Path | None) -> bytes:
             raise ValueError(f"its length is {length} bytes, and its shape and type take {needed}")
         with path.open("rb") as file:
             file.seek(offset)
-            # `length` is optional, and other tensors may follow in the file.
-            return file.read(length or min(needed, size - offset))
+            return file.read(length)
     except OSError as error:
         raise ModelError(f"{what}, which cannot be read: {error.strerror}.") from error
 

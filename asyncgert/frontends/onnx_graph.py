@@ -128,11 +128,8 @@ class _Importer:
         declared = declared_types(node.op_type, opset or (1 if domain else graph.opset), domain)
         attrs = {}
         for key, (attribute, origin) in scope.bound(node).items():
-            if (
-                attribute.HasField("g")
-                and node.op_type in CONTROL_FLOW
-                and declared.get(key) == AttributeProto.GRAPH
-            ):
+            is_graph = attribute.HasField("g") and attribute.type == declared.get(key) == AttributeProto.GRAPH
+            if is_graph and node.op_type in CONTROL_FLOW:
                 attrs[key] = graph.subgraph(attribute.g.name or key)
                 inner = replace(origin, values=origin.values.new_child(), prefix=scope.prefix)
                 self.graph(attribute.g, attrs[key], inner, depth + 1)

@@ -139,6 +139,7 @@ def test_external_data_outside_the_folder_is_refused(path, tmp_path, location):
         ),
         (lambda path: point_at(path, length=str(2**60)), "that file has 256"),
         (lambda path: point_at(path, offset="soon"), "corrupt"),
+        (lambda path: point_at(path, offset="8", length="0"), "bytes 8 to 264, but that file has 256"),
     ],
 )
 def test_damaged_external_data(path, damage, message):
@@ -150,3 +151,33 @@ def test_damaged_external_data(path, damage, message):
 def test_external_data_needs_a_path(path):
     with pytest.raises(ag.ModelError, match="Pass the model's path"):
         ag.load_onnx(onnx.load(path, load_external_data=False))
+
+
+@pytest.mark.parametrize("type", ["FLOAT", "INT64", "FLOAT16", "INT4"])
+def test_external_data_needs_no_length(path, type):
+    code = getattr(onnx.TensorProto, type)
+    model = parse("g () => (float[3] x, float[3] y) { x = Cast<to = 1>(a)  y = Cast<to = 1>(b) }", opset=21)
+    with (path.parent / "weights.bin").open("wb") as file:
+        for name, values in ("a", [1, 2, 3]), ("b", [4, 5, 6]):
+            tensor = model.graph.initializer.add(name=name, data_type=code, dims=[3], data_location=1)
+            tensor.external_data.add(key="location", value="weights.bin")
+            tensor.external_data.add(key="offset", value=str(file.tell()))
+            array = np.array(values, onnx.helper.tensor_dtype_to_np_dtype(code))
+            file.write(numpy_helper.from_array(array).raw_data)
+    path.write_bytes(model.SerializeToString())
+    assert [value.tolist() for value in run(path).values()] == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_too_much_external_data_is_refused_before_any_is_read(path):
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].dims[0] = 2**36 + 1
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ag.ModelError, match="over the limit of 256 GiB"):
+        ag.load_onnx(path)
+
+
+def test_a_dimensions_name_that_is_not_utf8(path):
+    content = parse("g (float[DDDD] x) => (float[2] y) { y = Relu(x) }").SerializeToString()
+    path.write_bytes(content.replace(b"DDDD", "批次".encode("gbk")))
+    with pytest.raises(ag.ModelError, match="not UTF-8"):
+        ag.load_onnx(path)

@@ -118,6 +118,26 @@ def test_sparse_initializers(indices):
     assert_same(run(model), {"y": np.float32([[0, 5], [6, 0]])})
 
 
+@pytest.mark.parametrize(
+    ("indices", "dims", "message"),
+    [
+        ([[0.0, 0.0]], (2, 2), "not integers"),
+        ([0], (-2, -2), "negative dimensions"),
+        ([-1], (2, 2), "one index, 0 or more, for each value"),
+        ([0, 1], (2, 2), "one index, 0 or more, for each value"),
+        ([4], (2, 2), "out of bounds"),
+        ([0], (2**20, 2**20), "over the limit"),
+    ],
+)
+def test_damaged_sparse_initializers(indices, dims, message):
+    model = parse("g () => (float[2, 2] y) { y = Identity(w) }")
+    values = numpy_helper.from_array(np.float32([5]), "w")
+    sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), dims)
+    model.graph.sparse_initializer.append(sparse)
+    with pytest.raises(ag.ModelError, match=message):
+        ag.load_onnx(model)
+
+
 def test_an_output_in_the_middle_may_be_left_out():
     model = parse('g (float[3] x) => (int64[N] n) { y, "", "", n = Unique(x) }')
     assert run(model, {"x": [2, 1, 2]})["n"].tolist() == [1, 2]
