@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+Method = TypeVar("Method", bound=Callable[..., None])
 Outcome = Literal["unfinished", "ok", "failed", "cancelled"]
 
 
@@ -92,6 +93,16 @@ class KeyRequest(Protocol):
     @property
     def error(self) -> Exception | None:
         """Why it was refused."""
+
+
+def needs_ahead(most: int) -> Callable[[Method], Method]:
+    """Marks a `key_wait_start` that needs only so many holders of each key. A key may have thousands."""
+
+    def mark(method: Method) -> Method:
+        vars(method)["most_ahead"] = most
+        return method
+
+    return mark
 
 
 class Subscriber(Protocol):

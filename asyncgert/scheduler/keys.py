@@ -1,14 +1,29 @@
-"""Critical-section keys: counted locks that are taken several at once.
+"""A lock over several counted keys at once.
 
-A waiting claim stands in line at each of its keys, and all lines share one order. At the front it reserves a
-free slot, so later claims cannot starve it, and it is granted once it has a slot of every key.
+A claim names its keys, and gets a slot of each or of none. That rules out the usual deadlock of two tasks
+that take the same locks in opposite orders.
+
+A claim that must wait stands in line at one key that has no slot for it. When it is first there and a slot
+comes free, it is granted, or else moves to the line of another key that it lacks.
+
+That alone would starve a claim for two keys that are never free at the same moment. So each key reserves its
+last free slot for the earliest of its waiters that is first in some line:
+
+    tenant (2 slots, both held)   line: a(tenant, llm), b(tenant, llm), c(tenant, llm)
+    llm    (8 slots, 2 held)      one slot is reserved for a; anyone may take the other five
+
+Invariants, between calls:
+
+- No key has more holders than its limit, or reserves more than one slot.
+- Every waiter lacks a slot of some key. A reservation counts only against claims that come later.
+- The earliest waiter of all is first in its line, so each of its keys reserves for it, and nobody starves.
 """
 
 from __future__ import annotations
 
 import asyncio
-import heapq
 import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import attrgetter
 
@@ -16,10 +31,10 @@ from asyncgert.errors import DeadlockError
 from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.holding import Holder, blocked_holders, holds_anything
 from asyncgert.ordering.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
+from asyncgert.scheduler.line import Line, Order
 from asyncgert.scheduler.subscribers import Audience
 
-Order = tuple[int, float, int]  # (0 under held keys and else 1, -priority, arrival)
-_by_order = attrgetter("order")
+_NOBODY: Line[Claim] = Line()  # stays empty; most keys never have a waiter, and need no lines of their own
 
 
 class Key:
@@ -29,37 +44,45 @@ class Key:
         self.name = name
         self.limit = limit
         self.holders: dict[Claim, None] = {}
-        self.waiters: dict[Claim, None] = {}
-        self.reservers: dict[Claim, None] = {}  # the waiters that have a slot set aside
-        self.line: list[tuple[Order, Claim]] = []  # a heap of the other waiters, and of some that have left
+        self.waiters: dict[Claim, None] = {}  # all that want it, wherever they stand
+        self.line = _NOBODY  # those that stand here
+        self.reservers = _NOBODY  # those that are first in some line; the earliest has the reservation
         self.on_room: dict[Claim, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
 
     @property
+    def is_full(self) -> bool:
+        return len(self.holders) >= self.limit
+
+    @property
+    def reserver(self) -> Claim | None:
+        """The waiter that its only free slot is reserved for."""
+        return self.reservers.first if self.limit - len(self.holders) == 1 else None
+
+    @property
     def has_room(self) -> bool:
-        return len(self.holders) + len(self.reservers) < self.limit
+        """Whether it has a slot that anyone may take."""
+        return len(self.holders) + (self.reservers.first is not None) < self.limit
 
-    def reserve(self, claim: Claim) -> None:
-        if not self.has_room:
-            last = max(self.reservers, key=_by_order)
-            del self.reservers[last]
-            heapq.heappush(self.line, (last.order, last))
-        self.reservers[claim] = None
+    def has_slot_for(self, claim: Claim) -> bool:
+        return len(self.holders) + self.reservers.has_one_before(claim) < self.limit
 
-    def reserve_for_next(self) -> Claim | None:
-        while self.line and self.has_room:
-            _, claim = heapq.heappop(self.line)
-            if claim in self.waiters and claim not in self.reservers:
-                self.reserve(claim)
-                return claim
-        return None
+    def ahead(self, most: int | None = None) -> list[Claim]:
+        """Those who have its slots, with no more than `most` of the holders."""
+        return [*itertools.islice(self.holders, most), *filter(None, [self.reserver])]
 
-    def forget(self, claim: Claim) -> None:
-        del self.waiters[claim]
-        self.reservers.pop(claim, None)
-        self.on_room.pop(claim, None)
-        if len(self.line) > 2 * len(self.waiters):
-            self.line = [entry for entry in self.line if entry[1] in self.waiters]
-            heapq.heapify(self.line)
+
+class Convoy(Line["Claim"]):
+    """Waiters that have all been held up by the same keys. Only the first stands in a line.
+
+    Where it lacks one of these keys, so do the rest. So they change lines as one, and two busy keys cannot
+    send thousands of waiters back and forth.
+    """
+
+    __slots__ = ("keys",)
+
+    def __init__(self, keys: frozenset[Key]) -> None:
+        super().__init__()
+        self.keys = keys
 
 
 class Claim(Holder):
@@ -68,6 +91,7 @@ class Claim(Holder):
     __slots__ = (
         "audience",
         "blocks",
+        "convoy",
         "error",
         "execution",
         "keys",
@@ -75,6 +99,7 @@ class Claim(Holder):
         "on_decided",
         "order",
         "owner",
+        "stands_at",
         "table",
         "waiting",
     )
@@ -98,6 +123,8 @@ class Claim(Holder):
         self.keys: list[Key] = []
         self.order: Order = (1, -priority, 0)
         self.waiting = False
+        self.stands_at: Key | None = None  # None also while it follows the first of its convoy
+        self.convoy: Convoy | None = None
         self.blocks: tuple[Holder, ...] = ()
         self.error: DeadlockError | None = None
         # Called when a wait ends in a grant or an error. Returning False hands granted keys straight back.
@@ -107,21 +134,19 @@ class Claim(Holder):
     def is_cleanup(self) -> bool:
         return getattr(self.owner, "is_guarder", False)
 
+    def lacking(self) -> list[Key]:
+        return [key for key in self.keys if not key.has_slot_for(self)]
+
     def blockers(self) -> Iterable[Collection[Party]]:
-        if self.waiting:
-            return [key.holders for key in self.keys if len(key.holders) >= key.limit]
-        return super().blockers()
+        return [key.holders for key in self.keys if key.is_full] if self.waiting else super().blockers()
 
     def delayers(self) -> Iterable[Collection[Party]]:
-        if self.waiting:
-            unreserved = [key for key in self.keys if self not in key.reservers and not key.has_room]
-            return [[*key.holders, *key.reservers] for key in unreserved]
-        return self.blockers()
+        return [key.ahead() for key in self.lacking()] if self.waiting else self.blockers()
 
     def jump(self) -> bool:
         if not self.waiting or self.blockers():
             return False
-        self.table._settle(self.table._grant_out_of_turn(self, None), None)
+        self.table.grant_out_of_turn(self)
         return True
 
     def __str__(self) -> str:
@@ -134,6 +159,10 @@ class KeyTable:
         self._on_wait = on_wait  # called in the context of the request
         self._arrivals = itertools.count(1)
         self._holders_waiting = 0  # waiting claims that keep some holder from finishing
+        self._convoys: dict[frozenset[Key], Convoy] = {}
+        self._changed: deque[Key] = deque()  # keys for `_settle` to look at, the last one first
+        self._suspects: dict[Claim, None] = {}  # waiters that may have come into a cycle of reservations
+        self._stalled: dict[Key, dict[Claim, None]] = {}  # suspects to look at again when that key changes
         self.keys: dict[str, Key] = {}  # only those in use
 
     def request(self, claim: Claim) -> None:
@@ -144,28 +173,13 @@ class KeyTable:
             key = self.keys.get(name)
             has_room = has_room and (key is None or key.has_room)
             claim.keys.append(key or self._add_key(name))
-        if has_room:
-            self._hold(claim)
-            return
-
-        claim.waiting, claim.table = True, self
-        _, rank, arrival = claim.order
-        claim.order = (0 if holds_anything() else 1, rank, arrival or next(self._arrivals))
-        if claim.audience is not None:
-            full = [key for key in claim.keys if not key.has_room]
-            ahead = {other: None for key in full for other in (*key.holders, *key.reservers)}
-            claim.audience.tell("key_wait_start", claim, list(ahead))
-        self.charge(claim, blocked_holders())
-        for key in claim.keys:
-            key.waiters[claim] = None
-            if key.has_room or any(claim.order < other.order for other in key.reservers):
-                key.reserve(claim)
-            else:
-                heapq.heappush(key.line, (claim.order, claim))
-        self._settle(self._advance(claim, None), None)
-        self._refuse_deadlock(claim)
-        if claim.waiting and self._on_wait is not None:
-            self._on_wait(claim)
+        if not has_room:
+            _, rank, arrival = claim.order
+            claim.order = (0 if holds_anything() else 1, rank, arrival or next(self._arrivals))
+            if lacking := claim.lacking():
+                self._start_waiting(claim, lacking)
+                return
+        self._hold(claim)
 
     def charge(self, claim: Claim, holders: tuple[Holder, ...]) -> None:
         """Note that `holders` cannot finish while `claim` waits."""
@@ -177,7 +191,15 @@ class KeyTable:
     def release(self, claim: Claim) -> None:
         """Give up the keys, or the place in line."""
         claim.on_decided = None
-        self._settle(self._drop(claim), claim)
+        self._drop(claim)
+        self._settle(claim)
+
+    def grant_out_of_turn(self, claim: Claim) -> None:
+        """Give a waiter free slots that are reserved for others."""
+        self._grant(claim, None)
+        self._settle(None)
+
+    # Holding and waiting
 
     def _add_key(self, name: str) -> Key:
         self.keys[name] = Key(name, self._limits.get(name, 1))
@@ -188,10 +210,29 @@ class KeyTable:
         for key in claim.keys:
             key.holders[claim] = None
 
+    def _start_waiting(self, claim: Claim, lacking: list[Key]) -> None:
+        claim.waiting, claim.table = True, self
+        if (audience := claim.audience) is not None:
+            ahead = {other: None for key in lacking for other in key.ahead(audience.most_ahead)}
+            audience.tell("key_wait_start", claim, list(ahead))
+        for key in claim.keys:
+            key.waiters[claim] = None
+            if key.line is _NOBODY:
+                key.line, key.reservers = Line(), Line()
+        self.charge(claim, blocked_holders())
+        self._stand(claim, _where_to_stand(claim, lacking))
+        self._suspects[claim] = None
+        self._settle(None)
+        self._refuse_deadlock(claim)
+        if claim.waiting and self._on_wait is not None:
+            self._on_wait(claim)
+
     def _stop_waiting(self, claim: Claim, released_by: Claim | None) -> None:
         claim.waiting = False
+        self._leave_line_and_convoy(claim)
         for key in claim.keys:
-            key.forget(claim)
+            del key.waiters[claim]
+            key.on_room.pop(claim, None)
         for holder in claim.blocks:
             del holder.waits[claim]
         self._holders_waiting -= bool(claim.blocks)
@@ -199,62 +240,129 @@ class KeyTable:
         if claim.audience is not None:
             claim.audience.tell("key_wait_end", claim, released_by)
 
-    def _drop(self, claim: Claim) -> list[Key]:
+    def _grant(self, claim: Claim, released_by: Claim | None) -> None:
+        self._hold(claim)
+        self._stop_waiting(claim, released_by)
+        if not _notify(claim):
+            self._drop(claim)
+
+    def _drop(self, claim: Claim) -> None:
         if claim.waiting:
             self._stop_waiting(claim, None)
         elif claim.active:
             claim.active = False
             for key in claim.keys:
                 del key.holders[claim]
-        changed, claim.keys = claim.keys, []
-        return changed
+        self._changed += claim.keys
+        claim.keys = []
 
-    def _settle(self, changed: list[Key], released_by: Claim | None) -> None:
-        while changed:
+    def _settle(self, released_by: Claim | None) -> None:
+        """Restore the invariants: serve the line of each key that has changed, until none has."""
+        changed = self._changed
+        while changed or self._suspects:
+            if not changed:
+                self._break_reservation_cycle(self._suspects.popitem()[0], released_by)
+                continue
             key = changed[-1]
-            if key.line and (claim := key.reserve_for_next()) is not None:
-                changed += self._advance(claim, released_by)
+            if (first := key.line.first) is not None and key.has_slot_for(first):
+                self._serve(first, released_by)
             elif key.on_room and key.has_room:
                 key.on_room.pop(next(iter(key.on_room)))()
-            elif not changed.pop().holders and not key.waiters:
-                self.keys.pop(key.name, None)
+            else:
+                changed.pop()
+                if self._stalled:
+                    self._suspects |= self._stalled.pop(key, {})
+                if not (key.holders or key.waiters):
+                    self.keys.pop(key.name, None)
+                elif self._holders_waiting and (reserver := key.reserver) is not None:
+                    self._suspects[reserver] = None
 
-    def _advance(self, claim: Claim, released_by: Claim | None) -> list[Key]:
-        """Follow up a waiter's new reservations. Returns the keys that came free again."""
-        if all(claim in key.reservers for key in claim.keys):
-            return self._grant(claim, released_by)
-        freed: list[Key] = []
-        # Reservations alone can close a cycle, when a holder waits behind someone who waits for it.
-        # That is no deadlock, since the slots are free: let one claim of the cycle jump the line.
-        while self._may_be_in_cycle(claim) and (stuck := find_stuck(claim, delayers)):
-            able = [party for party in stuck if isinstance(party, Claim) and party.waiting]
-            jumper = min((party for party in able if not party.blockers()), key=_by_order, default=None)
-            if jumper is None:
-                break
-            freed += self._grant_out_of_turn(jumper, released_by)
-        return freed
+    def _serve(self, claim: Claim, released_by: Claim | None) -> None:
+        """The key at which `claim` is first in line has a slot for it."""
+        if len(claim.keys) > 1:
+            if lacking := claim.lacking():
+                return self._move(claim, _where_to_stand(claim, lacking))
+            if unserved := [key for key in claim.keys if key.line.has_one_before(claim)]:
+                return self._changed.extend(unserved)  # earlier waiters have the first pick
+        return self._grant(claim, released_by)
+
+    # Lines
+
+    def _stand(self, claim: Claim, key: Key) -> None:
+        was_first, claim.stands_at = key.line.first, key
+        key.line.add(claim)
+        self._pass_reservations(was_first, key.line.first)
+
+    def _leave_line(self, claim: Claim) -> Key | None:
+        key, claim.stands_at = claim.stands_at, None
+        if key is not None:
+            was_first = key.line.first
+            key.line.remove(claim)
+            self._pass_reservations(was_first, key.line.first)
+        return key
+
+    def _pass_reservations(self, was_first: Claim | None, is_first: Claim | None) -> None:
+        """A claim for one key needs none: it is granted as soon as that key has a slot for it."""
+        if was_first is is_first:
+            return
+        for claim, change in (was_first, Line.remove), (is_first, Line.add):
+            if claim is not None and len(claim.keys) > 1:
+                for key in claim.keys:
+                    change(key.reservers, claim)
+                self._changed.extendleft(claim.keys)
+
+    def _move(self, claim: Claim, key: Key) -> None:
+        """Take `claim` to the line of `key`, in the convoy of those that the same keys have held up."""
+        assert claim.stands_at is not None
+        held_up_by = claim.convoy.keys if claim.convoy else frozenset([claim.stands_at])
+        if key in held_up_by:
+            self._leave_line(claim)
+            self._stand(claim, key)
+            return
+        self._leave_line_and_convoy(claim)
+        held_up_by |= {key}
+        claim.convoy = convoy = self._convoys.setdefault(held_up_by, Convoy(held_up_by))
+        if not convoy.has_one_before(claim):
+            if convoy.first is not None:
+                self._leave_line(convoy.first)
+            self._stand(claim, key)
+        convoy.add(claim)
+
+    def _leave_line_and_convoy(self, claim: Claim) -> None:
+        key, convoy, claim.convoy = self._leave_line(claim), claim.convoy, None
+        if convoy is not None:
+            convoy.remove(claim)
+            if convoy.first is None:
+                del self._convoys[convoy.keys]
+            elif key is not None:
+                self._stand(convoy.first, key)
+
+    # Cycles
 
     def _may_be_in_cycle(self, claim: Claim) -> bool:
         """False if nobody waits for it. That spares a search, which may be as long as another line."""
         if not claim.waiting or not self._holders_waiting:
             return False
-        if any(claim in key.reservers and len(key.waiters) > len(key.reservers) for key in claim.keys):
+        if any(key.reserver is claim and len(key.waiters) > 1 for key in claim.keys):
             return True
         return any(
             not isinstance(holder, Claim) or any(key.waiters for key in holder.keys)
             for holder in claim.blocks
         )
 
-    def _grant_out_of_turn(self, claim: Claim, released_by: Claim | None) -> list[Key]:
-        for key in claim.keys:
-            if claim not in key.reservers:
-                key.reserve(claim)
-        return self._grant(claim, released_by)
+    def _break_reservation_cycle(self, claim: Claim, released_by: Claim | None) -> None:
+        """A holder may wait for a slot that is reserved for someone who waits for that holder.
 
-    def _grant(self, claim: Claim, released_by: Claim | None) -> list[Key]:
-        self._hold(claim)
-        self._stop_waiting(claim, released_by)
-        return [] if _notify(claim) else self._drop(claim)
+        That is no deadlock, since the slot is free: one claim of the cycle jumps the line.
+        """
+        stuck = find_stuck(claim, delayers) if self._may_be_in_cycle(claim) else {}
+        waiters = [party for party in stuck if isinstance(party, Claim) and party.waiting]
+        if able := [waiter for waiter in waiters if not waiter.blockers()]:
+            self._grant(min(able, key=attrgetter("order")), released_by)
+            self._suspects[claim] = None
+            return
+        for key in (key for waiter in waiters for key in waiter.keys if key.is_full):  # none can jump yet
+            self._stalled.setdefault(key, {})[claim] = None
 
     def _refuse_deadlock(self, claim: Claim) -> None:
         # Only a holder's new wait can close a cycle. One that it merely waits behind is broken by others.
@@ -267,9 +375,17 @@ class KeyTable:
                 "Take the keys together, release one first, or pass detached=True "
                 "to a run or critical section that its starter does not wait for.",
             )
-            changed = self._drop(victim)
+            self._drop(victim)
             _notify(victim)
-            self._settle(changed, victim)
+            self._settle(victim)
+
+
+def _where_to_stand(claim: Claim, lacking: list[Key]) -> Key:
+    """Behind someone, if it can. As the first of a line it would reserve slots that it cannot use soon."""
+    for key in lacking:
+        if key.line.has_one_before(claim):
+            return key
+    return lacking[0]
 
 
 def _notify(claim: Claim) -> bool:

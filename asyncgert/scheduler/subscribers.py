@@ -38,6 +38,8 @@ class Audience:
             for event in EVENTS
         }
         self.starts, self.ends = self._listeners["execute_start"], self._listeners["execute_end"]
+        wanted = [getattr(method, "most_ahead", None) for _, method in self._listeners["key_wait_start"]]
+        self.most_ahead = None if None in wanted else max(filter(None, wanted), default=0)
 
     def tell(self, event: str, *args: Any) -> None:
         for subscriber, method in self._listeners[event]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.extras import require_extra
-from asyncgert.hooks import Execution, KeyRequest, RunInfo, Subscriber, outcome_of
+from asyncgert.hooks import Execution, KeyRequest, RunInfo, Subscriber, needs_ahead, outcome_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -50,6 +50,7 @@ class OpenTelemetrySubscriber(Subscriber):
     def execute_end(self, execution: Execution, error: BaseException | None) -> None:
         self._end(execution, error)
 
+    @needs_ahead(0)
     def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
         # The keys are left out of the name, as those known only at run time would make too many names.
         waiter = "a critical section" if isinstance(request.owner, str) else request.owner.name

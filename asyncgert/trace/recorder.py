@@ -22,6 +22,7 @@ from asyncgert.hooks import (
     RunInfo,
     Subscriber,
     UserSpan,
+    needs_ahead,
     outcome_of,
 )
 
@@ -118,6 +119,7 @@ class Recorder(Subscriber):
         if self.bound is not None:
             del self.kept_runs[run]
 
+    @needs_ahead(_MOST_HOLDERS)
     def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
         keys = request.names
         if len(keys) > 1:

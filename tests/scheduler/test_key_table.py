@@ -2,6 +2,7 @@
 
 import contextvars
 import random
+import weakref
 from collections import Counter
 
 import pytest
@@ -64,37 +65,107 @@ async def test_deadlock_is_raised_exactly_when_nothing_can_release(first_seed):
     assert refused > 100
 
 
-async def test_grants_follow_arrival_order_with_reservations():
-    for seed in range(300):
-        rng, table = random.Random(seed), KeyTable(LIMITS)
-        holding, waiting = [], []
-        for _ in range(60):
-            if rng.random() < 0.55 or not holding + waiting:
-                waiting.append(Claim(tuple(rng.sample(list(LIMITS), rng.randint(1, 3))), "claim"))
-                table.request(waiting[-1])
-            else:
-                leaving = rng.choice(holding + waiting)
-                (holding if leaving in holding else waiting).remove(leaving)
-                table.release(leaving)
+def random_traffic(seed, steps=60):
+    """After each request or release, yields the claims that it granted, and all claims by arrival."""
+    rng, table, claims = random.Random(seed), KeyTable(LIMITS), []
+    for _ in range(steps):
+        waited = [claim for claim in claims if claim.waiting]
+        if rng.random() < 0.55 or not claims:
+            claims.append(Claim(tuple(rng.sample(list(LIMITS), rng.randint(1, 3))), "claim"))
+            table.request(claims[-1])
+            waited.append(claims[-1])
+        else:
+            table.release(claims.pop(rng.randrange(len(claims))))
+        yield [claim for claim in waited if claim.active], claims
 
-            taken = Counter(name for claim in holding for name in claim.names)
-            for claim in list(waiting):
-                if all(taken[name] < LIMITS[name] for name in claim.names):
-                    waiting.remove(claim)
-                    holding.append(claim)
-                taken.update(claim.names)
-            assert all(claim.active for claim in holding)
-            assert all(claim.waiting for claim in waiting)
+
+def free_slots(claims):
+    used = Counter(name for claim in claims if claim.active for name in claim.names)
+    return {name: limit - used[name] for name, limit in LIMITS.items()}
+
+
+async def test_a_key_sets_aside_at_most_one_slot_and_only_for_an_earlier_waiter():
+    for seed in range(300):
+        for _, claims in random_traffic(seed):
+            free, wanted_earlier = free_slots(claims), set()
+            for claim in (claim for claim in claims if claim.waiting):
+                assert any(free[name] <= (name in wanted_earlier) for name in claim.names)
+                wanted_earlier.update(claim.names)
+
+
+async def test_nobody_takes_the_last_slot_that_the_earliest_waiter_needs():
+    passed = 0
+    for seed in range(300):
+        earliest = None
+        for granted, claims in random_traffic(seed):
+            for later in granted if earliest and earliest.waiting else ():
+                assert all(free_slots(claims)[name] for name in later.names if name in earliest.names)
+                passed += 1
+            earliest = next((claim for claim in claims if claim.waiting), None)
+    assert passed > 100
+
+
+async def test_claims_for_the_same_keys_are_granted_in_order():
+    for seed in range(300):
+        for granted, claims in random_traffic(seed):
+            for claim in granted:
+                earlier = claims[: claims.index(claim)]
+                assert not any(other.waiting and set(other.names) <= set(claim.names) for other in earlier)
+
+
+def requested(table, *names):
+    table.request(claim := Claim(names, "claim"))
+    return claim
+
+
+@pytest.mark.parametrize("tenants", [1, 3, 50])
+async def test_tenants_that_wait_for_their_own_keys_leave_a_shared_key_to_others(tenants):
+    table = KeyTable({"llm": tenants + 6})
+    for _ in range(20):
+        for tenant in range(tenants):
+            requested(table, f"noisy {tenant}", "llm")
+    quiet = [requested(table, f"quiet {tenant}", "llm") for tenant in range(6)]
+    assert [claim.active for claim in quiet] == [True] * 5 + [False]
+
+
+async def test_a_claim_far_back_in_one_line_reserves_nothing_elsewhere():
+    table = KeyTable({})
+    for names in ["a"], ["a"], ["a", "b"]:
+        requested(table, *names)
+    assert requested(table, "b").active
+
+
+async def test_two_busy_keys_do_not_send_their_waiters_back_and_forth(monkeypatch):
+    moves = []
+    move = KeyTable._move
+    monkeypatch.setattr(KeyTable, "_move", lambda *args: (moves.append(1), move(*args)))
+    table, busy, idle = KeyTable({"a": 3, "b": 3}), "a", "b"
+    holders = [requested(table, busy) for _ in range(3)]
+    claims = [requested(table, "a", "b", f"own {number}") for number in range(300)]
+    while claims:  # each key is full whenever the other comes free
+        blockers = [Claim((idle,), "urgent", priority=1) for _ in range(3)]
+        for blocker in blockers:
+            table.request(blocker)
+        for holder in holders:
+            table.release(holder)
+        table.release(claims.pop())
+        holders, busy, idle = blockers, idle, busy
+    assert 300 < len(moves) < 1500
 
 
 async def test_claims_that_give_up_leave_no_trace_behind_a_long_holder():
     table = KeyTable({})
-    table.request(Claim(("k",), "holder"))
+    requested(table, "k"), requested(table, "k")
+    owners = weakref.WeakSet()
     for _ in range(1000):
-        claim = Claim(("k",), "impatient")
-        table.request(claim)
+        owners.add(owner := Owner())
+        table.request(claim := Claim(("k",), owner))
         table.release(claim)
-    assert not table.keys["k"].line
+    assert len(owners) <= 3
+
+
+class Owner:
+    pass
 
 
 async def test_a_waiter_that_nobody_waits_for_costs_no_search(monkeypatch):
