@@ -15,6 +15,10 @@ class GraphError(Error):
         self.problem = problem
 
 
+class GraphWarning(UserWarning):
+    """A graph builds and runs, but surely not as it was meant to, as with a holder in an f-string."""
+
+
 class ModelError(GraphError):
     """A model cannot be read or lowered."""
 

@@ -16,6 +16,7 @@ from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
+from asyncgert.graph.traps import HiddenHolders, warn_of_generator
 
 MAX_NESTING = 100
 
@@ -42,6 +43,7 @@ class GraphBuilder:
         # By id, as a callable need not be hashable. Holding it keeps its id from being used again.
         self._kernels: dict[int, tuple[object, Kernel[..., Any]]] = {}
         self._names = Names()
+        self._hidden_holders = HiddenHolders()
 
     @property
     def _draft(self) -> DraftFrame:
@@ -55,12 +57,14 @@ class GraphBuilder:
         holder = self._source(Source("feed", name), self._main)
         if name in self._feeds:
             raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
+        self._hidden_holders.warn_of(default)
         self._feeds[name] = Feed(default, convert)
         return holder
 
     def const(self, value: T) -> ValueHolder[T]:
         if contains(value, ValueHolder):
             raise mistake("a constant cannot be or contain a holder; make the value with g.call")
+        self._hidden_holders.warn_of(value)
         return ValueHolder(self._frame, label="a constant", constant=value)
 
     def const_data(self, name: str) -> Holder:
@@ -115,14 +119,16 @@ class GraphBuilder:
         The resource is not produced before `args` are. Returns the guarder's control-only holder.
         """
         self._frame.check_readable(resource)
-        guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options)
-        guarder.node.is_guarder = resource.is_guarded = True
+        guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options, is_guarder=True)
+        resource.is_guarded = True
         return guarder  # type: ignore[no-any-return]
 
     def add_dependency(self, before: Holder, after: Holder) -> None:
         self._frame.check_holder(after)
         if after.node is None:
-            raise mistake(f"{after} is not a node, so it cannot wait; put the dependency on its consumer")
+            raise mistake(
+                f"{after.description} is not a node, so it cannot wait; put the dependency on its consumer"
+            )
         after.node.run_after(before)
 
     def init(self) -> AbstractContextManager[None]:
@@ -261,18 +267,28 @@ class GraphBuilder:
             self._frame, self._is_last = outer
 
     def _add_kernel(
-        self, frame: DraftFrame, kernel: AnyKernel, args: Sequence[Any], outputs: int, options: CallOptions
+        self,
+        frame: DraftFrame,
+        kernel: AnyKernel,
+        args: Sequence[Any],
+        outputs: int,
+        options: CallOptions,
+        is_guarder: bool = False,
     ) -> Any:
         node, name = None, options.get("name")
         try:
             action = self._shared_kernel(kernel)
             node = self._new_node(frame, action, name)
+            node.is_guarder = is_guarder
             if not isinstance(outputs, int) or outputs < 0:
                 raise GraphError(f"outputs must be a count, not {outputs!r}")
             configure(node, action, args, options)
         except GraphError as error:
             label = f"node {name!r}" if name else "the node"
             raise GraphError(f"{node or f'{label} added at {caller()}'}: {error.problem}") from None
+        self._hidden_holders.warn_of(action.fn, *args, options.get("kwargs"))
+        if node.keys or node.key_inputs or node.policy or is_guarder:
+            warn_of_generator(node, action.fn)
         return self._attach(node, [options.get("placement", "host")] * outputs)
 
     def _shared_kernel(self, given: AnyKernel) -> Kernel[..., Any]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
-from asyncgert.errors import GraphError
+from asyncgert import source
+from asyncgert.errors import GraphError, GraphWarning
 from asyncgert.graph.execute_graph import MISSING, Control, Location, describe
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
@@ -56,6 +58,11 @@ class ValueHolder(Generic[T_co]):
         self.is_guarded = False
         self.placement: Placement = placement
 
+    @property
+    def description(self) -> str:
+        """What it stands for, in words: its feed, or its node and the line that added it."""
+        return self.label if self.node is None else str(self.node)
+
     def release_after(self, other: ValueHolder[Any]) -> None:
         """Make this value's guarder wait for `other` too."""
         self.frame.check_holder(other)
@@ -66,7 +73,9 @@ class ValueHolder(Generic[T_co]):
         elif self.frame.container is not None:
             self.frame.container.run_after(other)
         elif not (self.frame.is_init or other.frame.is_init):
-            raise mistake(f"{self} cannot be released after {other}, which runs at another time")
+            raise mistake(
+                f"{self.description} cannot be released after {other.description}, which runs at another time"
+            )
 
     def ref_from(self, other: ValueHolder[Any]) -> None:
         """Declare that this value aliases `other`, which then lives as long as either is needed."""
@@ -77,19 +86,45 @@ class ValueHolder(Generic[T_co]):
             other.frame.aliased[other] = None
 
     def __bool__(self) -> NoReturn:
-        raise mistake(f"{self} has no truth value until the graph runs; use g.cond or g.while_loop")
+        raise mistake(
+            f"{self.description} has no truth value until the graph runs; use g.cond or g.while_loop"
+        )
 
     def __iter__(self) -> NoReturn:
-        raise mistake(f"{self} is one value and cannot be unpacked; pass outputs=n to g.call")
+        raise mistake(f"{self.description} is one value and cannot be unpacked; pass outputs=n to g.call")
+
+    def __eq__(self, other: object) -> bool:
+        # Looking for a holder in a list compares holders too, and rightly by identity.
+        if other is not self and (not isinstance(other, ValueHolder) or _user_wrote_a_comparison()):
+            source.warn(
+                GraphWarning(
+                    f"{self.description} has no value until the graph runs, so this compares the holder "
+                    "itself and never finds it equal. Compare in a kernel: g.call(operator.eq, holder, other)"
+                )
+            )
+        return other is self if isinstance(other, ValueHolder) else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __str__(self) -> str:
-        return self.label if self.node is None else str(self.node)
+        source.warn(
+            GraphWarning(
+                f"{self.description} has no value until the graph runs, so this text gets only its name. "
+                "Make the text in a kernel: g.call('about {}'.format, holder). To print a holder, use repr()"
+            )
+        )
+        return self.description
 
     def __repr__(self) -> str:
-        return f"<ValueHolder of {self}>"
+        return f"<ValueHolder of {self.description}>"
 
 
 Holder = ValueHolder[Any]
+
+
+def _user_wrote_a_comparison() -> bool:
+    frame = source.users_frame()
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["COMPARE_OP"]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -126,7 +161,7 @@ class DraftNode:
         if (waiter := self.lifted_to(before.frame)) is not None:
             waiter.after.append(before.node)
         elif before.node.is_guarder:
-            raise mistake(f"nothing can wait for {before}: Init's guarders run last, at unload")
+            raise mistake(f"nothing can wait for {before.description}: Init's guarders run last, at unload")
 
     def __str__(self) -> str:
         return describe(self.name, self.compute_node, self.location)
@@ -159,7 +194,7 @@ class DraftFrame:
         if not isinstance(holder, ValueHolder):
             raise mistake(f"expected a ValueHolder, as g.call and g.feed return, not {holder!r}")
         if holder.frame.enclosing[0] is not self.enclosing[0]:
-            raise mistake(f"{holder} belongs to another builder; pass its value as a feed")
+            raise mistake(f"{holder.description} belongs to another builder; pass its value as a feed")
 
     def check_visible(self, holder: Holder) -> None:
         self.check_holder(holder)
@@ -170,10 +205,11 @@ class DraftFrame:
                 else "only Init's values, const data and constants last beyond one run"
             )
             raise mistake(
-                f"{holder} of frame {holder.frame.name!r} is not visible in {self.name!r}; {remedy}"
+                f"{holder.description} of frame {holder.frame.name!r} is not visible in {self.name!r}; "
+                f"{remedy}"
             )
 
     def check_readable(self, holder: Holder) -> None:
         self.check_visible(holder)
         if not holder.has_value:
-            raise mistake(f"{holder} has no output; to run after it, pass after=[holder]")
+            raise mistake(f"{holder.description} has no output; to run after it, pass after=[holder]")

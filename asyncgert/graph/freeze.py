@@ -223,13 +223,14 @@ class _Freezer:
         for argument in arguments:
             if container and argument.node is container and argument is not resource:
                 raise GraphError(
-                    f"{guarder}: {resource} may produce the resource and then fail to produce the argument; "
-                    "guard the resource inside its subgraph"
+                    f"{guarder}: {resource.description} may produce the resource and then fail to produce "
+                    "the argument; guard the resource inside its subgraph"
                 )
             if argument.frame is self.draft and argument.node not in (None, resource.node):
                 if resource.node is None:
                     raise GraphError(
-                        f"{guarder}: {resource} exists before its argument, {argument}, does; "
+                        f"{guarder}: {resource.description} exists before its argument, "
+                        f"{argument.description}, does; "
                         "pass only values that exist whenever the resource does"
                     )
                 self._after[resource.node].append(argument.node)

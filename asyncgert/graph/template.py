@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncgert.errors import GraphError
 
-_CONTAINERS = (list, tuple, dict, set, frozenset)
+CONTAINERS = (list, tuple, dict, set, frozenset)
 _MAX_DEPTH = 100
 
 
@@ -34,11 +34,11 @@ def contains(value: object, kind: type) -> bool:
         item = unseen.pop()
         if isinstance(item, kind):
             return True
-        if isinstance(item, _CONTAINERS) and id(item) not in seen:
+        if isinstance(item, CONTAINERS) and id(item) not in seen:
             seen.add(id(item))
             for parts in (item, item.values()) if isinstance(item, dict) else (item,):
                 # A large flat constant is passed over at C's speed.
-                if any(issubclass(each, (kind, *_CONTAINERS)) for each in set(map(type, parts))):
+                if any(issubclass(each, (kind, *CONTAINERS)) for each in set(map(type, parts))):
                     unseen.extend(parts)
     return False
 

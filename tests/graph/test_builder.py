@@ -225,6 +225,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
+@pytest.mark.filterwarnings("ignore:state 0 has no value:asyncgert.errors.GraphWarning")
 def test_mistakes_are_refused_with_their_line(message):
     g = ag.GraphBuilder()
     with pytest.raises(ag.GraphError, match=message) as caught:
