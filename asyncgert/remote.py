@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import importlib
 import io
 import marshal
+import os
 import pickle
 import pkgutil
 import sys
+import time
 import traceback
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, copy_context
 from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
@@ -28,6 +32,7 @@ class Parcel:
 
     def __init__(self, value: Any, what: str, with_code: bool, trace: str = "") -> None:
         self.with_code = with_code
+        self.seconds = 0.0  # that the call took, if this is its outcome
         self._value = value
         self._what = what
         self._trace = trace  # an exception's traceback, which pickling drops
@@ -42,8 +47,15 @@ class Parcel:
                 self._problem = f"cannot be pickled ({error})"
         return vars(self) | {"_value": None}
 
+    def take(self) -> Any:
+        """Open it and let go of the value, since an exception's traceback leads back here."""
+        try:
+            return self.open()
+        finally:
+            self._value = None
+
     def open(self) -> Any:
-        value, self._value = self._value, None
+        value = self._value
         if self._bytes is not None:
             try:
                 value = pickle.loads(self._bytes)
@@ -92,7 +104,15 @@ def _undecorated(name: str) -> Any:
     return pkgutil.resolve_name(name).__wrapped__
 
 
-Outcome = tuple[bool, Parcel]  # whether the call returned, and its result or exception
+class CallFailedError(Exception):
+    """Carries a call's exception back. It is raised and not returned, so that Dask's own retries fire."""
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+Pending = concurrent.futures.Future[Parcel]
+_STANDARD_POOLS = concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor
 
 
 def _ships_code(pool: concurrent.futures.Executor) -> bool:
@@ -102,30 +122,64 @@ def _ships_code(pool: concurrent.futures.Executor) -> bool:
 
 def can_call_off(pool: concurrent.futures.Executor) -> bool:
     """Other pools' `cancel` may succeed while the function runs on."""
-    return isinstance(pool, concurrent.futures.ThreadPoolExecutor | concurrent.futures.ProcessPoolExecutor)
+    return isinstance(pool, _STANDARD_POOLS)
 
 
-def submit(
-    pool: concurrent.futures.Executor, what: str, call: Callable[[], Any]
-) -> concurrent.futures.Future[Outcome]:
-    """Start `call`, which errors will refer to as `what`. Give the future's result to `unpack`."""
-    # The token keeps Dask from running equal calls only once.
-    return pool.submit(
-        _serve, Parcel(call, f"{what} or one of its arguments", _ships_code(pool)), what, uuid.uuid4().hex
-    )
+def submit(pool: concurrent.futures.Executor, what: str, call: Callable[[], Any]) -> Pending:
+    """Start `call`, which errors will refer to as `what`. Give the future to `unpack`."""
+    parcel = Parcel(call, f"{what} or one of its arguments", _ships_code(pool))
+    token = uuid.uuid4().hex  # or Dask would run equal calls only once
+    # The standard pools start their workers inside `submit`, and a worker may inherit the context for good.
+    context = Context() if type(pool) in _STANDARD_POOLS else copy_context()
+    return context.run(lambda: pool.submit(_serve, parcel, what, token))
 
 
-def unpack(outcome: Outcome) -> Any:
-    has_returned, parcel = outcome
-    if has_returned:
-        return parcel.open()
-    raise parcel.open()
+def unpack(future: Pending | asyncio.Future[Parcel]) -> Any:
+    """Return or raise what the call did."""
+    if future.exception() is None:
+        return _outcome(future).take()
+    raise _outcome(future).take()
 
 
-def _serve(call: Parcel, what: str, token: str) -> Outcome:
+def seconds_taken(future: Pending | asyncio.Future[Parcel]) -> float:
+    """How long the call ran, without its wait in the pool's queue."""
+    return _outcome(future).seconds
+
+
+def _outcome(future: Pending | asyncio.Future[Parcel]) -> Parcel:
+    error = future.exception()
+    return error.args[0] if isinstance(error, CallFailedError) else future.result()
+
+
+# In the pool's worker
+
+
+def _serve(call: Parcel, what: str, token: str) -> Parcel:
+    started, failure = time.perf_counter(), None
     try:
-        return True, Parcel(call.open()(), f"the result of {what}", call.with_code)
+        function = call.open()
+        started = time.perf_counter()  # unpickling may have imported a large library
+        outcome = Parcel(_own_context().run(function), f"the result of {what}", call.with_code)
     except BaseException as error:
-        return False, Parcel(
-            error, f"the exception of {what}", call.with_code, traceback.format_exc().strip()
-        )
+        if isinstance(error, getattr(sys.modules.get("distributed"), "Reschedule", ())):
+            raise
+        trace, failure = traceback.format_exc().strip(), f"{what} raised {type(error).__name__}"
+        outcome = Parcel(error, f"the exception of {what}", call.with_code, trace)
+    outcome.seconds = time.perf_counter() - started
+    if failure is not None:  # out here it has no `__context__`, which Dask would try to pickle
+        raise CallFailedError(outcome, failure)
+    return outcome
+
+
+_inherited: dict[Any, object] = {}  # the context variables that this process was forked with
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.update(copy_context()))
+
+
+def _own_context() -> Context:
+    """A context for one call: what the pool's initializer set, and nothing of the request that forked it."""
+    context = Context()
+    for variable, value in copy_context().items():
+        if variable not in _inherited or _inherited[variable] is not value:
+            context.run(variable.set, value)
+    return context

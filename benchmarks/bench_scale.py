@@ -32,6 +32,54 @@ def overlap_on_one_key(runs: int) -> None:
     asyncio.run(main())
 
 
+def close_with_runs_under_way(runs: int) -> None:
+    """Their guarders share a key, so they end one by one."""
+
+    async def serve(_, started):
+        started.release()
+        await asyncio.Event().wait()
+
+    async def main():
+        g, started = ag.GraphBuilder(), asyncio.Semaphore(0)
+        connection = g.call(never_suspends, 0)
+        g.guard(connection, suspends_once, keys=["db"])
+        g.call(serve, connection, started)
+        async with ag.Session() as session:
+            executor = await session.load(g.build())
+            ends = asyncio.gather(*[executor.run() for _ in range(runs)], return_exceptions=True)
+            for _ in range(runs):
+                await started.acquire()
+        assert all(isinstance(end, ag.StateError) for end in await ends)
+
+    asyncio.run(main())
+
+
+def wide_key_beside_a_narrow_one(items: int) -> None:
+    g = ag.GraphBuilder()
+    graph = g.build({"out": g.map(lambda x: g.call(suspends_once, x, keys=["all", "host"]), range(items))})
+
+    async def main():
+        async with ag.Session(limits={"all": items // 2, "host": 2}) as session:
+            assert len((await session.run(graph))["out"]) == items
+
+    asyncio.run(main())
+
+
+def nest_runs_under_keys(depth: int) -> None:
+    async def descend(left):
+        if left:
+            await ag.current_session().run(graph, {"left": left - 1, "key": f"level {left}"})
+
+    g = ag.GraphBuilder()
+    graph = g.build({"out": g.call(descend, g.feed("left"), keys=[g.feed("key")])})
+
+    async def main():
+        async with ag.Session() as session:
+            await session.run(graph, {"left": depth, "key": "top"})
+
+    asyncio.run(main())
+
+
 async def bytes_per_loaded_node(shape: Shape) -> float:
     async with ag.Session() as session:
         with traced_memory() as memory:
@@ -69,6 +117,12 @@ def figures() -> Iterator[Figure]:
     samples = interleave({"small": timed(lambda: [small() for _ in range(10)]), "large": timed(large)}, 5)
     gc.enable()
     yield Figure("the same time, with the cycle collector off", 10 * ratio(samples, "large", "small"))
+    for what, job, size in [
+        ("closing a session, 400 to 4,000 runs", close_with_runs_under_way, 400),
+        ("a wide key beside a narrow one, 1,500 to 15,000 items", wide_key_beside_a_narrow_one, 1500),
+        ("runs nested under keys, 100 to 1,000 deep", nest_runs_under_keys, 100),
+    ]:
+        yield from growth(what, partial(job, size), partial(job, 10 * size), rounds=9)
     per_node = asyncio.run(bytes_per_loaded_node(layered(10_000)))
     yield Figure("memory of a loaded graph, per node", per_node, "bytes", at_most=2000)
     gained = asyncio.run(objects_gained_over_runs(100_000))

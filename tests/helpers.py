@@ -5,10 +5,22 @@ import inspect
 import sys
 import textwrap
 import threading
+import weakref
 
 import pytest
 
 import asyncgert as ag
+
+_hidden_tasks, _unregister_task = weakref.WeakSet(), asyncio._unregister_task
+asyncio._unregister_task = lambda task: _hidden_tasks.add(task) or _unregister_task(task)
+
+
+def every_task():
+    """`asyncio.all_tasks()`, and those that the library hides from it."""
+    loop = asyncio.get_running_loop()
+    return asyncio.all_tasks() | {
+        task for task in _hidden_tasks if task.get_loop() is loop and not task.done()
+    }
 
 
 async def settle(turns=30):
@@ -61,7 +73,7 @@ async def cancel(task):
 
 def assert_nothing_left(session):
     assert not session._resources.keys.keys
-    assert not [task for task in asyncio.all_tasks() if task.get_name() == "asyncgert worker"]
+    assert not [task for task in every_task() if task.get_name() == "asyncgert worker"]
 
 
 def plant(monkeypatch, function, right, wrong):

@@ -12,6 +12,7 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from asyncgert.ordering.waitfor import Party
+from asyncgert.ordering.waiting import start_hidden
 
 T = TypeVar("T")
 
@@ -30,48 +31,82 @@ class Holder(Party):
         return [(wait,) for wait in self.waits]
 
 
-# Each holder, with the one task whose waits block it; None if every task that inherits the entry does.
-_held: ContextVar[tuple[tuple[Holder, object], ...]] = ContextVar("asyncgert.held", default=())
+class _Entry:
+    """One holder, and a link to those taken before it. Nested code shares the chain, and copies nothing."""
+
+    __slots__ = ("holder", "outer", "task", "until_sweep")
+
+    def __init__(self, holder: Holder, task: object, outer: _Entry | None) -> None:
+        self.holder = holder
+        self.task = task
+        self.outer = outer and next(_live(outer), None)
+        # Walking the chain unlinks what was released. Doing so whenever it has doubled costs little.
+        self.until_sweep: int = 0 if self.outer is None else self.outer.until_sweep - 1
+        if self.until_sweep < 0:
+            self.until_sweep = sum(1 for _ in _live(self.outer))
 
 
-def _entries() -> list[tuple[Holder, object]]:
-    if not (held := _held.get()):
-        return []
-    loop = asyncio.get_running_loop()
-    return [(holder, task) for holder, task in held if holder.active and holder.loop is loop]
+# Holders that every task with this context blocks when it waits, and holders that only the entry's task does.
+_shared: ContextVar[_Entry | None] = ContextVar("asyncgert.held", default=None)
+_personal: ContextVar[_Entry | None] = ContextVar("asyncgert.held by one task", default=None)
+
+
+def _live(entry: _Entry | None) -> Iterator[_Entry]:
+    """The entries whose holders are still active, the innermost first. The others are unlinked."""
+    inner = None
+    while entry is not None:
+        if entry.holder.active:
+            yield (inner := entry)
+        elif inner is not None:
+            inner.outer = entry.outer
+        entry = entry.outer
+
+
+def _on_this_loop(chain: ContextVar[_Entry | None]) -> Iterator[_Entry]:
+    loop = None
+    for entry in _live(chain.get()):
+        if entry.holder.loop is (loop := loop or asyncio.get_running_loop()):
+            yield entry
 
 
 def hold(holder: Holder, *, this_task_only: bool = False) -> None:
     """Run the rest of this context under `holder`, for as long as it is active."""
-    _held.set((*_entries(), (holder, asyncio.current_task() if this_task_only else None)))
+    chain, task = (_personal, asyncio.current_task()) if this_task_only else (_shared, None)
+    chain.set(_Entry(holder, task, chain.get()))
 
 
 def holds_anything() -> bool:
-    return bool(_entries())
+    return any(_on_this_loop(_shared)) or any(_on_this_loop(_personal))
+
+
+def _held_by_this_task() -> list[Holder]:
+    return [entry.holder for entry in _on_this_loop(_personal) if entry.task is asyncio.current_task()]
 
 
 def blocked_holders() -> tuple[Holder, ...]:
     """The holders that cannot finish while the current task waits."""
-    return tuple(holder for holder, task in _entries() if task is None or task is asyncio.current_task())
+    shared = [entry.holder for entry in _on_this_loop(_shared)]
+    return tuple(dict.fromkeys(reversed(shared + _held_by_this_task())))
 
 
 def delegate() -> None:
     """Make whatever inherits this context block the same holders as the current task does."""
-    if _held.get():
-        current = asyncio.current_task()
-        _held.set(tuple((holder, None if task is current else task) for holder, task in _entries()))
+    if _personal.get() is not None:
+        for holder in reversed(_held_by_this_task()):
+            hold(holder)
 
 
 def start_for_current_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start a task that the current one will wait for."""
     context = copy_context()
     context.run(delegate)
-    return asyncio.create_task(work, context=context)
+    return start_hidden(work, context)
 
 
 def detach() -> None:
     """Make the rest of this context independent of what its creator holds."""
-    _held.set(())
+    _shared.set(None)
+    _personal.set(None)
 
 
 @contextmanager

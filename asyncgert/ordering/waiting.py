@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
-from typing import Any
+from contextvars import Context
+from typing import Any, TypeVar
 
 import anyio
+
+T = TypeVar("T")
+
+
+def hide(task: asyncio.Task[T]) -> asyncio.Task[T]:
+    """Take a task out of `asyncio.all_tasks()`. Some task of the user's must wait it out.
+
+    A shutdown cancels all tasks. It then reaches this one only through the one that waits for it, as any
+    other cancellation does, and so does not cut a clean-up short.
+    """
+    asyncio._unregister_task(task)
+    return task
+
+
+def start_hidden(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
+    return hide(asyncio.create_task(work, context=context))
 
 
 async def wait_out(

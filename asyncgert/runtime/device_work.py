@@ -17,7 +17,7 @@ from asyncgert.device.operation import Lane, Operation
 from asyncgert.device.owner import Owner, current_owner, owner_context
 from asyncgert.errors import DeadlockError, DeviceArgumentError
 from asyncgert.ordering.holding import Holder
-from asyncgert.ordering.waiting import wait_out
+from asyncgert.ordering.waiting import start_hidden, wait_out
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.keys import Claim
 from asyncgert.scheduler.run import Run
@@ -236,7 +236,7 @@ async def _wait_out_work(
 ) -> None:
     try:
         if owner.has_work:
-            await wait_out(asyncio.get_running_loop().create_task(drain(), context=context))
+            await wait_out(start_hidden(drain(), context))
     finally:
         if owner.last:
             owner.engine.tell_waited(owner, owner.last.values())

@@ -22,7 +22,7 @@ from asyncgert.ordering.waiting import wait_out
 from asyncgert.runtime import binding
 from asyncgert.runtime.device_work import DeviceWork
 from asyncgert.runtime.scope import Scope, current_scope, live_scope, running_kernel
-from asyncgert.runtime.streaming import Emit, streaming, with_emitters
+from asyncgert.runtime.streaming import Outputs, with_emitters
 from asyncgert.runtime.tracing import recorder_of
 from asyncgert.scheduler.control import Stage
 from asyncgert.scheduler.failure import add_note, logger, summary
@@ -79,7 +79,7 @@ class Executor:
         init, plan = self._admit()
         feeds, out = _NOTHING if feeds is None else feeds, _NOTHING if out is None else out
         main = Activation(plan, binding.run_arguments(self.graph, feeds, out), init)
-        await self._execute("main", main.stages(), options)
+        await self._execute(self._admit_run("main", options), main.stages())
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         if out:
             binding.deliver(self.graph, results, out)
@@ -97,13 +97,11 @@ class Executor:
         arguments = binding.run_arguments(self.graph, _NOTHING if feeds is None else feeds, _NOTHING)
         if self._streaming_plan is None:
             self._streaming_plan = await self._planned(lambda: Plan(with_emitters(self.graph)))
-        plan = self._streaming_plan
-
-        async def run(emit: Emit) -> None:
-            main = Activation(plan, [*arguments, emit], self._admit()[0])
-            await self._execute("main", main.stages(), options)
-
-        async with streaming(run) as outputs:
+        outputs = Outputs()
+        main = Activation(self._streaming_plan, [*arguments, outputs.emit], self._admit()[0])
+        scope = self._admit_run("main", options)
+        assert scope.run is not None
+        async with outputs.of(scope.run, self._execute(scope, main.stages())):
             yield outputs
 
     def _admit(self) -> tuple[Activation, Plan]:
@@ -162,12 +160,14 @@ class Executor:
         session._admit()
         init = Activation(init_plan, arguments)
         try:
-            await self._execute("init", [(init, Phase.BODY)], {})
+            await self._run_part("init", [(init, Phase.BODY)])
         except BaseException as error:
             try:
-                await self._execute("deinit", [(init, Phase.EPILOGUE)], {})
+                await self._run_part("deinit", [(init, Phase.EPILOGUE)])
             except Exception as further:
-                add_note(error, f"releasing what Init had made also failed: {summary(further)}")
+                add_note(
+                    error, f"releasing what Init had made also failed: {summary(further, with_notes=True)}"
+                )
             finally:
                 self._end_init_work(failed=True)
             raise
@@ -178,9 +178,7 @@ class Executor:
     async def _run_deinit(self, init: Activation, _: Plan, plan: Plan) -> None:
         self._loaded = None
         try:
-            await self._execute(
-                "deinit", [(Activation(plan, (), init), Phase.BODY), (init, Phase.EPILOGUE)], {}
-            )
+            await self._run_part("deinit", [(Activation(plan, (), init), Phase.BODY), (init, Phase.EPILOGUE)])
         finally:
             self._unloading = None
             self._end_init_work(failed=False)
@@ -190,7 +188,12 @@ class Executor:
         if self._init_work is not None:
             self._init_work.give_back(failed)
 
-    def _new_scope(self, part: Part, options: RunOptions) -> Scope:
+    async def _run_part(self, part: Part, stages: list[Stage]) -> None:
+        if any(phase in activation.plan.phases for activation, phase in stages):
+            await self._execute(self._admit_run(part, {}), stages)
+
+    def _admit_run(self, part: Part, options: RunOptions) -> Scope:
+        """From here on the run is under way, and an unload waits for it. `_execute` must follow."""
         if unknown := [name for name in options if name not in RunOptions.__optional_keys__]:
             raise ArgumentError(
                 f"unknown options {unknown} for a run; its feeds go in one dict, "
@@ -212,24 +215,22 @@ class Executor:
         everyone = resources.audience.extended(recorders) if recorders else resources.audience
         context, audience = contextvars.copy_context(), everyone if everyone.subscribers else None
         run = Run(resources, info, context, audience, self._max_workers, priority)
-        scope = Scope(session, self, parent, run, recorders, perf_counter())
+        scope = Scope(session, self, parent, run, recorders, perf_counter(), bool(options.get("detached")))
         context.run(current_scope.set, scope)
-        context.run(holding.detach if options.get("detached") else holding.delegate)
+        context.run(holding.detach if scope.is_detached else holding.delegate)
+        self._scopes[scope] = None
+        session._scopes.add(scope)
         return scope
 
-    async def _execute(self, part: Part, stages: list[Stage], options: RunOptions) -> None:
-        if part != "main" and not any(phase in activation.plan.phases for activation, phase in stages):
-            return
-        session, scope = self._session, self._new_scope(part, options)
-        run, recorders = scope.run, scope.recorders
+    async def _execute(self, scope: Scope, stages: list[Stage]) -> None:
+        session, run, recorders = self._session, scope.run, scope.recorders
         assert run is not None
         info, audience = run.info, run.audience
         work = None
         if session._shared_device is not None:
-            work = DeviceWork(session._shared_device, run, options.get("detached", False), self._takes_device)
-            if part == "init":
+            work = DeviceWork(session._shared_device, run, scope.is_detached, self._takes_device)
+            if info.part == "init":
                 self._init_work = work
-        self._scopes[scope] = session._scopes[scope] = None
         if recorders:
             session._taps.open(recorders)
         if audience is not None:
@@ -246,7 +247,8 @@ class Executor:
         finally:
             if recorders:
                 session._taps.close(recorders)
-            del self._scopes[scope], session._scopes[scope]
+            del self._scopes[scope]
+            session._scopes.remove(scope)
             scope.run = scope.parent = None
             session._work_ended.set()
 

@@ -33,6 +33,7 @@ class Scope:
     run: Run | None  # None once it has ended
     recorders: tuple[Recorder, ...]  # of the traces that it or an enclosing run was given
     started: float
+    is_detached: bool
 
     def lineage(self) -> Iterator[Scope]:
         """This run and those that wait for it, as far as they are still going."""
@@ -40,6 +41,33 @@ class Scope:
         while scope is not None and scope.run is not None:
             yield scope
             scope = scope.parent
+
+
+class Scopes(dict[Scope, None]):
+    """A session's runs under way, the oldest first."""
+
+    def __init__(self) -> None:
+        self._unseen: list[Scope] | None = None  # until someone asks for the outermost ones
+        self._nested: dict[Scope, list[Scope]] = {}  # those that were passed over, by their parent
+
+    def add(self, scope: Scope) -> None:
+        self[scope] = None
+        if self._unseen is not None:
+            self._unseen.append(scope)
+
+    def remove(self, scope: Scope) -> None:
+        del self[scope]
+        if self._unseen is not None:
+            self._unseen += self._nested.pop(scope, ())
+
+    def newly_outermost(self) -> Iterator[Scope]:
+        """The runs that are inside no other of these, each only once however often this is called."""
+        unseen, self._unseen = list(self) if self._unseen is None else self._unseen, []
+        for scope in unseen:
+            if scope.parent is not None and scope.parent in self:
+                self._nested.setdefault(scope.parent, []).append(scope)
+            else:
+                yield scope
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("asyncgert.scope", default=None)

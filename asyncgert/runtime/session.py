@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Self
@@ -17,10 +17,10 @@ from asyncgert.graph import ExecuteGraph, caller, checked_keys
 from asyncgert.hooks import Subscriber
 from asyncgert.kernels.variable import Variables
 from asyncgert.ordering import holding
-from asyncgert.ordering.waiting import wait_out
+from asyncgert.ordering.waiting import start_hidden, wait_out
 from asyncgert.runtime.device_work import SharedDevice
 from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.scope import Scope, live_scope, running_kernel
+from asyncgert.runtime.scope import Scopes, live_scope, running_kernel
 from asyncgert.runtime.snapshot import Snapshot, take_snapshot
 from asyncgert.runtime.tracing import DeviceTaps, recorder_of
 from asyncgert.scheduler.failure import add_note, logger, summary
@@ -68,8 +68,8 @@ class Session:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread = 0
         self._run_numbers = itertools.count(1)
-        self._scopes: dict[Scope, None] = {}
-        self._executors: dict[Executor, None] = {}
+        self._scopes = Scopes()
+        self._executors: OrderedDict[Executor, None] = OrderedDict()  # a dict is slow to empty from its end
         self._loads = 0
         self._work_ended = asyncio.Event()  # set whenever a run or a load ends
         self._implicit: dict[ExecuteGraph, Executor] = {}
@@ -91,7 +91,7 @@ class Session:
         if live_scope() in self._scopes:
             raise StateError("a kernel cannot close its own session, which would wait for that kernel")
         self._state = "closing"
-        closing = asyncio.create_task(self._close())
+        closing = start_hidden(self._close())
         try:
             await wait_out(closing, cancelled=error if isinstance(error, asyncio.CancelledError) else None)
         except asyncio.CancelledError as cancelled:
@@ -225,8 +225,8 @@ class Session:
         errors: list[BaseException] = []
         while self._scopes or self._loads or self._executors:
             # A nested run is stopped by the kernel that waits for it, or is part of a clean-up.
-            for scope in self._scopes:
-                if scope.run and scope.run.info.part != "deinit" and scope.parent not in self._scopes:
+            for scope in self._scopes.newly_outermost():
+                if scope.run and scope.run.info.part != "deinit":
                     scope.run.end_with(StateError("the session was closed while this run was under way"))
             if self._scopes or self._loads:
                 await self._next_end()
@@ -286,5 +286,5 @@ def _check_count(what: str, value: int) -> int:
 
 def _report(errors: Iterable[BaseException], main: BaseException) -> None:
     for error in errors:
-        add_note(main, f"closing the session also failed: {summary(error)}")
+        add_note(main, f"closing the session also failed: {summary(error, with_notes=True)}")
         logger.error("Unloading a graph failed", exc_info=error)

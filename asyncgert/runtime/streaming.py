@@ -16,6 +16,7 @@ from asyncgert.graph.execute_graph import Location
 from asyncgert.ordering import holding
 from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.failure import add_note, summary
+from asyncgert.scheduler.run import Run
 
 Emit = Callable[[tuple[str, Any]], None]
 
@@ -61,11 +62,29 @@ async def _emit(name: str, value: Any, emit: Emit) -> None:
 class Outputs:
     """Yields `(name, value)`. It ends when the whole run has, and then raises the run's error, if any."""
 
-    def __init__(self, start: Callable[[Emit], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self) -> None:
         self._ready: asyncio.Queue[tuple[str, Any] | None] = asyncio.Queue()
-        self._run = holding.start_for_current_task(start(self._ready.put_nowait))
-        self._run.add_done_callback(lambda _: self._ready.put_nowait(None))
-        self._is_reported = False
+        self.emit: Emit = self._ready.put_nowait
+        self._has_started = self._is_left = self._is_reported = False
+
+    @asynccontextmanager
+    async def of(self, run: Run, execution: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+        """Carry out the run for the length of the block."""
+        self._task = holding.start_for_current_task(self._carry_out(run, execution))
+        self._task.add_done_callback(lambda _: self._ready.put_nowait(None))
+        try:
+            yield
+        except BaseException as error:
+            await self._close(error)
+            raise
+        await self._close(None)
+
+    async def _carry_out(self, run: Run, execution: Coroutine[Any, Any, None]) -> None:
+        self._has_started = True
+        if self._is_left:
+            run.stop()
+            self._task.cancel()
+        await execution
 
     def __aiter__(self) -> Self:
         return self
@@ -83,29 +102,20 @@ class Outputs:
     def _report(self) -> None:
         if not self._is_reported:
             self._is_reported = True
-            self._run.result()
+            self._task.result()
 
     async def _close(self, leaving_with: BaseException | None) -> None:
         try:
-            self._run.cancel()
-            await wait_out(self._run)
-            if self._is_reported or self._run.cancelled():
+            self._is_left = True
+            if self._has_started:  # or the task would never run, and the run would never end
+                self._task.cancel()
+            await wait_out(self._task)
+            if self._is_reported or self._task.cancelled():
                 return
             if leaving_with is None:
                 self._report()
-            elif (error := self._run.exception()) is not None:
-                add_note(leaving_with, f"the streamed run had failed too: {summary(error)}")
+            elif (error := self._task.exception()) is not None:
+                add_note(leaving_with, f"the streamed run had failed too: {summary(error, with_notes=True)}")
         finally:
             self._is_reported = True
-            del self._run  # it holds the error, whose traceback leads back here
-
-
-@asynccontextmanager
-async def streaming(start: Callable[[Emit], Coroutine[Any, Any, None]]) -> AsyncIterator[Outputs]:
-    outputs = Outputs(start)
-    try:
-        yield outputs
-    except BaseException as error:
-        await outputs._close(error)
-        raise
-    await outputs._close(None)
+            del self._task  # it holds the error, whose traceback leads back here

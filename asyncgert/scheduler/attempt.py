@@ -18,6 +18,7 @@ from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.hooks import Execution, NodeInfo
 from asyncgert.ordering.waiting import wait_out
+from asyncgert.scheduler.deadline import Deadline
 from asyncgert.scheduler.keys import Claim
 from asyncgert.scheduler.plan import Call
 from asyncgert.scheduler.threads import Job, without_stop_iteration
@@ -81,13 +82,19 @@ class Attempt:
         self._report_end(None)
 
     async def _call_within(self, seconds: float) -> None:
+        deadline = Deadline(seconds)
         try:
-            async with asyncio.timeout(seconds) as timeout:
+            async with deadline.timeout:
                 await self._call()
-        except Exception as error:
-            if not timeout.expired():
+        except (Exception, asyncio.CancelledError) as error:
+            # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
+            # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
+            is_stopped = self.run.is_stopping and not self.call.node.is_guarder
+            if not deadline.timeout.expired() or (is_stopped and isinstance(error, asyncio.CancelledError)):
                 raise
             raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
+        finally:
+            deadline.end()
 
     async def _call(self) -> None:
         call, values = self.call, self._values
@@ -120,15 +127,20 @@ class Attempt:
         submitted = remote.submit(pool, f"the kernel of {call.node}", bound)
         future = asyncio.wrap_future(submitted)
         may_drop = remote.can_call_off(pool) and not call.node.is_guarder
+        # A pool does not tell when a call starts, and cannot stop it. So the call is judged at its end,
+        # by the time that the worker measured. The explorer's clock is not the worker's.
+        deadline = Deadline.pause_current() if self.run.chooser is None else None
         try:
             await wait_out(future, submitted.cancel if may_drop else None)
+            if deadline is not None and not deadline.resume(remote.seconds_taken(future)):
+                await self.run.loop.create_future()  # until the timeout cancels it
         except asyncio.CancelledError:
-            if inspect.isawaitable(late := _unpacked(future.result())):
+            if inspect.isawaitable(late := _unpacked(future)):
                 await _abandon(late)
             else:
                 call.store(self._values, late)  # it still has to be released
             raise
-        result = _unpacked(future.result())
+        result = _unpacked(future)
         call.store(self._values, await result if inspect.isawaitable(result) else result)
 
     async def _call_on_threads(self) -> None:
@@ -182,9 +194,9 @@ class Attempt:
         return True
 
 
-def _unpacked(outcome: remote.Outcome) -> Any:
+def _unpacked(future: asyncio.Future[remote.Parcel]) -> Any:
     try:
-        return remote.unpack(outcome)
+        return remote.unpack(future)
     except StopIteration as error:
         raise without_stop_iteration(error) from error
 

@@ -134,6 +134,8 @@ async def _prepare_next_attempt(failed: Attempt, error: Exception) -> bool:
     )
     if pause and not run.should_skip(step, activation):
         run.parking.retry_after(pause, attempt)
+    elif pause == 0 and number > 1:  # it keeps failing, maybe for want of a node that is ready too
+        run.ready.insert(0, item)
     else:
         run.ready.append(item)
     return True

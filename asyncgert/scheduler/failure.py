@@ -11,7 +11,9 @@ from asyncgert.errors import EndOfSequence, KernelError
 from asyncgert.graph import Node
 
 logger = logging.getLogger("asyncgert")
-_MOST_NOTES = 10
+_MOST_ERRORS_NOTED = 10
+_MOST_NOTES = 32
+_LONGEST_NOTE = 4000
 
 
 class Failures:
@@ -46,21 +48,39 @@ class Failures:
         """Note the errors on `main`. Log them too if nobody is likely to look at it."""
         errors, self._errors = self._errors, []
         errors = [(node or "the scheduler", error) for node, error in errors if error is not main]
-        for node, error in errors[:_MOST_NOTES]:
+        for node, error in errors[:_MOST_ERRORS_NOTED]:
             add_note(main, f"{node} also failed: {summary(error)}")
-        if len(errors) > _MOST_NOTES:
-            add_note(main, f"{len(errors) - _MOST_NOTES} more nodes failed; they are in the 'asyncgert' log")
-        for node, error in errors if log else errors[_MOST_NOTES:]:
+        if (more := len(errors) - _MOST_ERRORS_NOTED) > 0:
+            add_note(main, f"{more} more nodes failed; they are in the 'asyncgert' log")
+        for node, error in errors if log else errors[_MOST_ERRORS_NOTED:]:
             if not isinstance(error, asyncio.CancelledError | EndOfSequence):
                 logger.error("%s failed as a run of %r was ending", node, self._graph, exc_info=error)
 
 
-def summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()
+def summary(error: BaseException, *, with_notes: bool = False) -> str:
+    """Its type and message. A note that quoted the notes of a shared exception would double them."""
+    described = traceback.TracebackException(type(error), error, None, compact=True)
+    if not with_notes:
+        described.__notes__ = None
+    return "".join(described.format_exception_only()).strip()
+
+
+class _Note(str):
+    """A note of ours, which may be dropped. The user's own never are."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
 
 
 def add_note(error: BaseException, note: str) -> None:
-    # One exception object may fail many runs, and a frozen one refuses notes.
-    with suppress(Exception):
+    """One exception object may fail any number of runs, so it keeps only our first and latest notes."""
+    if len(note) > _LONGEST_NOTE:
+        note = f"{note[: _LONGEST_NOTE // 2]} [...] {note[-_LONGEST_NOTE // 2 :]}"
+    with suppress(Exception):  # a frozen exception refuses notes
         if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+            error.add_note(_Note(note))
+            ours = [index for index, each in enumerate(error.__notes__) if type(each) is _Note]
+            if len(ours) > _MOST_NOTES:
+                del error.__notes__[ours[_MOST_NOTES // 2]]

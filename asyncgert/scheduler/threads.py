@@ -6,9 +6,11 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from asyncgert.ordering.waiting import wait_out
+from asyncgert.scheduler.deadline import Deadline
 
 
 class Job:
@@ -21,12 +23,15 @@ class Job:
     def __init__(self, fn: Callable[[], Any]) -> None:
         self._fn = fn
         self._untaken = threading.Lock()
+        self.on_start: Callable[[], object] | None = None  # called in the thread
         self.result: Any = None
         self.error: BaseException | None = None
 
     def __call__(self) -> None:
         if self.take():
             try:
+                if self.on_start is not None:
+                    self.on_start()
                 self.result = self._fn()
             except BaseException as error:
                 self.error = error
@@ -61,12 +66,18 @@ class Threads:
 
     async def run(self, job: Job, may_drop: bool = True) -> None:
         """Cancelling drops a job that is still queued, and waits for one that has started."""
-        future = asyncio.get_running_loop().run_in_executor(self._pool, job)
+        loop = asyncio.get_running_loop()
+        deadline = Deadline.pause_current() if len(self._unfinished) >= self.size else None
+        if deadline is not None:
+            job.on_start = partial(loop.call_soon_threadsafe, deadline.resume)
+        future = loop.run_in_executor(self._pool, job)
         self._unfinished.add(future)
         try:
             await wait_out(future, lambda: may_drop and job.take() and future.cancel())
         finally:
             self._unfinished.discard(future)
+            if deadline is not None:
+                deadline.resume()
 
     async def close(self) -> None:
         while running := [future for future in self._unfinished if not future.done()]:

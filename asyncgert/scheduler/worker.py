@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncgert.graph import MISSING
 from asyncgert.hooks import Execution
+from asyncgert.ordering.waiting import hide
 from asyncgert.scheduler.dispatch import dispatch
 from asyncgert.scheduler.subscribers import current_execution
 
@@ -49,7 +50,7 @@ class Worker:
         coroutine.send(None)
         # Tasks cannot share a context: under nest_asyncio one may run while another is inside a kernel.
         context = run.context if len(run.workers) == 1 else run.context.copy()
-        self.task = asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=context)
+        self.task = hide(asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=context))
 
     def interrupt(self) -> None:
         if self.is_suspended and self.step is not None and not self.step.node.is_guarder:

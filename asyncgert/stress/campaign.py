@@ -203,12 +203,12 @@ def _spread(
 ) -> Generator[tuple[int, _Found], None, None]:
     size = len(numbers) // _BATCHES + 1
     batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
-    futures: list[concurrent.futures.Future[remote.Outcome]] = []
+    futures: list[remote.Pending] = []
     what = f"the scenario {sampler.subject.name}"
     try:
         futures += (remote.submit(pool, what, partial(sampler.run, batch)) for batch in batches)
         for batch, future in zip(batches, futures, strict=True):
-            yield len(batch), remote.unpack(future.result())
+            yield len(batch), remote.unpack(future)
     except ScenarioError:
         raise
     except Exception as error:

@@ -9,6 +9,7 @@ import pytest
 
 import asyncgert as ag
 from tests.device.support import assign, boom, fill, idle
+from tests.helpers import every_task
 from tests.kernels.test_device_graphs import NOTHING_HELD, holdings
 
 
@@ -145,7 +146,7 @@ async def test_work_that_cannot_end_is_dropped_and_never_touches_the_output(stuc
     async with open_session(wait_timeout=None if stuck_on == "its own notify" else 0) as session:
         with pytest.raises(ag.DeadlockError):
             await session.run(graph_of(stuck))
-        assert (len(asyncio.all_tasks()), holdings(session.device)) == (1, NOTHING_HELD)
+        assert (len(every_task()), holdings(session.device)) == (1, NOTHING_HELD)
         await session.device.synchronize()
     assert out.tolist() == [0, 0]
 

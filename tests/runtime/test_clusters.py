@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
+import decimal
 import json
 import multiprocessing.connection
 import os
@@ -197,3 +199,52 @@ def test_a_decorated_function_crosses_however_it_is_used(pool):
         "as a fallback": g.call(raises, OSError, "gone", fallback=reason),
     }
     assert list(run(g.build(outputs), pool).values()) == [6, 9, 12, -3, "gone"]
+
+
+user = contextvars.ContextVar("user", default=None)
+
+
+def who(becomes=None):
+    seen = user.get(), decimal.getcontext().prec
+    user.set(becomes)
+    with pytest.raises(ag.StateError):
+        ag.current_session()
+    return seen
+
+
+def set_precision():
+    decimal.getcontext().prec = 50
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("forked_by", ["a kernel", "the user"])
+def test_no_request_leaves_its_context_in_a_forked_pool(forked_by):
+    def request(name):
+        user.set(name)
+        if forked_by == "the user":
+            pool.submit(int).result()
+        else:
+            decimal.getcontext()  # an initializer would change the inherited one in place
+        return run(single(who, name, runs_on="pool"), pool)["out"]
+
+    with concurrent.futures.ProcessPoolExecutor(
+        1, multiprocessing.get_context("fork"), set_precision
+    ) as pool:
+        assert [contextvars.Context().run(request, name) for name in "ab"] == [(None, 50)] * 2
+
+
+def fails_the_first_time(marker, kind):
+    if not marker.exists():
+        marker.touch()
+        raise kind
+    return "second try"
+
+
+def test_dasks_own_retries_and_rescheduling_work(dask_client, tmp_path):
+    from distributed import Reschedule
+
+    for kind, retries in (OSError, 1), (Reschedule, 0):
+        graph = single(fails_the_first_time, tmp_path / kind.__name__, kind, runs_on="pool")
+        assert run(graph, dask_client.get_executor(retries=retries)) == {"out": "second try"}
+    with pytest.raises(KeyError, match="always"):
+        run(single(raises, KeyError, "always", runs_on="pool"), dask_client.get_executor(retries=1))

@@ -321,7 +321,7 @@ async def test_a_deinit_that_fails_while_unload_is_cancelled_is_logged(caplog):
     assert (record.name, record.exc_info[0]) == ("asyncgert", OSError) and "'store'" in record.message
 
 
-async def test_an_unload_that_is_cancelled_with_every_other_task_is_made_up_for():
+async def test_an_unload_that_is_cancelled_with_every_other_task_still_ends():
     log, before = [], asyncio.all_tasks()
     async with ag.Session() as session:
         executor = await session.load(with_lifecycle(log))
@@ -329,11 +329,9 @@ async def test_an_unload_that_is_cancelled_with_every_other_task_is_made_up_for(
         await settle(1)
         for task in asyncio.all_tasks() - before:  # as a signal handler does
             task.cancel()
-        await settle(1)
-        assert log == ["init graph"]
-        await executor.unload()
+        await asyncio.wait([unloading])
         assert log == ["init graph", "deinit graph", "release init graph"]
-    assert unloading.cancelled()
+    assert unloading.cancelled() and len(log) == 3
 
 
 async def test_a_run_that_is_cancelled_as_its_session_closes_names_both(caplog):
@@ -350,3 +348,17 @@ async def test_a_run_that_is_cancelled_as_its_session_closes_names_both(caplog):
     await cancel(run)
     await closing
     assert "the scheduler failed as a run" in caplog.text and "session was closed" in caplog.text
+
+
+async def test_closing_stops_a_nested_run_that_outlives_its_parent():
+    nested = []
+
+    async def start_and_leave():
+        nested.append(asyncio.create_task(session.run(single(forever))))
+        await forever()
+
+    async with ag.Session() as session:
+        outer = asyncio.create_task(session.run(single(start_and_leave)))
+        await settle()
+    errors = await asyncio.gather(outer, *nested, return_exceptions=True)
+    assert [type(error) for error in errors] == [ag.StateError, ag.StateError]

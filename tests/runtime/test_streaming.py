@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import asyncgert as ag
@@ -74,3 +76,25 @@ async def test_no_error_passes_for_the_end_of_the_outputs_or_hides_behind_the_bl
             async with executor.stream():
                 await settle()
                 raise KeyError
+
+
+async def test_the_run_is_under_way_on_entry_so_an_unload_waits_for_it():
+    async def client():
+        async with executor.stream() as outputs:
+            assert len(session.snapshot().runs) == 1
+            return [each async for each in outputs]
+
+    async with ag.Session() as session:
+        executor = await session.load(single(identity, 7))
+        assert await asyncio.gather(client(), executor.unload()) == [[("out", 7)], None]
+
+
+async def test_leaving_at_once_runs_no_kernel_but_releases_the_feeds():
+    g, log = ag.GraphBuilder(), []
+    file = g.feed("file")
+    g.guard(file, release, g.const(log))
+    g.call(note, g.const(log), "ran", file)
+    async with ag.Session() as session:
+        async with (await session.load(g.build())).stream({"file": "f"}):
+            pass
+        assert log == ["release f"] and not session.snapshot().runs

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import pickle
 
 import pytest
 
@@ -282,3 +283,35 @@ async def test_a_higher_priority_goes_first_at_every_key_and_nested_work_inherit
         with pytest.raises(ValueError, match="priority must be a number"):
             await session.run(graph, {"name": ""}, priority="high")
     assert log == ["interactive", "nested", "section", "batch 0", "batch 1", "batch 2", "background"]
+
+
+@pytest.mark.parametrize("sibling_first", [False, True])
+async def test_a_retry_with_no_pause_lets_the_other_ready_nodes_run(sibling_first):
+    g, log = ag.GraphBuilder(), []
+
+    async def poll():
+        log.append("poll")
+        if "start" not in log:
+            raise OSError
+
+    calls = [lambda: g.call(poll, retry=ag.Retry(100, backoff=0)), lambda: g.call(note, log, "start")]
+    for call in reversed(calls) if sibling_first else calls:
+        call()
+    await run_once(g.build())
+    assert log == (["start", "poll"] if sibling_first else ["poll", "poll", "start", "poll"])
+
+
+async def test_an_exception_that_many_runs_share_keeps_few_notes():
+    shared = OSError("down")
+    for number in range(50):
+        shared.add_note(f"the user's note {number}")
+    async with ag.Session() as session:
+        for number in range(200):
+            with pytest.raises(OSError):
+                await session.run(single(fail, shared, name=f"query{number}", retry=ag.Retry(2, backoff=0)))
+    assert shared.__notes__[:51] == [
+        *[f"the user's note {number}" for number in range(50)],
+        "in attempt 2, after OSError: down",
+    ]
+    assert len(shared.__notes__) == 50 + 32 and "'query199'" in shared.__notes__[-1]
+    assert {type(each) for each in pickle.loads(pickle.dumps(shared)).__notes__} == {str}

@@ -11,7 +11,7 @@ from collections import Counter
 import numpy as np
 
 import asyncgert as ag
-from tests.helpers import assert_nothing_left, settle
+from tests.helpers import assert_nothing_left, every_task, settle
 
 CLIENTS = 32
 FATES = ["fine"] * 6 + ["fails", "fails once", "times out", "faults", "cancelled", "deadline"]
@@ -133,7 +133,7 @@ async def serve(executor, request):
 async def soak(count, rounds=10, report=lambda line: None):
     """Returns the outcomes, and the number of objects alive after each round."""
     rng, outcomes, objects = random.Random(0), Counter(), []
-    tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
+    tasks, threads = every_task(), set(threading.enumerate())
     device = ag.Device(ag.DeviceProfile(max_streams=4))
 
     async def client(numbers):
@@ -152,7 +152,7 @@ async def soak(count, rounds=10, report=lambda line: None):
             gc.collect()
             objects.append(sys.getallocatedblocks())
             report(f"{outcomes.total():9,} runs, {objects[-1]:,} objects: {dict(outcomes)}")
-    assert asyncio.all_tasks() == tasks
+    assert every_task() == tasks
     assert set(threading.enumerate()) <= threads
     return outcomes, objects
 
