@@ -14,10 +14,11 @@ from types import FrameType
 
 from asyncgert.cli.terminal import BadInput
 from asyncgert.extras import require_extra
+from asyncgert.stress.campaign import BATCHES
 from asyncgert.stress.trial import Scenario
 
 _MOST_JOBS = 4096  # more is a slip, on any machine
-_MOST_PROCESSES = 61 if sys.platform == "win32" else 64  # Windows allows no more; others would idle
+_MOST_PROCESSES = 61 if sys.platform == "win32" else BATCHES  # Windows allows no more; others would idle
 _SECONDS_TO_UNWIND = 1.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 

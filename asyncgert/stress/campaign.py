@@ -6,6 +6,7 @@ import concurrent.futures
 import dataclasses
 import inspect
 import random
+import sys
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
@@ -19,6 +20,7 @@ from asyncgert.ordering.findings import Finding, Report
 from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.stress.choices import SEEDS, Follow, Strategy
 from asyncgert.stress.exhaustive import Exhaustive
+from asyncgert.stress.exits import raise_if_from_outside
 from asyncgert.stress.schedule import Schedule, refusal
 from asyncgert.stress.shrink import Shrinker
 from asyncgert.stress.strategies import Priorities, Uniform
@@ -27,7 +29,8 @@ from asyncgert.trace import Trace
 
 StrategyName = Literal["random", "pct", "exhaustive"]
 MAX_STEPS = 200_000
-_BATCHES = 64  # for a pool
+BATCHES = 64  # the most that a pool is given
+_MOST_SCHEDULES = sys.maxsize  # a longer range has no `len`
 _Found = dict[object, Outcome]  # the first run to show each finding's key, needed wait or unchecked thing
 
 
@@ -50,7 +53,7 @@ def explore(
         ScenarioError: The scenario is not deterministic, does real I/O or never ends.
     """
     subject = _subject(scenario, profile, max_steps)
-    schedules = _count("schedules", schedules)
+    schedules = min(_count("schedules", schedules), _MOST_SCHEDULES)
     if not hasattr(seed, "__index__"):
         raise ScenarioError(f"`seed` must be an integer, not {seed!r}")
     if strategy not in get_args(StrategyName):
@@ -201,7 +204,7 @@ class _Sampler:
 def _spread(
     sampler: _Sampler, numbers: range, pool: concurrent.futures.Executor
 ) -> Generator[tuple[int, _Found], None, None]:
-    size = len(numbers) // _BATCHES + 1
+    size = len(numbers) // BATCHES + 1
     batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
     futures: list[remote.Pending] = []
     what = f"the scenario {sampler.subject.name}"
@@ -213,6 +216,12 @@ def _spread(
         raise
     except Exception as error:
         raise ScenarioError(f"the pool could not run {what}: {error}") from error
+    except SystemExit as error:
+        raise_if_from_outside(error)
+        raise ScenarioError(
+            f"the pool could not run {what}: a worker called `sys.exit({error.code!r})` while loading it; "
+            'put the code that exits under `if __name__ == "__main__":`'
+        ) from error
     finally:
         for future in futures:
             future.cancel()

@@ -153,9 +153,19 @@ async def exits_by_chance(device):
         sys.exit(0)
 
 
+class ExitsWhenLoaded:
+    async def __call__(self, device):
+        pass
+
+    def __reduce__(self):
+        return exit_with, (0,)
+
+
 def test_an_exit_in_a_pool_does_not_end_the_caller():
     with ProcessPoolExecutor(1) as pool:
         assert exits_in(ag.explore(exits_by_chance, 20, pool=pool))
+        with pytest.raises(ag.ScenarioError, match=r"sys.exit\(0\)` while loading"):
+            ag.explore(ExitsWhenLoaded(), 3, pool=pool)
 
 
 def resets_itself(number, frame):
