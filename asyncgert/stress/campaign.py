@@ -7,9 +7,11 @@ import dataclasses
 import inspect
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, Literal, NoReturn, get_args
 
@@ -29,7 +31,9 @@ from asyncgert.trace import Trace
 
 StrategyName = Literal["random", "pct", "exhaustive"]
 MAX_STEPS = 200_000
-BATCHES = 64  # the most that a pool is given
+BATCHES = 64  # the most that a pool is given at a time
+_CHOICES_IN_A_BATCH = 10_000  # under a second of work
+_SET_UP_IN_CHOICES = 20  # what a run costs besides its choices
 _MOST_SCHEDULES = sys.maxsize  # a longer range has no `len`
 _Found = dict[object, Outcome]  # the first run to show each finding's key, needed wait or unchecked thing
 
@@ -204,14 +208,21 @@ class _Sampler:
 def _spread(
     sampler: _Sampler, numbers: range, pool: concurrent.futures.Executor
 ) -> Generator[tuple[int, _Found], None, None]:
-    size = len(numbers) // BATCHES + 1
-    batches = [numbers[start : start + size] for start in range(0, len(numbers), size)]
-    futures: list[remote.Pending] = []
+    # A pool finishes each batch that it has begun, so long ones would keep it busy after Ctrl-C.
+    most = _CHOICES_IN_A_BATCH // (len(sampler.default.choices) + _SET_UP_IN_CHOICES)
+    size = min(len(numbers) // BATCHES, most) + 1
+    batches = (numbers[start : start + size] for start in range(0, len(numbers), size))
+    pending: deque[tuple[int, remote.Pending]] = deque()
     what = f"the scenario {sampler.subject.name}"
     try:
-        futures += (remote.submit(pool, what, partial(sampler.run, batch)) for batch in batches)
-        for batch, future in zip(batches, futures, strict=True):
-            yield len(batch), remote.unpack(future)
+        while True:
+            for batch in islice(batches, BATCHES - len(pending)):
+                pending.append((len(batch), remote.submit(pool, what, partial(sampler.run, batch))))
+            if not pending:
+                return
+            count, future = pending[0]
+            yield count, remote.unpack(future)
+            pending.popleft()
     except ScenarioError:
         raise
     except Exception as error:
@@ -223,7 +234,7 @@ def _spread(
             'put the code that exits under `if __name__ == "__main__":`'
         ) from error
     finally:
-        for future in futures:
+        for _, future in pending:
             future.cancel()
 
 

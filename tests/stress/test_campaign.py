@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncgert as ag
+from asyncgert.stress import campaign
 from asyncgert.stress.schedule import Schedule
 from benchmarks.bench_explore import BUGS, schedules_needed
 from tests.stress.scenarios import lucky_number, missing_wait, twin, two_delays
@@ -98,6 +99,30 @@ def test_a_pool_gives_the_same_report_and_names_what_it_cannot_pickle():
             assert ag.explore(scenario, 30, 5, strategy, pool=threads) == alone
         with pytest.raises(ag.ScenarioError, match=r"local.*cannot be pickled.*top level"):
             ag.explore(local, pool=processes)
+
+
+def test_a_pool_is_given_each_run_once_in_more_batches_than_it_holds(monkeypatch):
+    monkeypatch.setattr(campaign, "_CHOICES_IN_A_BATCH", 1)
+    counts = []
+    with ThreadPoolExecutor(1) as pool:
+        report = ag.explore(two_delays, 100, pool=pool, progress=counts.append)
+    assert counts == list(range(1, 101)) and report == ag.explore(two_delays, 100)
+
+
+def test_an_interrupted_search_leaves_its_pool_little_to_finish():
+    runs = itertools.count()
+
+    async def scenario(device):
+        if next(runs) > 5000:
+            raise KeyboardInterrupt  # or a failing test would never end
+
+    def interrupt(count):
+        if count > 2:
+            raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        ag.explore(scenario, 10**30, pool=pool, progress=interrupt)
+    assert next(runs) < 5000
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
