@@ -15,10 +15,12 @@ class DeviceProfile:
     """A kind of device. The defaults are the `"ascend"` profile.
 
     A limit of None is no limit. Rates are per virtual microsecond. They are round numbers that give
-    durations sensible proportions, and predict nothing about any chip.
+    durations sensible proportions, and predict nothing about any chip. `vendor` says whether
+    `check_torch` follows the rules of `torch.npu` or of `torch.cuda`; None leaves that to the program.
     """
 
     name: str = "custom"
+    vendor: Literal["ascend", "cuda"] | None = None
     default_stream_blocks: bool = False
     on_fault: Literal["continue", "stop", "sticky"] = "continue"
     max_streams: int | None = 1984
@@ -32,6 +34,8 @@ class DeviceProfile:
     launch_overhead: float = 2
 
     def __post_init__(self) -> None:
+        if self.vendor not in ("ascend", "cuda", None):
+            raise self._refuse("vendor", "'ascend', 'cuda' or None")
         if self.on_fault not in ("continue", "stop", "sticky"):
             raise self._refuse("on_fault", "'continue', 'stop' or 'sticky'")
         for field, least in [("max_streams", 1), ("max_events", 0), ("max_notifies", 0), ("memory", 0)]:
@@ -62,9 +66,10 @@ class DeviceProfile:
 
 
 _BUILT_IN = (
-    DeviceProfile(name="ascend"),
+    DeviceProfile(name="ascend", vendor="ascend"),
     DeviceProfile(
         name="cuda",
+        vendor="cuda",
         default_stream_blocks=True,
         on_fault="sticky",
         max_streams=None,

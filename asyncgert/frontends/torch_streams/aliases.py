@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from asyncgert.device import Buffer, Stream
+from asyncgert.device import Buffer
 from asyncgert.frontends.torch_streams.storages import Block, Region
 from asyncgert.ordering.edits import Site
 
@@ -43,10 +43,7 @@ class Aliases(dict[Block, Alias]):
         self._watched[block] = None
         weakref.finalize(array, self._died, block).atexit = False
 
-    def in_flight(self, block: Block, stream: Stream) -> None:
-        """The latest work of `stream` uses this host memory, of which an array may yet be made."""
-        if (last := stream._lane.last) is not None:
-            block.device_uses[stream] = last.step
+    def in_flight(self, block: Block) -> None:
         if block in self:
             self._watched[block] = None
 

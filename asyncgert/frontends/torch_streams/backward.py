@@ -18,11 +18,12 @@ from torch import Tensor
 from torch.autograd.graph import Node, _get_grad_fn_or_grad_acc
 
 from asyncgert.device import Event, Stream
+from asyncgert.frontends.torch_streams.accumulators import note_stream, noted_stream
 from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Block, Place
+from asyncgert.frontends.torch_streams.waits import derivative_waits
 
 ENGINE_EVENT = "autograd's event"
-_STREAM = "asyncgert.stream"
 
 
 def run_backward(
@@ -71,6 +72,9 @@ class BackwardPass:
             if node in self._on_device and not node.next_functions:
                 self._leaves[stream] = None
             self._simulation.switch_to(stream)
+            if node in self._on_device and derivative_waits(node):
+                with self._simulation:
+                    self._simulation.synchronize(stream)
         self._node = node
 
     def is_on_device(self) -> bool:
@@ -97,7 +101,7 @@ class BackwardPass:
         self._simulation.switch_to(self._caller)
 
     def _forward_streams(self, roots: list[Node]) -> dict[Node, Stream]:
-        """Nodes are numbered as they are made. A leaf's is not, but is made for its earliest consumer."""
+        """Nodes are numbered as they are made. A leaf's is not, so it takes its earliest consumer's."""
         numbers = {node: node._sequence_nr() for node in roots}
         unseen = list(numbers)
         while unseen:
@@ -113,14 +117,14 @@ class BackwardPass:
         return {node: self._forward_stream(node, number) for node, number in numbers.items()}
 
     def _forward_stream(self, node: Node, number: int) -> Stream:
-        metadata: Any = node.metadata
-        stream: Stream | None = metadata.get(_STREAM)  # a leaf's node may outlive the graph that made it
-        if stream is None or stream.device is not self._simulation.device:
+        stream = noted_stream(self._simulation, node)
+        if stream is None:
             switches = self._simulation.thread.switches
             index = bisect_right(switches, number, key=lambda switch: switch[0]) - 1
             if index < 0:
                 self._simulation.skip("the streams of a backward pass whose forward pass lies too far back")
-            stream = metadata[_STREAM] = switches[max(index, 0)][1]
+            stream = switches[max(index, 0)][1]
+            note_stream(node, stream)
         return stream
 
     def _node_ended(self, node: Node, produced: Sequence[Tensor | None], received: object) -> None:

@@ -37,8 +37,10 @@ def type_of(simulation: Simulation, device: Any) -> str:
         kind, _, index = str(device).partition(":")
     if kind not in ("cuda", "npu"):
         return kind
-    if kind == "npu" and simulation.device_type != "npu":
-        simulation.refuse("an NPU program under a CUDA profile", 'Use the profile "ascend".')
+    if kind == "npu":
+        simulation.choose_npu()
+        if simulation.device_type != "npu":
+            simulation.refuse("an NPU program under a CUDA profile", 'Use the profile "ascend".')
     if index not in ("", "0"):
         simulation.refuse(f"a second device, {kind}:{index}", "Run the program on device 0 alone.")
     return simulation.device_type

@@ -12,16 +12,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
+from asyncgert.frontends.torch_streams.accumulators import next_node_number, note_new_accumulators
 from asyncgert.frontends.torch_streams.devices import NpuDevice, accelerator, is_accelerator, type_of
 from asyncgert.frontends.torch_streams.kernels import launch_kernel
 from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Place, tensors_in
 from asyncgert.frontends.torch_streams.streams import queue_of
-from asyncgert.frontends.torch_streams.transfers import move
+from asyncgert.frontends.torch_streams.transfers import is_there, move
 
 # Each takes the simulation, torch's own function, and the call's arguments.
 Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
+_OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 
 
 class FunctionMode(TorchFunctionMode):
@@ -38,12 +40,17 @@ class FunctionMode(TorchFunctionMode):
         thread = simulation.thread
         outer = thread.target, thread.arguments
         thread.target, thread.arguments = None, (args, *kwargs.values())
+        first_node = next_node_number()
         try:
             if handler := _HANDLERS.get(func):
-                return handler(simulation, func, *args, **kwargs)
-            if kwargs:
-                thread.target = _take_target(simulation, kwargs)
-            return func(*args, **kwargs)
+                result = handler(simulation, func, *args, **kwargs)
+            else:
+                if kwargs:
+                    thread.target = _take_target(simulation, kwargs)
+                result = func(*args, **kwargs)
+            if next_node_number() != first_node:  # `x[i] = y` returns nothing, and gives `x` the new node
+                note_new_accumulators(simulation, args[:1] if result is None else result, first_node)
+            return result
         finally:
             thread.target, thread.arguments = outer
 
@@ -139,12 +146,27 @@ def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> A
 def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     rest = list(args)
     place = _take_destination(simulation, rest, kwargs)
-    non_blocking = kwargs.get("non_blocking", next((arg for arg in rest if isinstance(arg, bool)), False))
-    # Any conversion is done on the device's side, so that the host touches nothing that is in flight.
-    if place is Place.DEVICE:
-        return func(move(simulation, tensor, place, non_blocking), *rest, **kwargs)
-    result = func(tensor, *rest, **kwargs)
-    return result if place is None else move(simulation, result, place, non_blocking)
+    if place is None or is_there(simulation, tensor, place):
+        return func(tensor, *rest, **kwargs)
+    with torch._C._DisableTorchDispatch():  # let torch read the arguments, and refuse wrong ones
+        sample = func(torch.empty((0,) * tensor.dim(), device="cpu"), *rest, **kwargs)
+    if not sample.is_cpu:  # "meta" takes no values
+        return func(tensor, *rest, **kwargs)
+    names_dtype = any(isinstance(arg, torch.dtype | Tensor) for arg in (*rest, *kwargs.values()))
+    return move(
+        simulation,
+        tensor,
+        place,
+        kwargs.get("non_blocking", next((arg for arg in rest if isinstance(arg, bool)), False)),
+        dtype=sample.dtype if names_dtype else None,
+        memory_format=kwargs.get("memory_format"),
+    )
+
+
+@_handles(torch.ops.aten._to_copy, torch.ops.aten._to_copy.default)
+def _to_copy(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
+    options = {name: kwargs[name] for name in _OPTIONS_OF_TO if kwargs.get(name) is not None}
+    return _to(simulation, Tensor.to, tensor, copy=True, **options)
 
 
 @_handles(Tensor.cuda)
@@ -156,7 +178,7 @@ def _cuda(
 
 @_handles(Tensor.cpu)
 def _cpu(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
-    return func(move(simulation, tensor, Place.HOST), **kwargs)
+    return _to(simulation, Tensor.to, tensor, "cpu", **kwargs)
 
 
 @_handles(Tensor.type)
@@ -180,6 +202,16 @@ def _type(
     return _to(simulation, Tensor.to, tensor, device, element, non_blocking, **kwargs)
 
 
+@_handles(Tensor.__getitem__, Tensor.__setitem__)
+def _index(simulation: Simulation, func: Any, tensor: Tensor, *args: Any) -> Any:
+    thread = simulation.thread
+    outer, thread.is_indexing = thread.is_indexing, simulation.on_device(tensor)
+    try:
+        return func(tensor, *args)
+    finally:
+        thread.is_indexing = outer
+
+
 @_handles(torch._foreach_copy_)
 def _copy_each(simulation: Simulation, func: Any, self: Any, src: Any, non_blocking: bool = False) -> Any:
     """With the host at one end, these are separate transfers."""
@@ -196,6 +228,14 @@ def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any 
     if simulation.on_device(input) and (num_classes := int(num_classes)) != -1:
         return launch_kernel(lambda: func(input, num_classes), [input], [], "one_hot")
     return func(input, num_classes)
+
+
+@_handles(Tensor.new)
+def _new(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and type(args[0]) in (list, tuple):  # values, as against a size or a storage
+        return _from_data(simulation, Tensor.new_tensor, tensor, *args, **kwargs)
+    simulation.thread.target = _take_target(simulation, kwargs)
+    return func(tensor, *args, **kwargs)
 
 
 @_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch._dynamo.eval_frame  # now, as on import it keeps parts of torch.cuda for good
 from torch import UntypedStorage
+from torch.autograd.function import _SingleLevelFunction
 
+from asyncgert.frontends.torch_streams.accumulators import next_node_number, note_new_accumulators
 from asyncgert.frontends.torch_streams.backward import run_backward
 from asyncgert.frontends.torch_streams.devices import accelerator, is_accelerator
 from asyncgert.frontends.torch_streams.functions import FunctionMode
@@ -33,6 +35,7 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         (torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
         (torch._C, "_group_tensors_by_device_and_dtype", partial(_group_tensors, simulation)),
         (torch._dynamo.eval_frame, "_callback_from_stance", partial(_list_compiled, simulation)),
+        (torch._C, "_set_deterministic_fill_uninitialized_memory", partial(_ask_for_fills, simulation)),
         (torch.autocast, "__init__", partial(_autocast, simulation)),
         (torch, "is_autocast_enabled", partial(_ask_autocast, simulation)),
         (torch, "get_autocast_dtype", partial(_ask_autocast, simulation)),
@@ -45,9 +48,23 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     ]
     for owner, name, around in wrappers:
         patches.wrap(owner, name, around)
+    patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.set(torch._C, "_scatter", lambda tensor, devices, *rest: [tensor.to(index) for index in devices])
     patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
+
+
+def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every custom autograd function passes here, even if its `apply` was looked up before the check."""
+    first_node = next_node_number()
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+    note_new_accumulators(simulation, result, first_node)
+    return result
+
+
+def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> None:
+    set_fills(fills)
+    simulation.asked_for_fills = True
 
 
 def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_indices: bool = False) -> Any:
@@ -110,8 +127,9 @@ def _load_storage(simulation: Simulation, restore: Original, storage: Any, locat
         return restore(storage, location)
     with simulation:
         block = simulation.adopt(getattr(storage, "_untyped_storage", storage), Place.DEVICE)
-        simulation.launch("load", [], [block.buffer])
-        simulation.synchronize(simulation.stream)
+        if block.nbytes:
+            simulation.launch("load", [], [block.buffer])
+            simulation.synchronize(simulation.stream)
     return storage
 
 

@@ -44,7 +44,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         simulation.launch(name, read, written, simulation.device.profile.launch_overhead)
         for block in blocks:
             if block and block.place is Place.PINNED:
-                simulation.aliases.in_flight(block, simulation.stream)
+                simulation.in_flight(block)
     return result
 
 

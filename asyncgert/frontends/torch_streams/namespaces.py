@@ -90,6 +90,17 @@ def _sleep(cycles: int) -> None:
         active().launch("_sleep", (), (), cycles / 1000)
 
 
+def _is_in_use(device_type: str) -> bool:
+    """No device is, in a forked child."""
+    return Simulation.current is not None and Simulation.current.device_type == device_type
+
+
+def _empty_cache() -> None:
+    """CUDA waits only if it happens to have a whole segment to give back, which no program can count on."""
+    if active().vendor.empty_cache_waits:
+        streams.synchronize()
+
+
 def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
     active().refuse("the capture of a CUDA or NPU graph", "Run the same work eagerly for the check.")
 
@@ -148,7 +159,8 @@ _STAND_INS: dict[str, Any] = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
-    **dict.fromkeys(["init", "empty_cache", "ipc_collect", "reset_peak_memory_stats"], _always(None)),
+    **dict.fromkeys(["init", "ipc_collect", "reset_peak_memory_stats"], _always(None)),
+    "empty_cache": _empty_cache,
     "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
     "_sleep": _sleep,
     "ExternalStream": ExternalStream,
@@ -164,33 +176,52 @@ def install(patches: Patches, simulation: Simulation) -> None:
         for name, stand_in in _STAND_INS.items()
         if name in vars(module)
     }
-    stand_ins[torch.cuda.is_available] = _always(simulation.device_type == "cuda")
+    stand_ins |= dict.fromkeys(
+        [torch.cuda.is_available, torch.cuda.is_initialized], partial(_is_in_use, "cuda")
+    )
+    # torch.cuda's own code must not believe `is_initialized`, or it would go on to the real driver.
+    really_initialized = torch.cuda.is_initialized
+    stand_ins |= {torch.cuda._lazy_init: _refuse_real_device, torch.cuda._lazy_call: _always(None)}
     stand_ins[torch.get_device_module] = _device_module
     stand_ins |= {torch.Stream: streams.Stream, torch.Event: streams.Event, torch.Generator: Generator}
     stand_ins[torch._C._to_dlpack] = _to_dlpack
     patches.replace_everywhere(stand_ins)
     patches.set(torch.utils.dlpack, "to_dlpack", vars(torch)["to_dlpack"])
-    patches.set(torch.cuda, "_lazy_init", _refuse_real_device)
+    for module in torch.cuda.memory, torch.cuda.random:
+        patches.set(module, "is_initialized", really_initialized)
     for graph in torch.cuda.CUDAGraph, torch.accelerator.Graph, torch.cuda.graph:
         patches.set(graph, "__init__", _refuse_graph)
         if "__new__" in vars(graph):
             patches.set(graph, "__new__", staticmethod(_refuse_graph))
     markers = ["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"]
     patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**dict.fromkeys(markers, _always(0))))
-    if simulation.device_type == "npu":
-        _install_npu(patches)
+    if simulation.offers_npu:
+        _install_npu(patches, simulation)
 
 
-def _install_npu(patches: Patches) -> None:
+def _install_npu(patches: Patches, simulation: Simulation) -> None:
     amp = SimpleNamespace(autocast=partial(torch.autocast, "npu"), GradScaler=torch.amp.GradScaler)
     graphs = dict.fromkeys(["NPUGraph", "graph"], _refuse_graph)
-    npu = _module("torch.npu", {**_STAND_INS, **graphs, "amp": amp})
+    questions = dict.fromkeys(["is_available", "is_initialized"], partial(_is_in_use, "npu"))
+    contents = {**_STAND_INS, **graphs, **questions, "amp": amp}
+
+    def look_up(name: str) -> Any:
+        if name not in contents:
+            raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
+        simulation.choose_npu()
+        return contents[name]
+
+    def to_npu(movable: Any, *args: Any, **kwargs: Any) -> Any:
+        type_of(simulation, "npu")
+        return movable.cuda(*args, **kwargs)
+
+    npu = _module("torch.npu", {"__getattr__": look_up, "__all__": list(contents)})
     patches.set(torch, "npu", npu)
     patches.add_module(npu)
     patches.add_module(_module("torch_npu", {"npu": npu, "_C": torch._C, "__version__": torch.__version__}))
-    patches.set(torch.Tensor, "npu", torch.Tensor.cuda)
+    patches.set(torch.Tensor, "npu", to_npu)
     patches.set(torch.Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu"))
-    patches.set(torch.nn.Module, "npu", torch.nn.Module.cuda)
+    patches.set(torch.nn.Module, "npu", to_npu)
 
 
 def _module(name: str, contents: dict[str, Any]) -> ModuleType:

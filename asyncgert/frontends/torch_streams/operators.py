@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asyncgert.device import Buffer, Stream
-from asyncgert.frontends.torch_streams.regions import is_mask
+from asyncgert.frontends.torch_streams.copies import Copy
 from asyncgert.frontends.torch_streams.schemas import Operand, Schema, schema_of
 from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Block, Place, storage_of, tensors_in
+from asyncgert.frontends.torch_streams.waits import Arguments, Wait
 
 Use = tuple[Operand, Tensor, Block | None]
 
@@ -92,8 +93,9 @@ class _Call:
             return
         with simulation:
             if name == "copy_" and self._is_transfer():
-                self._transfer()
-            elif from_device or place is Place.DEVICE:
+                (_, target, _), (_, source, _) = self.uses
+                Copy(simulation, target, source, bool(self._arguments()["non_blocking"])).report()
+            elif place is Place.DEVICE or (from_device and not self.schema.is_template):
                 self._launch(place)
             else:
                 self._on_host(place)
@@ -107,7 +109,9 @@ class _Call:
         block = simulation.storages.blocks.get(storage._cdata)
         if block is not None and block.nbytes != storage.nbytes():
             with simulation:
-                return simulation.resized(storage, block)
+                block = simulation.resized(storage, block)
+                if self.schema.resizes and block.place is Place.DEVICE and simulation.fills_empty:
+                    simulation.launch(self.schema.name, [], [block.buffer])
         return block
 
     def _inherited_place(self) -> Place:
@@ -115,23 +119,29 @@ class _Call:
         simulation, thread = self.simulation, self.simulation.thread
         if self.uses and self.schema.name != "lift_fresh":
             return Place.HOST
+        if thread.is_indexing and self._lifts_number() and simulation.vendor.assigns_numbers_from_host:
+            return Place.HOST
         if thread.arguments is not None:
             on_device = simulation.storages.any_on_device(thread.arguments)
         else:
             on_device = thread.backward is not None and thread.backward.is_on_device()
         return Place.DEVICE if on_device else Place.HOST
 
+    def _lifts_number(self) -> bool:
+        return self.schema.name == "lift_fresh" and self.results[0].dim() == 0
+
     def _new_results(self, place: Place, stream: Stream | None = None) -> list[Buffer]:
         """Give memory to the results that have none, and return what the operator wrote of it."""
         simulation, written = self.simulation, []
-        filled_on = stream if self.schema.fills_results else None
+        fills = self.schema.fills_results or (self.schema.is_empty and simulation.fills_empty)
+        filled_on = stream if fills else None
         for tensor in self.results[: self.schema.results_on_device]:
             storage = storage_of(tensor)
             if storage is None:
                 simulation.skip(f"a tensor with the layout {tensor.layout}, from `{self.schema.name}`")
             elif storage._cdata not in simulation.storages.blocks and self._is_new(tensor):
                 written.append(simulation.adopt(storage, place, filled_on).buffer)
-        return written if self.schema.fills_results else []
+        return written if fills else []
 
     def _is_new(self, result: Tensor) -> bool:
         if self.schema.name == "lift_fresh":
@@ -164,23 +174,31 @@ class _Call:
             self._touch_host()
             if not simulation.thread.in_kernel:
                 self._list_doubts()
-        if schema.synchronizes and self._needs_values():
+        wait = self._wait()
+        if wait is not None and not wait.is_last:
             simulation.launch(name, reads, (), stream=stream)
             simulation.synchronize(stream)
-            if not self.results:
-                return
         if place is not Place.HOST:
             writes += self._new_results(place, stream)
         if reads or writes:
-            profile = simulation.device.profile
             nbytes = sum([tensor.nbytes for _, tensor, block in self.uses if block is not None])
-            duration = profile.launch_overhead + nbytes / profile.memory_bandwidth
-            simulation.launch(name, reads, writes, duration, stream)
+            simulation.launch(name, reads, writes, simulation.kernel_duration(nbytes), stream)
+        if wait is not None and wait.is_last:
+            simulation.synchronize(stream)
 
-    def _needs_values(self) -> bool:
-        if self.schema.name == "index":
-            return self.simulation.storages.any_on_device([i for i in tensors_in(self.args[1]) if is_mask(i)])
-        return self.kwargs.get("output_size") is None
+    def _wait(self) -> Wait | None:
+        """How the operator makes the host wait, if it does."""
+        simulation, schema = self.simulation, self.schema
+        if (wait := simulation.vendor.operator_waits.get(schema.name)) is not None:
+            return wait if wait.applies(self._arguments()) else None
+        if schema.name == "lift_fresh" and simulation.thread.is_indexing:  # `x[[0, 2]]` uploads its list
+            return Wait(is_last=True) if self.results[0].numel() and not self._lifts_number() else None
+        return Wait() if schema.needs_values else None
+
+    def _arguments(self) -> Arguments:
+        defaults = self.schema.defaults
+        values = {**defaults, **dict(zip(defaults, self.args, strict=False)), **self.kwargs}
+        return Arguments(values, self.simulation.on_device)
 
     def _list_doubts(self) -> None:
         name = self.schema.name
@@ -198,7 +216,8 @@ class _Call:
     def _on_host(self, place: Place) -> None:
         self._touch_host()
         if place is Place.PINNED:
-            self._new_results(place)
+            for buffer in self._new_results(place):
+                self.simulation.host_touches(self.schema.name, buffer, writes=True)
 
     def _touch_host(self) -> None:
         for regions, writes in zip(self._regions(on_device=False), (False, True), strict=True):
@@ -208,29 +227,3 @@ class _Call:
     def _is_transfer(self) -> bool:
         on_device = [block is not None and block.place is Place.DEVICE for _, _, block in self.uses]
         return on_device in ([True, False], [False, True])
-
-    def _transfer(self) -> None:
-        simulation = self.simulation
-        (_, target, target_block), (_, source, source_block) = self.uses
-        non_blocking = self.args[2] if len(self.args) > 2 else self.kwargs.get("non_blocking")
-        is_upload = target_block is not None and target_block.place is Place.DEVICE
-        name = "copy to the device" if is_upload else "copy to the host"
-        if storage_of(target) is None or storage_of(source) is None:
-            simulation.skip(f"a {name} of a tensor with the layout {source.layout}")
-            return
-        host, block = (source, source_block) if is_upload else (target, target_block)
-        if non_blocking and (block is None or block.place is Place.HOST) and simulation.aliases.hold(host):
-            simulation.skip(f"a {name} of pinned memory that came back from NumPy; copy the pinned tensor")
-        if target_block is None and non_blocking:
-            target_block = simulation.adopt(target.untyped_storage(), Place.HOST)
-        reads = [] if source_block is None else [source_block.region(source)]
-        writes = [] if target_block is None else [target_block.region(target)]
-        if source_block is not None and source_block.place is Place.HOST:
-            simulation.host_touches(name, reads.pop(), writes=False)  # it is staged before the call returns
-        if non_blocking and target_block in simulation.aliases:
-            simulation.skip("reads through a NumPy array of the pinned memory that this copy writes")
-        simulation.launch(name, reads, writes, target.nbytes / simulation.device.profile.copy_bandwidth)
-        if not non_blocking:
-            simulation.synchronize(simulation.stream)
-        elif host_block := source_block if is_upload else target_block:
-            simulation.aliases.in_flight(host_block, simulation.stream)

@@ -28,12 +28,12 @@ def view_ranges(tensor: Tensor, without: Selection | None = None) -> Ranges:
 
 
 def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
+    if not all(index.size for index in selection.values()):  # torch allows such an index any shape
+        return []
     if not tensor.numel() or not tensor.dim():
         return view_ranges(tensor)
     offsets = sum(index % tensor.shape[dim] * tensor.stride(dim) for dim, index in selection.items())
     rows = np.unique(offsets) * tensor.element_size()
-    if not rows.size:
-        return []
     pieces = (rows[:, None, None] + np.array(view_ranges(tensor, selection))).reshape(-1, 2)
     pieces = pieces[np.argsort(pieces[:, 0], kind="stable")]
     starts, stops = pieces[:, 0], np.maximum.accumulate(pieces[:, 1])

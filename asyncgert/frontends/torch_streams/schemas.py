@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,7 +13,8 @@ from asyncgert.frontends.torch_streams.regions import SELECTORS, Selection
 
 _BUILT_IN = {"aten", "prim", "prims", "profiler"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
-_METADATA_ONLY = {"_unsafe_view", "is_same_size", "is_set_to", "resize_", "resize_as_", "set_"}
+_RESIZES = {"resize_", "resize_as_"}
+_METADATA_ONLY = {"_unsafe_view", "is_same_size", "is_set_to", "set_", *_RESIZES}
 # These update their running statistics in training, though their schemas do not say so.
 _STATISTICS = {"running_mean", "running_var"}
 _BATCH_NORMS = {"native_batch_norm", "batch_norm_update_stats"}
@@ -35,12 +36,16 @@ class Operand:
 class Schema:
     name: str
     operands: tuple[Operand, ...]  # the arguments that can hold tensors
+    defaults: Mapping[str, Any]  # of every argument, in order
     is_built_in: bool
     is_composite: bool
     is_view: bool
+    is_template: bool  # it takes only the shape and the dtype of its first argument
     fills_results: bool
+    is_empty: bool  # `empty` or one of its like, which fill their results only in deterministic mode
+    resizes: bool
     results_on_device: int | None  # how many, if the rest stay on the host
-    synchronizes: bool  # the host needs a value, or a shape that depends on values
+    needs_values: bool  # by its tags: it returns one, or a shape that depends on them
     select: Callable[..., Selection] | None
 
 
@@ -63,12 +68,16 @@ def schema_of(operator: Any) -> Schema:
     return Schema(
         name,
         tuple(operands),
+        {argument.name: argument.default_value for argument in arguments},
         is_built_in,
         is_composite=is_built_in and _has_kernel(operator, torch.DispatchKey.CompositeImplicitAutograd),
         is_view=operator.is_view and name != "lift_fresh",
+        is_template=is_template,
         fills_results=name not in _UNINITIALISED and not metadata_only,
+        is_empty=name in _UNINITIALISED,
+        resizes=name in _RESIZES,
         results_on_device=1 if name == "_pack_padded_sequence" else None,
-        synchronizes=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
+        needs_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
         select=SELECTORS.get(name),
     )
 

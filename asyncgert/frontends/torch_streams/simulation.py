@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -18,9 +19,12 @@ from asyncgert.device.operation import Operation
 from asyncgert.device.owner import Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch_streams.aliases import Aliases
+from asyncgert.frontends.torch_streams.pools import PinnedPools, StreamPools
 from asyncgert.frontends.torch_streams.source import assigned_name, user_frame, user_site
 from asyncgert.frontends.torch_streams.spares import Spares
 from asyncgert.frontends.torch_streams.storages import Block, Place, Storages
+from asyncgert.frontends.torch_streams.vendors import CUDA, NPU, vendor_of
+from asyncgert.ordering.clocks import Step
 from asyncgert.ordering.edits import Site
 from asyncgert.trace import Trace
 
@@ -42,6 +46,7 @@ class HostThread(threading.local):
         self.target: Place | None = None  # from a `device=` or `pin_memory=` argument
         self.arguments: Any = None  # those of the torch function that is running
         self.in_kernel = False
+        self.is_indexing = False  # a device tensor, so the numbers and lists in the call become tensors
 
 
 class Blame(Owner):
@@ -65,7 +70,11 @@ class Simulation:
 
     def __init__(self, profile: str | DeviceProfile, trace: Trace) -> None:
         self.device = Device(profile, check=True, trace=trace)
-        self.device_type = "npu" if self.device.profile.name == "ascend" else "cuda"
+        vendor = vendor_of(self.device.profile)
+        self.vendor = vendor or CUDA
+        self.offers_npu = vendor is not CUDA
+        self.streams = StreamPools(self._new_stream)
+        self.asked_for_fills = False
         self.storages = Storages()
         self.aliases = Aliases()
         self.spares = Spares(self._free)
@@ -73,6 +82,8 @@ class Simulation:
         self.unchecked: dict[str, None] = {}
         self.has_launched = False
         self._engine = self.device._engine
+        assert self._engine.checking is not None
+        self._pinned = PinnedPools(self._engine.checking.checker.pools)
         self._blame = Blame(self.device)
         self._lock = threading.RLock()
         self._first_thread = threading.get_ident()
@@ -88,9 +99,7 @@ class Simulation:
         if len(self._entries) > 1:
             return
         self._engine.thread = threading.get_ident()  # the lock makes all threads one host
-        dead = self.storages.dead
-        while dead:
-            self._release(*dead.popleft())
+        self._release_dead()
         frame = user_frame()
         self._blame.site = frame.f_code.co_filename, frame.f_lineno
         self._name = assigned_name(frame)
@@ -98,6 +107,15 @@ class Simulation:
     def __exit__(self, *exception: object) -> None:
         owner_context.reset(self._entries.pop())
         self._lock.release()
+
+    @property
+    def device_type(self) -> str:
+        return self.vendor.device_type
+
+    def choose_npu(self) -> None:
+        """The program has named the NPU. If the profile has no vendor, that decides, until work begins."""
+        if self.offers_npu and not self.has_launched:
+            self.vendor = NPU
 
     @property
     def site(self) -> Site:
@@ -111,6 +129,15 @@ class Simulation:
             thread.backward.follow_engine()
         return thread.stream
 
+    @property
+    def fills_empty(self) -> bool:
+        """Deterministic mode fills new memory with NaN, or with the largest integer."""
+        return (
+            torch.are_deterministic_algorithms_enabled()
+            and torch._C._get_deterministic_fill_uninitialized_memory()
+            and (self.asked_for_fills or self.vendor.fills_empty_unasked)
+        )
+
     def switch_to(self, stream: Stream) -> None:
         thread, next_node = self.thread, torch._C._autograd._get_sequence_nr()
         thread.stream, switches = stream, thread.switches
@@ -121,14 +148,6 @@ class Simulation:
             if len(switches) > _SWITCHES_KEPT:
                 del switches[0]
 
-    def new_stream(self) -> Stream:
-        name = self._name or "stream"
-        earlier = self._names[name]
-        self._names[name] += 1
-        if name.endswith("[]"):
-            return self.device.stream(f"{name[:-2]}[{earlier}]")
-        return self.device.stream(f"{name}_{earlier + 1}" if earlier else name)
-
     def new_event(self) -> Event:
         return self.device.event(self._name_or("event"))
 
@@ -136,7 +155,12 @@ class Simulation:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
         name, nbytes = self._name_or("tensor"), storage.nbytes()
         if place is not Place.DEVICE:
-            return self.storages.add(storage, place, self.device.alloc_host(nbytes, _BYTE, name))
+            buffer = self.device.alloc_host(nbytes, _BYTE, name)
+            if place is Place.PINNED:
+                self.look_at_aliases()  # which lets go of the blocks whose NumPy arrays have died
+                self._release_dead()
+                self._pinned.add(buffer)
+            return self.storages.add(storage, place, buffer)
         if filled_on is None or self.thread.in_kernel:
             self.spares.free_all()
         elif spare := self.spares.take(nbytes, filled_on, name):
@@ -144,6 +168,12 @@ class Simulation:
         return self.storages.add(
             storage, place, self.device.alloc(nbytes, _BYTE, filled_on or self.stream, name)
         )
+
+    @contextmanager
+    def temporary(self, nbytes: int) -> Iterator[Buffer]:
+        """Device memory that torch takes from the current stream's pool for the length of one call."""
+        storage = UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
+        yield self.adopt(storage, Place.DEVICE, self.stream).buffer
 
     def resized(self, storage: UntypedStorage, block: Block) -> Block:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
@@ -168,6 +198,20 @@ class Simulation:
         self.has_launched = True
         if self._engine.count > self._caught_up + _QUEUE_DEPTH:
             self.catch_up()
+
+    def kernel_duration(self, nbytes: int) -> float:
+        profile = self.device.profile
+        return profile.launch_overhead + nbytes / profile.memory_bandwidth
+
+    def latest_step(self, stream: Stream) -> Step | None:
+        last = stream._lane.last
+        return None if last is None else last.step
+
+    def in_flight(self, block: Block) -> None:
+        """The latest work of the current stream uses this host memory."""
+        if step := self.latest_step(self.stream):
+            block.device_uses[self.stream] = step
+        self.aliases.in_flight(block)
 
     def enqueue_on(self, stream: Stream) -> Stream:
         """Return `stream`, which is about to get work."""
@@ -204,8 +248,9 @@ class Simulation:
 
     def download(self, name: str, region: Buffer) -> None:
         """A blocking copy to memory that nothing else can see."""
-        self.launch(name, [region], [])
-        self.synchronize(self.stream)
+        if region.byte_ranges():
+            self.launch(name, [region], [])
+            self.synchronize(self.stream)
 
     def look_at_aliases(self, blocks: Iterable[Block | None] | None = None) -> None:
         """Report what has been written through NumPy."""
@@ -227,13 +272,27 @@ class Simulation:
         self.skip(what)  # in case the program catches the error
         raise UnsupportedError(f"Cannot check {_at_users_line(what)}. {remedy}")
 
+    def _new_stream(self) -> Stream:
+        name = self._name or "stream"
+        earlier = self._names[name]
+        self._names[name] += 1
+        if name.endswith("[]"):
+            return self.device.stream(f"{name[:-2]}[{earlier}]")
+        return self.device.stream(f"{name}_{earlier + 1}" if earlier else name)
+
     def _name_or(self, default: str) -> str:
         return (self._name or default).replace("[]", "[i]")
 
+    def _release_dead(self) -> None:
+        dead = self.storages.dead
+        while dead:
+            self._release(*dead.popleft())
+
     def _release(self, block: Block, site: Site) -> None:
-        # torch holds pinned memory back by itself until its copies have ended.
         if block.place is Place.DEVICE:
             self.spares.give(block, site)
+        elif block.place is Place.PINNED and block.device_uses:
+            self._free(block.buffer, site)
 
     def _free(self, buffer: Buffer, site: Site) -> None:
         here, self._blame.site = self.site, site

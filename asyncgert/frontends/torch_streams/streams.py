@@ -9,9 +9,11 @@ import torch
 from asyncgert import device as simulated
 from asyncgert.frontends.torch_streams.devices import accelerator, require_accelerator, type_of
 from asyncgert.frontends.torch_streams.simulation import Simulation, active
+from asyncgert.ordering.clocks import Step
 
 _TorchStream = torch.Stream
 _TorchEvent = torch.Event
+_NOT_RECORDED = "Both events must be recorded before calculating elapsed time."
 _CUDA = 1  # torch's number for the device type
 
 
@@ -30,7 +32,7 @@ class Stream(_TorchStream):
             return _TorchStream(device, priority=priority)
         require_accelerator(simulation, device)
         with simulation:
-            stream = cls._of(simulation.new_stream())
+            stream = cls._of(simulation.streams.take(priority, simulation.vendor.priorities))
         stream.priority = priority
         return stream
 
@@ -110,13 +112,15 @@ class DeviceStream(Stream):
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
-        return 0, -3
+        return 0, 1 - active().vendor.priorities
 
 
 class Event(_TorchEvent):
     """For `torch.Event`."""
 
     _event: simulated.Event
+    _is_timed: bool
+    _record: Step | None = None
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
         simulation = active()
@@ -126,6 +130,7 @@ class Event(_TorchEvent):
             simulation.skip("the use of an event from outside this process's streams")
         new: Any = _TorchEvent.__new__
         event = new(cls, "cpu")
+        event._is_timed = bool(options.get("enable_timing"))
         with simulation:
             event._event = simulation.new_event()
         return event
@@ -139,7 +144,9 @@ class Event(_TorchEvent):
 
     def record(self, stream: Any = None) -> None:
         with active():
-            active().enqueue_on(queue_of(stream)).record(self._current())
+            queue = active().enqueue_on(queue_of(stream))
+            queue.record(self._current())
+            self._record = active().latest_step(queue)
 
     def wait(self, stream: Any = None) -> None:
         with active():
@@ -155,14 +162,29 @@ class Event(_TorchEvent):
 
     def elapsed_time(self, end_event: Any) -> float:
         """In the device's virtual milliseconds, which predict nothing."""
-        with active():
-            active().catch_up()
-            return self._current().elapsed_time(end_event._current())
+        simulation = active()
+        with simulation:
+            start, end = self._current(), end_event._current()
+            self._prepare_timing(end_event)
+            simulation.catch_up()
+            return start.elapsed_time(end)
+
+    def _prepare_timing(self, end: Event) -> None:
+        """Raise as torch does. It asks whether both have completed, which is luck unless the host waited."""
+        if not (self._is_timed and end._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._record is None or end._record is None:
+            raise ValueError(_NOT_RECORDED)
+        if not ((self._record.is_settled and end._record.is_settled) or active().thread.in_kernel):
+            raise RuntimeError(
+                "Both events must be completed before calculating elapsed time. "
+                "Nothing has waited for them; call `synchronize()` on them first."
+            )
 
     def _current(self) -> simulated.Event:
         device = active().device
         if self._event._engine is not device._engine:
-            self._event = device.event(self._event.name)
+            self._event, self._record = device.event(self._event.name), None
         return self._event
 
     def __repr__(self) -> str:
@@ -179,7 +201,18 @@ class DeviceEvent(Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> Any:
-        return super().__new__(cls, interprocess=interprocess, external=external)
+        return super().__new__(cls, enable_timing=enable_timing, interprocess=interprocess, external=external)
+
+    def _prepare_timing(self, end: Event) -> None:
+        if not active().vendor.elapsed_time_waits:
+            super()._prepare_timing(end)
+            return
+        if self._record is None or end._record is None:
+            raise RuntimeError(_NOT_RECORDED)
+        if not (self._is_timed and end._is_timed):  # torch_npu leaves that to its runtime
+            active().skip("`elapsed_time` of an event without `enable_timing=True`, which may be refused")
+        self.synchronize()
+        end.synchronize()
 
 
 class StreamContext:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,37 +12,47 @@ from asyncgert.frontends.torch_streams.simulation import Simulation
 from asyncgert.frontends.torch_streams.storages import Place
 
 
-def move(simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool = False) -> Tensor:
-    """`tensor` itself if it is there already. Pinned memory counts as the host's."""
+def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
+    """Pinned memory counts as the host's."""
     source = simulation.storages.place(tensor)
-    if source is place or (source is Place.PINNED and place is Place.HOST):
+    return source is place or (source is Place.PINNED and place is Place.HOST)
+
+
+def move(
+    simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool = False, **layout: Any
+) -> Tensor:
+    """`tensor` itself if it is there already. `layout` is the copy's `dtype` and `memory_format`."""
+    if is_there(simulation, tensor, place):
         return tensor
     if place is Place.HOST and non_blocking:
         place = Place.PINNED
+
+    def copy() -> Tensor:
+        simulation.thread.target = place
+        try:
+            target = torch.empty_like(tensor, device="cpu", **layout)
+        finally:
+            simulation.thread.target = None
+        return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
+
     if tensor.requires_grad and torch.is_grad_enabled():
-        moved: Tensor = Transfer.apply(tensor, simulation, place, non_blocking)  # type: ignore[no-untyped-call]
+        source = 0 if simulation.on_device(tensor) else "cpu"
+        moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
         return moved
-    return _copy(simulation, tensor, place, non_blocking)
-
-
-def _copy(simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool) -> Tensor:
-    simulation.thread.target = place
-    try:
-        copy = torch.empty_like(tensor, device="cpu")
-    finally:
-        simulation.thread.target = None
-    return copy.copy_(tensor, non_blocking)
+    return copy()
 
 
 class Transfer(torch.autograd.Function):
     """To torch both ends are the CPU, so its own derivative would not carry the gradient back."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, simulation: Simulation, place: Place, non_blocking: bool) -> Tensor:
-        ctx.source = 0 if simulation.on_device(tensor) else "cpu"
-        return _copy(simulation, tensor, place, non_blocking)
+    def forward(ctx: Any, tensor: Tensor, source: int | str, copy: Callable[[], Tensor]) -> Tensor:
+        ctx.source, ctx.dtype = source, tensor.dtype
+        return copy()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if gradient.is_complex() and not ctx.dtype.is_complex:
+            gradient = gradient.real
         is_checked = Simulation.current is not None
-        return gradient.to(ctx.source) if is_checked else gradient, None, None, None
+        return gradient.to(ctx.source if is_checked else "cpu", ctx.dtype), None, None

@@ -1,6 +1,11 @@
 import linecache
 
+import pytest
+import torch
+
 import asyncgert as ag
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def checked(fn, *args, profile="cuda", **kwargs):
@@ -19,6 +24,10 @@ def clean(fn, *args, **kwargs):
 
 def findings(fn, *args, **kwargs):
     return checked(fn, *args, **kwargs)[0].findings
+
+
+def kinds(fn, *args, **kwargs):
+    return [finding.kind for finding in findings(fn, *args, **kwargs)]
 
 
 def lines(finding):

@@ -5,9 +5,7 @@ import torch
 
 from tests.frontends.torch_streams import programs
 from tests.frontends.torch_streams.programs import CORRECT, RACY
-from tests.frontends.torch_streams.support import checked, clean, findings, lines
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+from tests.frontends.torch_streams.support import checked, clean, findings, lines, needs_cuda
 
 
 @pytest.mark.parametrize("program", RACY)

@@ -229,6 +229,7 @@ def test_views_templates_and_empty_tensors_are_no_accesses():
         with torch.cuda.stream(side):
             x.view(16)[3:], x.T, x.detach(), x.unsqueeze_(0), torch.zeros_like(x), x.new_empty(3)
             nothing.add_(1)
+            x.gather(0, torch.empty(0, 1, 1, 1, dtype=torch.long, device="cuda"))
         x.record_stream(side)
 
     clean(program)

@@ -1,0 +1,47 @@
+"""torch's pools of streams and of pinned memory."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from asyncgert.device import Buffer, Stream
+from asyncgert.ordering.clocks import Track
+from asyncgert.ordering.reuse import Pools
+
+PINNED_POOL = "pinned memory"
+_STREAMS_IN_A_POOL = 32
+
+
+class StreamPools:
+    """`Stream()` hands out the streams of its priority in turn, so the 33rd is the first again."""
+
+    def __init__(self, make: Callable[[], Stream]) -> None:
+        self._pools: defaultdict[int, list[Stream]] = defaultdict(list)
+        self._make = make
+        self._taken: Counter[int] = Counter()
+
+    def take(self, priority: int, priorities: int) -> Stream:
+        level = min(max(-priority, 0), priorities - 1)
+        pool, turn = self._pools[level], self._taken[level] % _STREAMS_IN_A_POOL
+        if turn == len(pool):
+            pool.append(self._make())
+        self._taken[level] += 1
+        return pool[turn]
+
+
+class PinnedPools:
+    """A dropped block of pinned memory goes to the next request that rounds up to the same power of two.
+
+    The checker judges this as it does a stream's pool of device memory. A non-blocking `copy_` protects the
+    block as `record_stream` would. Nothing else does, so a custom kernel may still be using it.
+    """
+
+    def __init__(self, checked: Pools) -> None:
+        self._checked = checked
+        self._pools: defaultdict[int, Track] = defaultdict(lambda: Track(0, PINNED_POOL))
+
+    def add(self, buffer: Buffer) -> None:
+        memory = buffer.allocation.checked
+        memory.pool = self._pools[(buffer.nbytes - 1).bit_length()]
+        self._checked.allocate(memory)
