@@ -35,17 +35,17 @@ def note_stream(node: Node, stream: Stream) -> None:
 
 def note_new_accumulators(simulation: Simulation, results: Any, first_node: int) -> None:
     """A call has made the nodes from number `first_node` on, and they lead up to `results`."""
-    made = range(first_node, next_node_number())
+    end = next_node_number()
     with torch._C.DisableTorchFunction():
         unseen: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
-        seen = {None}
+        seen = set()
         while unseen:
             node = unseen.pop()
-            if node in seen:
+            if node is None or not first_node <= (number := node._sequence_nr()) < end or number in seen:
                 continue
-            seen.add(node)
-            if type(node) is not _ACCUMULATOR:
-                if node._sequence_nr() in made:
-                    unseen += [following for following, _ in node.next_functions]
-            elif noted_stream(simulation, node) is None and simulation.on_device(node.variable):
-                note_stream(node, simulation.stream)
+            seen.add(number)
+            for following, _ in node.next_functions:
+                if type(following) is not _ACCUMULATOR:
+                    unseen.append(following)
+                elif noted_stream(simulation, following) is None and simulation.on_device(following.variable):
+                    note_stream(following, simulation.stream)

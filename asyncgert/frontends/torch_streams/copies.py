@@ -26,10 +26,15 @@ class Copy:
     def __init__(self, simulation: Simulation, target: Tensor, source: Tensor, non_blocking: bool) -> None:
         self._simulation, self._target, self._source = simulation, target, source
         self._non_blocking = non_blocking
-        self._is_upload = simulation.on_device(target)
+        self._target_block, self._source_block = map(simulation.storages.block, (target, source))
+        self._is_upload = self._target_block is not None and self._target_block.place is Place.DEVICE
         self._name = "copy to the device" if self._is_upload else "copy to the host"
         self._host = source if self._is_upload else target
-        self._is_pinned = simulation.storages.place(self._host) is Place.PINNED
+        host_block = self._source_block if self._is_upload else self._target_block
+        self._is_pinned = host_block is not None and host_block.place is Place.PINNED
+        # The transfer has the dtype of the end that does not convert.
+        self._converts_target = self._is_upload == non_blocking
+        self._nbytes = target.numel() * (source if self._converts_target else target).element_size()
 
     def report(self) -> None:
         simulation, target, source = self._simulation, self._target, self._source
@@ -45,7 +50,7 @@ class Copy:
         gathers = source.numel() != target.numel() or not source.is_contiguous()
         scatters = not target.is_contiguous()
         if source.dtype != target.dtype:
-            if self._is_upload == self._non_blocking:
+            if self._converts_target:
                 scatters = True
             else:
                 gathers = True
@@ -54,7 +59,7 @@ class Copy:
         (self._upload if self._is_upload else self._download)(gathers, scatters)
 
     def _upload(self, gathers: bool, scatters: bool) -> None:
-        reads, writes = self._regions(self._source), self._regions(self._target)
+        reads, writes = self._regions()
         is_pinned = self._is_pinned and not gathers
         if not is_pinned:  # the CPU reads it, into torch's temporary or the driver's
             self._on_host(reads, writes=False)
@@ -72,12 +77,11 @@ class Copy:
         simulation = self._simulation
         # torch scatters as soon as the transfer's call returns: it counts on a pageable download to wait.
         waits = scatters or self._waits(self._is_pinned)
-        block = simulation.storages.block(self._target)
-        if not waits and block is None:
-            simulation.adopt(self._target.untyped_storage(), Place.HOST)
-        if not waits and block in simulation.aliases:
+        if not waits and self._target_block is None:
+            self._target_block = simulation.adopt(self._target.untyped_storage(), Place.HOST)
+        if not waits and self._target_block in simulation.aliases:
             simulation.skip("reads through a NumPy array of the pinned memory that this copy writes")
-        reads, writes = self._regions(self._source), self._regions(self._target)
+        reads, writes = self._regions()
         transferred = [] if scatters else writes
         if gathers:
             with simulation.temporary(self._nbytes) as temporary:
@@ -87,12 +91,6 @@ class Copy:
             self._transfer(reads, transferred, waits, uses_host_tensor=not scatters)
         if scatters or self._flips_sign:
             self._on_host(writes, writes=True)
-
-    @property
-    def _nbytes(self) -> int:
-        """Of the transfer, which has the dtype of the end that does not convert."""
-        typed = self._source if self._is_upload == self._non_blocking else self._target
-        return self._target.numel() * typed.element_size()
 
     @property
     def _flips_sign(self) -> bool:
@@ -110,10 +108,10 @@ class Copy:
         simulation.launch(self._name, reads, writes, self._nbytes / simulation.device.profile.copy_bandwidth)
         if waits:
             simulation.synchronize(simulation.stream)
-        elif uses_host_tensor and (block := simulation.storages.block(self._host)):
+        elif uses_host_tensor and (block := self._source_block if self._is_upload else self._target_block):
             simulation.in_flight(block)
-            if block.place is Place.PINNED:
-                block.buffer.record_stream(simulation.stream)
+            if (stream := simulation.stream) not in block.copied_on:
+                block.copied_on += (stream,)
 
     def _kernel(self, reads: list[Buffer], writes: list[Buffer]) -> None:
         simulation = self._simulation
@@ -123,9 +121,12 @@ class Copy:
         for region in regions:
             self._simulation.host_touches(self._name, region, writes)
 
-    def _regions(self, tensor: Tensor) -> list[Buffer]:
-        block = self._simulation.storages.block(tensor)
-        return [] if block is None else [block.region(tensor)]
+    def _regions(self) -> tuple[list[Buffer], list[Buffer]]:
+        """Those of the source and of the target. Plain host memory that nothing is using has none."""
+        source, target = self._source_block, self._target_block
+        return [source.region(self._source)] if source else [], [
+            target.region(self._target)
+        ] if target else []
 
 
 def _share_dense_layout(target: Tensor, source: Tensor) -> bool:

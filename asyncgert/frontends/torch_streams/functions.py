@@ -148,6 +148,8 @@ def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs:
     place = _take_destination(simulation, rest, kwargs)
     if place is None or is_there(simulation, tensor, place):
         return func(tensor, *rest, **kwargs)
+    if len(rest) == 1 and isinstance(rest[0], str) and rest[0] == "cpu" and _asks_only_to_move(kwargs):
+        return move(simulation, tensor, place, **kwargs)
     with torch._C._DisableTorchDispatch():  # let torch read the arguments, and refuse wrong ones
         sample = func(torch.empty((0,) * tensor.dim(), device="cpu"), *rest, **kwargs)
     if not sample.is_cpu:  # "meta" takes no values
@@ -163,6 +165,10 @@ def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs:
     )
 
 
+def _asks_only_to_move(kwargs: dict[str, Any]) -> bool:
+    return not kwargs or (len(kwargs) == 1 and isinstance(kwargs.get("non_blocking"), bool))
+
+
 @_handles(torch.ops.aten._to_copy, torch.ops.aten._to_copy.default)
 def _to_copy(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     options = {name: kwargs[name] for name in _OPTIONS_OF_TO if kwargs.get(name) is not None}
@@ -173,7 +179,8 @@ def _to_copy(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -
 def _cuda(
     simulation: Simulation, func: Any, tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    return _to(simulation, Tensor.to, tensor, 0 if device is None else device, None, *args, **kwargs)
+    rest = (None, *args) if args else ()  # `to` has a dtype before `non_blocking`
+    return _to(simulation, Tensor.to, tensor, 0 if device is None else device, *rest, **kwargs)
 
 
 @_handles(Tensor.cpu)

@@ -45,6 +45,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         for block in blocks:
             if block and block.place is Place.PINNED:
                 simulation.in_flight(block)
+                block.met_a_kernel = True
     return result
 
 

@@ -76,31 +76,31 @@ class _Call:
     ) -> None:
         self.simulation, self.schema, self.args, self.kwargs = simulation, schema, args, kwargs
         self.results = tensors_in(result)
-        self.uses: list[Use] = [
-            (operand, tensor, self._block(tensor))
-            for operand in schema.operands
-            for tensor in tensors_in(
-                args[operand.position] if operand.position < len(args) else kwargs.get(operand.name)
-            )
-        ]
+        self.uses: list[Use] = []
+        positional = len(args)
+        for operand in schema.operands:
+            value = args[operand.position] if operand.position < positional else kwargs.get(operand.name)
+            for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
+                self.uses.append((operand, tensor, self._block(tensor)))
 
     def report(self) -> None:
         simulation, name = self.simulation, self.schema.name
-        blocks = [block for _, _, block in self.uses if block is not None]
-        from_device = Place.DEVICE in [block.place for block in blocks]
+        places = [block.place for _, _, block in self.uses if block is not None]
+        from_device = Place.DEVICE in places
         place = simulation.thread.target or (Place.DEVICE if from_device else self._inherited_place())
-        if not blocks and place is Place.HOST:
+        if not places and place is Place.HOST:
             return
         with simulation:
             if name == "copy_" and self._is_transfer():
                 (_, target, _), (_, source, _) = self.uses
-                Copy(simulation, target, source, bool(self._arguments()["non_blocking"])).report()
+                non_blocking = self.args[2] if len(self.args) > 2 else self.kwargs.get("non_blocking")
+                Copy(simulation, target, source, bool(non_blocking)).report()
             elif place is Place.DEVICE or (from_device and not self.schema.is_template):
                 self._launch(place)
             else:
                 self._on_host(place)
             if simulation.aliases:
-                simulation.aliases.accept(blocks)
+                simulation.aliases.accept(block for _, _, block in self.uses)
 
     def _block(self, tensor: Tensor) -> Block | None:
         simulation, storage = self.simulation, storage_of(tensor)
@@ -146,7 +146,10 @@ class _Call:
     def _is_new(self, result: Tensor) -> bool:
         if self.schema.name == "lift_fresh":
             return True
-        return result.is_cpu and id(result) not in [id(tensor) for _, tensor, _ in self.uses]
+        for _, tensor, _ in self.uses:
+            if tensor is result:
+                return False
+        return result.is_cpu
 
     def _regions(self, on_device: bool) -> tuple[list[Buffer], list[Buffer]]:
         """What it read and what it wrote of its arguments, on the device or on the host."""

@@ -99,7 +99,8 @@ class Simulation:
         if len(self._entries) > 1:
             return
         self._engine.thread = threading.get_ident()  # the lock makes all threads one host
-        self._release_dead()
+        if self.storages.dead:
+            self._release_dead()
         frame = user_frame()
         self._blame.site = frame.f_code.co_filename, frame.f_lineno
         self._name = assigned_name(frame)
@@ -133,7 +134,7 @@ class Simulation:
     def fills_empty(self) -> bool:
         """Deterministic mode fills new memory with NaN, or with the largest integer."""
         return (
-            torch.are_deterministic_algorithms_enabled()
+            torch._C._get_deterministic_algorithms()
             and torch._C._get_deterministic_fill_uninitialized_memory()
             and (self.asked_for_fills or self.vendor.fills_empty_unasked)
         )
@@ -209,8 +210,9 @@ class Simulation:
 
     def in_flight(self, block: Block) -> None:
         """The latest work of the current stream uses this host memory."""
-        if step := self.latest_step(self.stream):
-            block.device_uses[self.stream] = step
+        stream = self.stream
+        if step := self.latest_step(stream):
+            block.device_uses[stream] = step
         self.aliases.in_flight(block)
 
     def enqueue_on(self, stream: Stream) -> Stream:
@@ -291,7 +293,9 @@ class Simulation:
     def _release(self, block: Block, site: Site) -> None:
         if block.place is Place.DEVICE:
             self.spares.give(block, site)
-        elif block.place is Place.PINNED and block.device_uses:
+        elif block.met_a_kernel:  # pinned memory that only copies have used is always safe to drop
+            for stream in block.copied_on:
+                block.buffer.record_stream(stream)
             self._free(block.buffer, site)
 
     def _free(self, buffer: Buffer, site: Site) -> None:

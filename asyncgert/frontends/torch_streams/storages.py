@@ -42,6 +42,8 @@ class Block:
     nbytes: int
     storage: weakref.ref[UntypedStorage]
     device_uses: dict[Stream, Step] = field(default_factory=dict)  # of host memory: each stream's latest
+    copied_on: tuple[Stream, ...] = ()  # of pinned memory: the streams that torch holds it back for
+    met_a_kernel: bool = False  # of pinned memory: a use that torch's allocator never hears of
 
     def region(self, tensor: Tensor, selection: Selection | None = None) -> Buffer:
         if selection:

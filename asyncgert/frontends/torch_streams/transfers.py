@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncgert.frontends.torch_streams.simulation import Simulation
-from asyncgert.frontends.torch_streams.storages import Place
+from asyncgert.frontends.torch_streams.storages import Place, storage_of
 
 
 def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
@@ -28,11 +28,7 @@ def move(
         place = Place.PINNED
 
     def copy() -> Tensor:
-        simulation.thread.target = place
-        try:
-            target = torch.empty_like(tensor, device="cpu", **layout)
-        finally:
-            simulation.thread.target = None
+        target = _empty_like(simulation, tensor, place, layout)
         return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
 
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -40,6 +36,22 @@ def move(
         moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
         return moved
     return copy()
+
+
+def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or simulation.fills_empty:
+        simulation.thread.target = place
+        try:
+            return torch.empty_like(tensor, device="cpu", **layout)
+        finally:
+            simulation.thread.target = None
+    # The common case has only an allocation to report, and going through our mode would double its cost.
+    with torch._C._DisableTorchDispatch():
+        target = torch.empty_like(tensor, device="cpu", **layout)
+    if place is not Place.HOST and (storage := storage_of(target)) is not None:
+        with simulation:
+            simulation.adopt(storage, place)
+    return target
 
 
 class Transfer(torch.autograd.Function):
