@@ -232,7 +232,7 @@ class Executor:
             if info.part == "init":
                 self._init_work = work
         if recorders:
-            session._taps.open(recorders)
+            session._taps.open(info, recorders)
         if audience is not None:
             run.context.run(audience.tell, "model_start", info)
         try:
@@ -246,7 +246,7 @@ class Executor:
                 audience.tell("model_end", info, None)
         finally:
             if recorders:
-                session._taps.close(recorders)
+                session._taps.close(info)
             del self._scopes[scope]
             session._scopes.remove(scope)
             scope.run = scope.parent = None

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-from weakref import WeakKeyDictionary
 
 from asyncgert.device import Device
 from asyncgert.errors import TraceError
-from asyncgert.hooks import UserSpan, outcome_of
+from asyncgert.hooks import RunInfo, UserSpan, outcome_of
 from asyncgert.runtime.scope import live_scope, running_kernel
 from asyncgert.trace import Trace
-from asyncgert.trace.recorder import DeviceRecorder, Recorder
+from asyncgert.trace.recorder import DeviceLog, DeviceRecorder, Recorder
 
 
 def recorder_of(trace: Trace) -> Recorder:
@@ -27,35 +26,48 @@ class DeviceTaps:
 
     def __init__(self, device: Device | None) -> None:
         self._device = device
-        self._taps: dict[Recorder, DeviceRecorder] = {}
-        self._users: Counter[Recorder] = Counter()
-        self._numbers: WeakKeyDictionary[Recorder, int] = WeakKeyDictionary()  # of the device, in each trace
+        self._observer: DeviceRecorder | None = None
+        self._logs: dict[Recorder, DeviceLog] = {}
+        self._runs: Counter[DeviceLog] = Counter()  # how many write to each
 
     def observe_all(self, recorder: Recorder) -> None:
         """For the session's trace, which lasts as long as the device."""
-        if self._device is not None and not _observes(recorder, self._device):
-            self._device.add_observer(DeviceRecorder(recorder, runs_only=False))
+        if self._device is not None and not _records_everything(recorder, self._device):
+            self._device.add_observer(DeviceRecorder(recorder))
 
-    def open(self, recorders: tuple[Recorder, ...]) -> None:
-        for recorder in recorders:
-            self._users[recorder] += 1
-            if self._device is not None and not _observes(recorder, self._device):
-                tap = DeviceRecorder(recorder, runs_only=True, number=self._numbers.get(recorder))
-                self._taps[recorder], self._numbers[recorder] = tap, tap.number
-                self._device.add_observer(tap)
+    def open(self, run: RunInfo, recorders: tuple[Recorder, ...]) -> None:
+        device = self._device
+        if device is None:
+            return
+        wanting = [recorder for recorder in recorders if not _records_everything(recorder, device)]
+        if not wanting:
+            return
+        if self._observer is None:
+            self._observer = DeviceRecorder()
+            device.add_observer(self._observer)
+        for recorder in wanting:
+            if recorder not in self._logs:
+                self._logs[recorder] = DeviceLog(recorder, recorder.number_of(device), self._observer.clock)
+        logs = self._observer.logs_by_run[run] = [self._logs[recorder] for recorder in wanting]
+        self._runs.update(logs)
 
-    def close(self, recorders: tuple[Recorder, ...]) -> None:
-        for recorder in recorders:
-            self._users[recorder] -= 1
-            if not self._users[recorder]:
-                del self._users[recorder]
-                if self._device is not None and recorder in self._taps:
-                    self._device.remove_observer(self._taps.pop(recorder))
+    def close(self, run: RunInfo) -> None:
+        if self._device is None or self._observer is None:
+            return
+        for log in self._observer.logs_by_run.pop(run, ()):
+            self._runs[log] -= 1
+            if not self._runs[log]:
+                assert log.recorder is not None
+                del self._runs[log], self._logs[log.recorder]
+                log.close()
+        if not self._logs:
+            self._device.remove_observer(self._observer)
+            self._observer = None
 
 
-def _observes(recorder: Recorder, device: Device) -> bool:
+def _records_everything(recorder: Recorder, device: Device) -> bool:
     observers = device._engine.observers
-    return any(isinstance(each, DeviceRecorder) and each.recorder is recorder for each in observers)
+    return any(isinstance(each, DeviceRecorder) and each.of_everything is recorder for each in observers)
 
 
 @contextmanager

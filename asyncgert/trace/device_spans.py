@@ -105,4 +105,4 @@ def _start(record: DeviceRecord, free: float) -> float:
 
 
 def _end(record: DeviceRecord) -> float:
-    return max(record.device.now, record.enqueued) if record.end is None else record.end
+    return max(record.device.clock.now, record.enqueued) if record.end is None else record.end

@@ -9,7 +9,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from time import perf_counter
 from weakref import WeakKeyDictionary
@@ -58,7 +58,7 @@ class KeyWait:
 
 @dataclass(slots=True, eq=False)
 class DeviceRecord:
-    device: DeviceRecorder
+    device: DeviceLog
     id: int
     kind: str
     name: str
@@ -91,9 +91,10 @@ class Recorder(Subscriber):
         self.kept_runs: dict[RunInfo, None] = {}
         self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
         self.markers: deque[DeviceRecord] = deque(maxlen=bound)
-        self.memory: deque[tuple[DeviceRecorder, float, int]] = deque(maxlen=bound)
+        self.memory: deque[tuple[DeviceLog, float, int]] = deque(maxlen=bound)
         self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
         self.devices = 0
+        self._device_numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._run_ids = itertools.count(1)
         # The scheduler fills an Execution in, so without a bound one call, and that in C, records a kernel.
         if bound is None:
@@ -140,6 +141,17 @@ class Recorder(Subscriber):
     def loop_blocked(self, execution: Execution, seconds: float) -> None:
         self.blocking.append((execution, seconds))
 
+    def add_device(self) -> int:
+        """The number of a device that is new to this trace."""
+        self.devices += 1
+        return self.devices
+
+    def number_of(self, device: object) -> int:
+        """For a device that is followed run by run, and must have the same number each time."""
+        if device not in self._device_numbers:
+            self._device_numbers[device] = self.add_device()
+        return self._device_numbers[device]
+
     def _now(self) -> float:
         now = perf_counter()
         if self.origin is None:
@@ -147,55 +159,86 @@ class Recorder(Subscriber):
         return now
 
 
-class DeviceRecorder(Observer):
-    """Records all of one device's operations, or only those of the runs that its Recorder hears of."""
+@dataclass(slots=True)
+class DeviceClock:
+    """How far a device has got. All the traces that follow it share this."""
 
-    def __init__(self, recorder: Recorder, *, runs_only: bool, number: int | None = None) -> None:
-        self.recorder = recorder
-        if number is None:
-            number = recorder.devices = recorder.devices + 1
+    now: float = 0
+    gate: int = 0  # the operation whose end brought it there
+
+
+class DeviceLog:
+    """One device's part of one trace."""
+
+    __slots__ = ("clock", "in_use", "number", "recorder")
+
+    def __init__(self, recorder: Recorder, number: int, clock: DeviceClock) -> None:
+        self.recorder: Recorder | None = recorder  # until it is closed
         self.number = number
-        self.now: float = 0
-        self._runs_only = runs_only
-        self._gate = 0
-        self._live: dict[int, int] = {}  # the size of each allocation
-        self._in_use = 0
+        self.clock = clock
+        self.in_use = 0
+
+    def count_bytes(self, change: int, time: float) -> None:
+        if change and self.recorder is not None:
+            self.in_use += change
+            self.recorder.memory.append((self, time, self.in_use))
+
+    def close(self) -> None:
+        """A buffer or a stuck operation may outlive its run. It must not keep the trace, nor add to it."""
+        self.recorder, self.clock = None, replace(self.clock)
+
+
+class DeviceRecorder(Observer):
+    """Writes each of a device's operations to the logs that want it.
+
+    One observer serves the traces of all runs. With one each, every operation would visit every trace.
+    """
+
+    def __init__(self, of_everything: Recorder | None = None) -> None:
+        self.of_everything = of_everything
+        self.clock = DeviceClock()
+        self.logs_by_run: dict[RunInfo | None, Sequence[DeviceLog]] = {}
+        self._default_logs: Sequence[DeviceLog] = ()
+        if of_everything is not None:
+            self._default_logs = [DeviceLog(of_everything, of_everything.add_device(), self.clock)]
+        self._queued: dict[DeviceOperation, Sequence[DeviceLog]] = {}
+        self._allocated: dict[int, Sequence[DeviceLog]] = {}
 
     def submitted(self, op: DeviceOperation) -> None:
-        kind, recorder = op.kind, self.recorder
+        kind, clock = op.kind, self.clock
         if kind in ("synchronize", "query"):
             # Several operations may end at this instant. The host goes on because of one that it waited for.
-            self._gate = next((other.id for other in op.after if other.end == self.now), self._gate)
+            clock.gate = next((other.id for other in op.after if other.end == clock.now), clock.gate)
         elif kind == "free":
-            self._count(op, -self._live.pop(op.subject.id, 0))
-        elif self._runs_only and op.run not in recorder.kept_runs:
+            for log in self._allocated.pop(op.subject.id, ()):
+                log.count_bytes(-op.subject.nbytes, op.enqueued)
+        elif not (logs := self.logs_by_run.get(op.run, self._default_logs)):
             return
         elif kind == "alloc" and not op.subject.pinned:
-            self._live[op.subject.id] = op.subject.nbytes
-            self._count(op, op.subject.nbytes)
+            self._allocated[op.subject.id] = logs
+            for log in logs:
+                log.count_bytes(op.subject.nbytes, op.enqueued)
         elif kind in DEVICE_KINDS or kind in _MARKERS:
+            self._queued[op] = logs
             nbytes = getattr(op.reads[0], "nbytes", None) if kind == "copy" else None
-            recorder.open[op] = DeviceRecord(
-                *(self, op.id, kind, str(op.name), op.stream.id, str(op.stream.name), op.run),
-                *(source(op.site), nbytes, self._gate, op.enqueued),
-            )
+            for log in logs:
+                assert log.recorder is not None
+                log.recorder.open[op] = DeviceRecord(
+                    *(log, op.id, kind, str(op.name), op.stream.id, str(op.stream.name), op.run),
+                    *(source(op.site), nbytes, clock.gate, op.enqueued),
+                )
 
     def finished(self, op: DeviceOperation) -> None:
         assert op.end is not None
-        if op.end > self.now:
-            self.now, self._gate = op.end, op.id
-        recorder = self.recorder
-        record = recorder.open.get(op)
-        if isinstance(record, DeviceRecord):
-            record.after = tuple([other.id for other in op.after])
-            record.start, record.end, record.outcome = op.start, op.end, outcome_of(op.error)
-            (recorder.markers if record.kind in _MARKERS else recorder.records).append(record)
-            del recorder.open[op]
-
-    def _count(self, op: DeviceOperation, change: int) -> None:
-        if change:
-            self._in_use += change
-            self.recorder.memory.append((self, op.enqueued, self._in_use))
+        if op.end > self.clock.now:
+            self.clock.now, self.clock.gate = op.end, op.id
+        for log in self._queued.pop(op, ()):
+            recorder = log.recorder
+            if recorder is not None and isinstance(record := recorder.open.get(op), DeviceRecord):
+                record.after = tuple([other.id for other in op.after])
+                record.start, record.end, record.outcome = op.start, op.end, outcome_of(op.error)
+                (recorder.markers if record.kind in _MARKERS else recorder.records).append(record)
+                del recorder.open[op]
 
 
 @lru_cache(maxsize=4096)  # which also lets records share the text

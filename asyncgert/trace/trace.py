@@ -92,7 +92,7 @@ class Trace:
 
     def _observer(self) -> DeviceRecorder:
         """A new observer, for all the operations of one device."""
-        return DeviceRecorder(self._subscriber(), runs_only=False)
+        return DeviceRecorder(self._subscriber())
 
     def _mark(self, op_ids: Iterable[int], text: str) -> None:
         """Show a finding, and mark these operations of the device that was observed last."""
