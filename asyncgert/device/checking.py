@@ -45,19 +45,25 @@ class Checking(Observer):
         if self.stopped:
             return
         self.checker.pools.close(lane.track)
-        if lane.last is None or lane.last.step.is_settled:
-            return
         if len(self._last_of_closed) > self._room:
             self.last_of_closed_streams()
-        self._last_of_closed.append(lane.last)
-        if lane.ordered_with:
-            self._before_default.append(lane.last.step)
+        if lane.last is not None:
+            self._last_of_closed.append(lane.last)
+            if lane.is_blocking:
+                self._before_default.append(lane.last.step)
 
     def last_of_closed_streams(self) -> list[Operation]:
-        """Those that the host has not yet waited for."""
+        """Those that the host has not yet waited for. The others are dropped here."""
+        for op in self._last_of_closed:
+            if op.step.is_settled:
+                op.step.track.forget_past()
         self._last_of_closed = [op for op in self._last_of_closed if not op.step.is_settled]
+        self._before_default = [step for step in self._before_default if not step.is_settled]
         self._room = _FEW + 2 * len(self._last_of_closed)
         return self._last_of_closed
+
+    def host_has_waited_for(self, lane: Lane) -> bool:
+        return self.stopped or lane.last is None or lane.last.step.is_settled
 
     def dropped(self, op: Operation) -> None:
         if not self.stopped:
@@ -85,7 +91,7 @@ class Checking(Observer):
     def _enqueued(self, op: Operation) -> None:
         step = op.step = _step(op)
         after = [earlier.step for earlier in op.after] if op.after else []
-        if self._before_default and op.stream.id == 0:
+        if self._before_default and op.stream.is_default:
             after += self._before_default
             self._before_default = []
         held = op.kind == "callback"

@@ -139,8 +139,7 @@ class Device:
         self._streams.require(name or "another stream")
         stream = self._add_stream(name, self._engine.host_call("create"))
         if blocking and self.profile.default_stream_blocks:
-            stream._lane.ordered_with[self.default_stream._lane] = None
-            self.default_stream._lane.ordered_with[stream._lane] = None
+            self._engine.default_rule.include(stream._lane, self.default_stream._lane)
         return stream
 
     def event(self, name: str | None = None, *, kind: EventKind = "default") -> Event:
@@ -245,7 +244,7 @@ class Device:
             if drain:
                 last = [lane.last for lane in engine.lanes]
                 await HostWait(engine, last, "the device to close", hopeless=self._no_call_can_come).wait()
-                engine.tell_waited(engine.host, last)
+                engine.tell_waited(engine.host, self._last_operations())
         except DeadlockError:
             if not known.issuperset(lane.queue[0].id for lane in engine.parked):
                 raise
@@ -302,7 +301,7 @@ class Device:
 
     def _forget(self, lane: Lane) -> None:
         del self._engine.lanes[lane]
-        self.default_stream._lane.ordered_with.pop(lane, None)
+        self._engine.default_rule.forget(lane)
         self._memory.allocator.share(lane)
 
     def _lane_of(self, stream: object) -> Lane:

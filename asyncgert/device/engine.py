@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.device.callback import Callback, running_callback
+from asyncgert.device.default_rule import DefaultStreamRule
 from asyncgert.device.driver import Driver
 from asyncgert.device.faults import Faults
 from asyncgert.device.inject import FailurePlan
@@ -20,13 +21,13 @@ from asyncgert.device.operation import Action, Lane, Operation, Work
 from asyncgert.device.owner import Owner, current_owner
 from asyncgert.device.quota import EventSlots
 from asyncgert.device.signal import Signal
+from asyncgert.device.timing import SeededTiming, Timing
 from asyncgert.errors import StateError
 from asyncgert.ordering.waitfor import Party
 
 if TYPE_CHECKING:
     from asyncgert.device.checking import Checking
     from asyncgert.device.profile import DeviceProfile
-    from asyncgert.device.timing import Timing
     from asyncgert.hooks import Observer
 
 _log = logging.getLogger("asyncgert")
@@ -60,6 +61,7 @@ class Engine:
         self.faults = Faults(self)
         self.driver = Driver(self, wait_timeout)
         self.event_slots = EventSlots(profile.max_events, self.lanes)
+        self.default_rule = DefaultStreamRule()
         self.launch_failures = FailurePlan()
         self.alloc_failures = FailurePlan()
         self.closed = False
@@ -126,9 +128,9 @@ class Engine:
         if lane is self.host_lane:
             return
         if op.owner is not self.host:
-            op.owner.last[lane] = op
-        if lane.ordered_with:
-            op.after += tuple(other.last for other in lane.ordered_with if other.last is not None)
+            op.owner.last.put(lane, op)
+        if lane.is_blocking:
+            op.after += self.default_rule.enqueue(op)
         lane.last = op
         queue = lane.queue
         queue.append(op)
@@ -156,7 +158,9 @@ class Engine:
         for earlier in op.after:
             if earlier.end is None:
                 lane.blocker = earlier.stream
-                earlier.watch(lane.resume)
+                earlier.watch(lane.resume, lane)
+                if earlier is not op.after[-1]:
+                    lane.awaited = list(reversed(op.after))
                 return
             if earlier.end > start:
                 start = earlier.end
@@ -276,6 +280,15 @@ class Engine:
             if self.checking is not None:
                 self.checking.dropped(op)
             op.action, op.duration = None, 0
+
+    def may_forget(self, lane: Lane) -> bool:
+        """Whether `lane` is closed, and nothing needs to wait for its work or be ordered after it."""
+        if not lane.closed or lane.queue:
+            return False
+        # The explorer must see every look at an operation, and its schedules count the calls that follow.
+        if not isinstance(self.timing, SeededTiming | None):
+            return False
+        return self.checking is None or self.checking.host_has_waited_for(lane)
 
     def stop_checking(self) -> None:
         if self.checking is not None:

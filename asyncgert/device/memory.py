@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from asyncgert.device.allocator import Allocator, Block, Segment, round_up
 from asyncgert.device.buffer import Array, Buffer, HostBuffer
 from asyncgert.device.layout import Strided
-from asyncgert.device.operation import Lane, Operation, unfinished, when_finished
+from asyncgert.device.operation import Lane, LaneMap, Operation, unfinished, when_finished
 from asyncgert.device.quota import list_holders
 from asyncgert.device.title import Title
 from asyncgert.device.waits import HostWait
@@ -60,7 +60,7 @@ class Allocation:
         self.address = 0
         self.freed_at: tuple[str, int] | None = None
         self.reclaimed: str | None = None  # why it was freed for its owner, which its user may not know
-        self.used_on: dict[Lane, None] = {}
+        self.used_on: LaneMap[None] = LaneMap()
         self.spoilage: Spoilage | None = None
         self.block: Block | None = None
         self.segment: Segment | None = None
@@ -102,7 +102,7 @@ class Memory:
         while not self._try_place(allocation):
             pending = self._pending(allocation)
             while all(op.end is None for op in pending):
-                if engine.driver.horizon([op.stream for op in pending]) is None:
+                if not engine.driver.time_would_help([op.stream for op in pending]):
                     raise self._out_of_memory(allocation)
                 engine.run_now(engine.ready[0][0])
         return self._announce(allocation)
@@ -168,7 +168,7 @@ class Memory:
 
     def _mark(self, allocation: Allocation, lane: Lane) -> None:
         if lane is not allocation.pool:
-            allocation.used_on[lane] = None
+            allocation.used_on.put(lane, None)
         call = self._engine.host_call("record_stream", allocation, depth=4)
         call.stream = lane
         self._tell(call)

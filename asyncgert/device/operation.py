@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from asyncgert.ordering.clocks import Step, Track
 
 T = TypeVar("T")
+_FEW_LANES = 16
 
 # What an operation does when its turn comes. It returns False if it has parked or restarted its lane instead.
 Action = Callable[["Operation"], bool]
@@ -58,7 +59,7 @@ class Operation:
     instruction: int
     enqueued: float
     end: float | None
-    watchers: list[Callable[[], object]] | None
+    watchers: dict[Callable[[], object], Lane | None] | None  # each with the lane that it resumes, if any
     step: Step  # on a checked device
 
     # A million operations may be queued, so only those of the subclass pay for these.
@@ -98,11 +99,11 @@ class Operation:
     def where(self) -> str:
         return "{}:{}".format(*self.site)
 
-    def watch(self, finished: Callable[[], object]) -> None:
+    def watch(self, finished: Callable[[], object], resumes: Lane | None = None) -> None:
         if self.watchers is None:
-            self.watchers = [finished]
+            self.watchers = {finished: resumes}
         else:
-            self.watchers.append(finished)
+            self.watchers[finished] = resumes
 
     def __str__(self) -> str:
         what = self.name if self.name.startswith(self.kind) else f"{self.kind} {self.name!r}"
@@ -126,13 +127,14 @@ class Lane(Party):
     """
 
     __slots__ = (
+        "awaited",
         "blocker",
         "closed",
         "engine",
         "id",
+        "is_blocking",
         "last",
         "name",
-        "ordered_with",
         "queue",
         "slots",
         "time",
@@ -149,15 +151,27 @@ class Lane(Party):
         self.last: Operation | None = None
         self.time: float = 0  # when its previous operation ended
         self.blocker: Party | None = None
-        self.ordered_with: dict[Lane, None] = {}  # by the default-stream rule
+        self.awaited: list[Operation] | None = None  # the rest of a long `after` of its head, in reverse
+        self.is_blocking = False  # the default-stream rule applies to it
         self.slots = 0  # event slots that its unfinished records hold
         self.closed: str | None = None  # why it takes no more work
+
+    @property
+    def is_default(self) -> bool:
+        return self.id == 0
 
     def require_open(self) -> None:
         if self.closed:
             raise StateError(f"stream {self.name!r} takes no more work: {self.closed}")
 
     def resume(self) -> None:
+        """What it was blocked on has ended. It carries on along `awaited`, so as not to start over."""
+        while self.awaited:
+            earlier = self.awaited.pop()
+            if earlier.end is None:
+                self.blocker = earlier.stream
+                earlier.watch(self.resume, self)
+                return
         self.blocker = None
         self.engine.begin(self)
 
@@ -206,6 +220,23 @@ class _Countdown(Generic[T]):
             pending[-1].watch(self)
         else:
             self._then(self._argument)
+
+
+class LaneMap(dict[Lane, T]):
+    """Something for each lane that was used. It drops closed lanes that no longer matter.
+
+    A run or a buffer may outlive any number of streams, and a lane does not know which maps have it. So a
+    map sweeps itself each time that it has doubled.
+    """
+
+    _room = _FEW_LANES
+
+    def put(self, lane: Lane, value: T) -> None:
+        if len(self) > self._room:
+            for other in [other for other in self if other.engine.may_forget(other)]:
+                del self[other]
+            self._room = _FEW_LANES + 2 * len(self)
+        self[lane] = value
 
 
 class LaneCount(dict[Lane, int]):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from asyncgert.device.operation import Lane, Operation, unfinished
+from asyncgert.device.operation import Lane, LaneMap, Operation, unfinished
 from asyncgert.device.signal import Signal
 from asyncgert.device.waits import HostWait
 from asyncgert.errors import DeadlockError
@@ -43,7 +43,7 @@ class Owner:
         self.run = run
         self.parent = parent  # the owner that waits for this one
         self.ended = False
-        self.last: dict[Lane, Operation] = {}
+        self.last: LaneMap[Operation] = LaneMap()
         self.titles: dict[Title, None] = {}
         self.loans: dict[Loan, None] = {}
         self.holder: Holder | None = None  # has the keys and leases that its run is waiting for

@@ -72,6 +72,11 @@ class EventSlots(Quota, Party):
     def in_use(self) -> int:
         return self._in_flight + len(self.holders)
 
+    @property
+    def is_short(self) -> bool:
+        """Whether a record is in line for a slot."""
+        return bool(self._slotless)
+
     def release(self, title: Title) -> None:
         super().release(title)
         self._grant()

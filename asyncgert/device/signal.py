@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ class Signal(Party):
         self._wait_clears = wait_clears
         self._set_by: Operation | None = None
         self.absorbed: Operation | None = None
-        self._waiting: dict[Lane, None] = {}
+        self.waiting: OrderedDict[Lane, None] = OrderedDict()  # a dict is slow to empty from its front
 
     def record(self, op: Operation) -> bool:
         self.recording.remove(op.stream)
@@ -30,8 +31,8 @@ class Signal(Party):
             self._set_by = op
         else:
             self.absorbed = op
-        while self._waiting and self._set_by is not None:
-            lane = next(iter(self._waiting))
+        while self.waiting and self._set_by is not None:
+            lane = next(iter(self.waiting))
             self._pass(lane.queue[0], op)
             self.let_go(lane)
         return True
@@ -39,7 +40,7 @@ class Signal(Party):
     def wait(self, op: Operation) -> bool:
         lane = op.stream
         if self._set_by is None:
-            self._waiting[lane] = None
+            self.waiting[lane] = None
             lane.engine.park(lane, self)
         else:
             self._pass(op, self._set_by)
@@ -52,7 +53,7 @@ class Signal(Party):
         return True
 
     def let_go(self, lane: Lane, not_before: float = 0) -> None:
-        del self._waiting[lane]
+        del self.waiting[lane]
         lane.engine.unpark(lane, not_before)
 
     def _pass(self, wait: Operation, record: Operation) -> None:
@@ -62,7 +63,7 @@ class Signal(Party):
 
     def blockers(self) -> Iterable[Collection[Party]]:
         # With no record queued, a later host call may still supply one: that is no cycle.
-        return [list(self.recording)] if self.recording else ()
+        return [self.recording] if self.recording else ()
 
     def __str__(self) -> str:
         if self.recording:

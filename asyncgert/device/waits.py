@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from functools import partial
+from itertools import chain
 from operator import methodcaller
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from asyncgert.device.signal import Signal
 from asyncgert.errors import DeadlockError, StateError
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.holding import blocking
-from asyncgert.ordering.waitfor import Blockers, Party, deadlock_error, find_cycle
+from asyncgert.ordering.waitfor import Blockers, Party, deadlock_error, find_cycle, find_stuck
 
 if TYPE_CHECKING:
     from asyncgert.device.driver import Driver
@@ -72,7 +74,7 @@ class HostWait(Party):
         while self._pending:
             op, finished = self._pending.popitem()
             if op.watchers is not None:
-                op.watchers.remove(finished)
+                del op.watchers[finished]
             self._driver.satisfied(op.stream)
         if not self._over.done():
             if error is None:
@@ -109,24 +111,50 @@ def reachable(parties: Iterable[Party], blockers: Blockers = _BLOCKERS) -> dict[
     return found
 
 
+class _AllOf(Party):
+    """Waits for each of many parties, so that one search covers them all."""
+
+    def __init__(self, parties: Iterable[Party]) -> None:
+        self._groups = [(party,) for party in parties]
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        return self._groups
+
+
 def review(driver: Driver) -> None:
     """Fail the waits that can never end, and start the timeout of those that only the host could end."""
+    parked, wait_count = driver.engine.parked, len(driver.waits)
     # An event wait follows an earlier record, so every cycle passes through a parked lane.
-    cycles = [cycle for lane in driver.engine.parked if (cycle := find_cycle(lane))]
-    for cycle in cycles:
-        # Ending a wait inside the cycle breaks it, and those behind it may then finish.
-        inside = [party for party in cycle if isinstance(party, HostWait)]
-        if inside and find_cycle(inside[0]):
-            _fail(driver, inside[0], deadlock_error(cycle, _REMEDY))
+    doomed = find_stuck(_AllOf(parked))
+    if any(isinstance(party, HostWait) for party in doomed):
+        for cycle in [find_cycle(lane) for lane in parked if lane in doomed]:
+            # Ending a wait inside the cycle breaks it, and those behind it may then finish.
+            inside = [party for party in cycle if isinstance(party, HostWait)]
+            if inside and find_cycle(inside[0]):
+                _fail(driver, inside[0], deadlock_error(cycle, _REMEDY))
+    moving = _behind_runnable_lanes(driver.waits)
     for wait in list(driver.waits):
-        if cycles and (cycle := find_cycle(wait)):
+        if doomed and (cycle := find_cycle(wait)):
             _fail(driver, wait, deadlock_error(cycle, _REMEDY))
+        elif wait in moving and len(driver.waits) == wait_count:  # a wait that failed may have been its link
+            continue
         elif heads := _stuck_heads(wait):
-            if any(op.stream in driver.engine.parked and wait.hopeless(op.stream) for op in heads):
+            if any(op.stream in parked and wait.hopeless(op.stream) for op in heads):
                 _fail(driver, wait, _stuck_error(wait, "nothing is left that could end this wait"))
             elif wait.timer is None and driver.wait_timeout is not None:
                 loop = asyncio.get_running_loop()
                 wait.timer = loop.call_later(driver.wait_timeout, _time_out, driver, wait, heads)
+
+
+def _behind_runnable_lanes(waits: Iterable[HostWait]) -> Collection[Party]:
+    """The lanes that `waits` depend on and that can run, and all that wait for those, directly or not."""
+    parties = reachable(waits)
+    waiters: defaultdict[Party, list[Party]] = defaultdict(list)
+    for party in parties:
+        for blocker in chain.from_iterable(party.blockers()):
+            waiters[blocker].append(party)
+    runnable = [party for party in parties if isinstance(party, Lane) and party.blocker is None]
+    return reachable(runnable, lambda party: [waiters.get(party, ())])
 
 
 def _stuck_heads(wait: HostWait) -> list[Operation]:
@@ -140,7 +168,7 @@ def _time_out(driver: Driver, wait: HostWait, heads: list[Operation]) -> None:
     if _stuck_heads(wait) == heads:
         _fail(driver, wait, _stuck_error(wait, f"no progress for {driver.wait_timeout:g} s (`wait_timeout`)"))
     else:
-        review(driver)
+        driver.review_soon()
 
 
 def _stuck_error(wait: HostWait, why: str) -> DeadlockError:
@@ -159,7 +187,8 @@ def _fail(driver: Driver, wait: HostWait, error: DeadlockError) -> None:
 def _reported(engine: Engine, waiter: Party, error: DeadlockError) -> DeadlockError:
     """Note what `waiter` is stuck on, so that nobody waits long for it again."""
     parties = reachable([waiter])
-    engine.driver.reported.update(lane.queue[0].id for lane in engine.parked if lane in parties)
+    lanes = [party for party in parties if isinstance(party, Lane) and party in engine.parked]
+    engine.driver.reported.update(lane.queue[0].id for lane in lanes)
     list_deadlock(engine, error, parties)
     return error
 
@@ -237,7 +266,7 @@ def poll(engine: Engine, subject: object, op: Operation | None) -> bool:
             call.after = () if op is None else (op,)
             engine.tell("submitted", call)
         return True
-    if engine.driver.horizon([op.stream]) is not None:
+    if engine.driver.time_would_help([op.stream]):
         engine.run_now(engine.ready[0][0])
     elif (cycle := find_cycle(op.stream)) and not any(isinstance(party, HostWait) for party in cycle):
         raise _reported(engine, op.stream, deadlock_error(cycle, _REMEDY))  # `review` breaks the others

@@ -1,14 +1,21 @@
-"""Vector clocks that stay small however many streams come and go.
+"""Vector clocks that stay cheap however many streams come and go.
 
-Whatever the host has seen end is before everything that it enqueues later. That is kept once, as each
-track's `settled`, and clocks forget it. The rest is kept in pages of several tracks, which clocks share.
+A step's clock says, for each other track, the latest step there that happens before it. Kept as a plain
+table, each wait would copy an entry for every stream. Three things avoid that:
+
+- What the host has seen end is before everything that it enqueues later. That is kept once, as each
+  track's `settled`, and clocks forget it.
+- A clock is a tree that is never changed: books of pages of tracks. A new clock copies one path of the
+  old one, and shares the rest.
+- A clock has an `origin`: one step that comes after all that the clock holds. Whoever has seen that step
+  has nothing to learn from the clock. So most waits take one of two clocks whole, and compare no entries.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from asyncgert.ordering.edits import Site
 
@@ -16,29 +23,52 @@ if TYPE_CHECKING:
     from asyncgert.ordering.checker import Access, Bit
 
 Page = dict["Track", int]
-Clock = dict[int, Page]  # never changed once made
-# `record` and `wait` are an event's, and do nothing but pass order on. `set` and `clear` are a Bit's.
-Role = Literal["work", "record", "wait", "set", "clear"]
+Book = dict[int, Page]
+Clock = dict[int, Book]
+Origin = tuple["Track", int]  # a step's track and index. The step itself would keep all of history alive.
+# `record` and `wait` are an event's, and do nothing but pass order on. The last three act on a Bit.
+Role = Literal["work", "record", "wait", "set", "pass", "clear"]
 
-_PAGE_SIZE = 64
-_NO_PAGE: Page = {}
+_PAGE_SIZE = 32  # tracks, and as many pages make a book
+_EMPTY: dict[Any, Any] = {}
 
 
 class Track:
     """A stream, or the host: its steps happen in the order of their indices."""
 
-    __slots__ = ("clock", "closed", "empty_wait", "is_host", "last", "name", "page", "settled", "since")
+    __slots__ = (
+        "awaited",
+        "book",
+        "clock",
+        "closed",
+        "empty_wait",
+        "is_host",
+        "last",
+        "name",
+        "origin",
+        "page",
+        "settled",
+        "since",
+    )
 
     def __init__(self, number: int, name: str) -> None:
         self.name = name
         self.is_host = number == 0
         self.page = number // _PAGE_SIZE
+        self.book = self.page // _PAGE_SIZE
         self.last: Step | None = None
-        self.clock: Clock = {}  # these two are those of its latest placed step
+        self.clock: Clock = {}  # these three are those of its latest placed step
+        self.origin: Origin = self, 0
         self.since = 0
         self.settled = 0  # its steps up to this index are before every step that is yet to be placed
+        self.awaited = 0  # the index of its latest step that the host itself has waited for
         self.closed = False
         self.empty_wait: Step | None = None  # its latest wait, if that had no record
+
+    def forget_past(self) -> None:
+        """For a track that is closed and settled. Clocks may still name it, and it would keep older ones."""
+        self.last = self.empty_wait = None
+        self.clock, self.origin = {}, (self, 0)
 
 
 class Step:
@@ -54,6 +84,7 @@ class Step:
         "missing",
         "name",
         "op_id",
+        "origin",
         "role",
         "since",
         "site",
@@ -61,6 +92,7 @@ class Step:
     )
 
     clock: Clock  # what is before it on other tracks; until it is placed, only what the host knew
+    origin: Origin  # of its clock
     since: int  # the index of its track's latest step, up to itself, that did work or brought new order
     bit: Bit
 
@@ -81,23 +113,60 @@ class Step:
         return self.index <= self.track.settled
 
     def follows(self, earlier: Step) -> bool:
-        """Whether `earlier` is this step, or happens before it."""
+        """Whether `earlier` is this step, or happens before it.
+
+        Ask as this step is placed. Later the answer is also yes for whatever has been settled meanwhile.
+        """
         track, index = earlier.track, earlier.index
         if track is self.track:
             return index <= self.index
-        return index <= track.settled or index <= self.clock.get(track.page, _NO_PAGE).get(track, 0)
+        return index <= track.settled or has_seen(self.clock, track, index)
 
-    def clock_with_itself(self) -> Clock:
-        return join(self.clock, {self.track.page: {self.track: self.index}})
+    def knows(self, track: Track, index: int) -> bool:
+        """As `follows`, for the step at that place."""
+        return index <= self.index if track is self.track else has_seen(self.clock, track, index)
+
+    def learn_from(self, earlier: Step) -> None:
+        """Come after `earlier`, and after all that it comes after."""
+        if earlier.knows(*self.origin):
+            clock = {} if _is_settled(earlier.origin) else earlier.clock
+            self.origin = earlier.track, earlier.index
+        else:
+            clock = self.clock if self.knows(*earlier.origin) else join(self.clock, earlier.clock)
+            self.origin = self.track, self.index
+        self.clock = advance(clock, earlier)
 
 
 def has_seen(clock: Clock, track: Track, index: int) -> bool:
-    return index <= track.settled or index <= clock.get(track.page, _NO_PAGE).get(track, 0)
+    if index <= track.settled:
+        return True
+    page: Page = clock.get(track.book, _EMPTY).get(track.page, _EMPTY)
+    return index <= page.get(track, 0)
+
+
+def advance(clock: Clock, step: Step) -> Clock:
+    """`clock` with a step that it has not seen. Where the tree gains a branch, it sheds the settled ones."""
+    track = step.track
+    book = clock.get(track.book)
+    if book is None:
+        book, clock = {}, _unsettled_books(clock)
+    page = book.get(track.page)
+    if page is None:
+        page, book = {}, _unsettled_pages(book)
+    return {**clock, track.book: {**book, track.page: {**page, track: step.index}}}
 
 
 def join(mine: Clock, theirs: Clock) -> Clock:
-    if not mine or not theirs:
+    if not mine or not theirs or mine is theirs:
         return mine or theirs
+    joined = mine | theirs
+    for number in mine.keys() & theirs.keys():
+        if mine[number] is not theirs[number]:
+            joined[number] = _join_books(mine[number], theirs[number])
+    return _unsettled_books(joined) if len(joined) > len(mine) else joined
+
+
+def _join_books(mine: Book, theirs: Book) -> Book:
     joined = mine | theirs
     for number, own in mine.items():
         page = joined[number]
@@ -105,16 +174,29 @@ def join(mine: Clock, theirs: Clock) -> Clock:
             ahead = {track: i for track, i in own.items() if i > track.settled and i > page.get(track, 0)}
             if ahead:
                 joined[number] = page | ahead
-    if len(joined) > len(mine):
-        return {number: page for number, page in joined.items() if _is_unsettled(page)}
-    return joined
+    return _unsettled_pages(joined) if len(joined) > len(mine) else joined
 
 
-def settle(clock: Clock) -> None:
-    for page in clock.values():
-        for track, index in page.items():
-            if index > track.settled:
-                track.settled = index
+def settle(clock: Clock, already_settled: Clock) -> None:
+    """Settle all that `clock` has seen. The branches that it shares with `already_settled` are skipped."""
+    for book_number, book in clock.items():
+        old_book = already_settled.get(book_number, _EMPTY)
+        for page_number, page in () if book is old_book else book.items():
+            for track, index in () if page is old_book.get(page_number) else page.items():
+                if index > track.settled:
+                    track.settled = index
+
+
+def _is_settled(origin: Origin) -> bool:
+    return origin[1] <= origin[0].settled
+
+
+def _unsettled_books(clock: Clock) -> Clock:
+    return {number: book for number, book in clock.items() if any(map(_is_unsettled, book.values()))}
+
+
+def _unsettled_pages(book: Book) -> Book:
+    return {number: page for number, page in book.items() if _is_unsettled(page)}
 
 
 def _is_unsettled(page: Page) -> bool:

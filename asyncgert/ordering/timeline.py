@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 
-from asyncgert.ordering.clocks import Clock, Step, Track, has_seen, join, settle
+from asyncgert.ordering.clocks import Clock, Step, Track, advance, has_seen, join, settle
 
 
 class Timeline:
@@ -26,6 +26,7 @@ class Timeline:
         self._judge = judge
         self._indices = itertools.count(1)
         self._host_clock: Clock = {}  # what the host has learnt since the oldest unplaced step
+        self._last_settled: Clock = {}
         self._unplaced: deque[Step] = deque()
 
     def enqueue(self, step: Step, after: Sequence[Step], held: bool) -> None:
@@ -61,8 +62,12 @@ class Timeline:
 
     def host_waited(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            if not has_seen(self._host_clock, step.track, step.index):
-                self._host_clock = join(self._host_clock, step.clock_with_itself())
+            track, clock = step.track, self._host_clock
+            track.awaited = max(track.awaited, step.index)
+            if not has_seen(clock, track, step.index):
+                if not track.is_host and not has_seen(clock, *step.origin):
+                    clock = join(clock, step.clock)
+                self._host_clock = advance(clock, step)
                 if not self._unplaced:
                     self.settle()
 
@@ -71,10 +76,10 @@ class Timeline:
         unplaced = self._unplaced
         while unplaced and not unplaced[0].missing:
             unplaced.popleft()
-        if unplaced:
-            settle(unplaced[0].clock)
-        else:
-            settle(self._host_clock)
+        known = unplaced[0].clock if unplaced else self._host_clock
+        settle(known, self._last_settled)
+        self._last_settled = known
+        if not unplaced:
             self._host_clock = {}
 
     def _await(self, step: Step, earlier_steps: Iterable[Step]) -> None:
@@ -87,19 +92,23 @@ class Timeline:
 
     def _place(self, step: Step) -> None:
         track, host_knew = step.track, step.clock
-        step.clock = join(track.clock, host_knew) if host_knew else track.clock
+        if host_knew:
+            step.clock, step.origin = join(track.clock, host_knew), (track, step.index)
+        else:
+            step.clock, step.origin = track.clock, track.origin
         brings_order = implied = False
         for earlier in step.after:
             # Waiting for a record means waiting for the work before it, which a second record may share.
             if earlier.track is not track and not has_seen(step.clock, earlier.track, earlier.since):
                 brings_order = True
             if not step.follows(earlier):
-                step.clock = join(step.clock, earlier.clock_with_itself())
+                step.learn_from(earlier)
         if step.role == "wait" and step.after and not brings_order:
             # By the default-stream rule a record may bring order itself, and `wait_stream` makes one.
             record = step.after[0]
             implied = record.since != record.index and not has_seen(host_knew, record.track, record.since)
         if brings_order or step.role not in ("record", "wait"):
             track.since = step.index
-        track.clock, step.since, step.after = step.clock, track.since, ()
+        track.clock, track.origin = step.clock, step.origin
+        step.since, step.after = track.since, ()
         self._judge(step, implied)

@@ -207,7 +207,7 @@ class AttemptWork(Owner):
         last = self._whole.last
         for lane, op in self.last.items():
             if lane not in last or last[lane].id < op.id:
-                last[lane] = op
+                last.put(lane, op)
 
     def end(self) -> None:
         self.ended = True

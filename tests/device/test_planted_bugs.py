@@ -13,7 +13,7 @@ from tests.helpers import plant
     [
         (Engine.begin, "if earlier.end > start:", "if False:"),
         (Engine.begin, "start + op.duration", "start"),
-        (Engine.submit, "if lane.ordered_with:", "if False:"),
+        (Engine.submit, "if lane.is_blocking:", "if False:"),
     ],
     ids=["a wait takes no time", "a launch takes no time", "no default-stream rule"],
 )

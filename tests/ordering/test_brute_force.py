@@ -30,8 +30,9 @@ PLANTED = {
         "if False:",
     ),
     "a sweep forgets too much": (History._sweep, "if not span[2].is_settled", "if False"),
-    "order is not transitive": (clocks.Step.clock_with_itself, "join(self.clock,", "join({},"),
-    "a join loses a page": (clocks.join, "page | ahead", "page"),
+    "order is not transitive": (clocks.Step.learn_from, "advance(clock,", "advance({},"),
+    "a wait takes the other clock whole": (clocks.Step.learn_from, "earlier.knows(*self.origin)", "True"),
+    "a join loses a page": (clocks._join_books, "page | ahead", "page"),
     "a notify gives no order": (Checking.finished, "for earlier in op.after", "for earlier in ()"),
     "a query gives no order": (Checking.submitted, "in op.after]", 'in op.after if kind != "query"]'),
     "a callback is judged before it runs": (
