@@ -13,7 +13,8 @@ from asyncgert.device.events import Marker
 from asyncgert.device.layout import Ranges, Strided
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import Observer
-from asyncgert.ordering.checker import Bit, Checker
+from asyncgert.ordering import bits
+from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.reuse import Memory
 
@@ -68,6 +69,13 @@ class Checking(Observer):
     def dropped(self, op: Operation) -> None:
         if not self.stopped:
             op.step.accesses.clear()
+            if _waits_for_bit(op) and op.action is not None:  # it will end without a record
+                op.step.role = "work"
+
+    def stuck(self, op: Operation) -> None:
+        """`op` is a wait for a bit, at which a deadlock has been found."""
+        if not self.stopped and _waits_for_bit(op):
+            op.step.bit.judge_stuck(op.step)
 
     def submitted(self, op: Any) -> None:
         if self.stopped:
@@ -86,7 +94,7 @@ class Checking(Observer):
 
     def finished(self, op: Any) -> None:
         if not self.stopped and op.step.missing:
-            self.checker.release(op.step, [*op.step.after, *(earlier.step for earlier in op.after)])
+            self.checker.release(op.step, op.after[0].step if _waits_for_bit(op) else None)
 
     def _enqueued(self, op: Operation) -> None:
         step = op.step = _step(op)
@@ -107,12 +115,13 @@ class Checking(Observer):
         if not isinstance(marker, Marker):  # a stream, in `wait_stream`
             step.role = "wait" if op.kind == "wait" else "record"
         elif marker._signal is not None:
-            is_notify = marker.kind == "notify"
-            marker._bit = step.bit = marker._bit or Bit(marker.name, "wait" if is_notify else "reset")
+            kind = bits.Notify if marker.kind == "notify" else bits.Flag
+            marker._bit = step.bit = marker._bit or kind(marker.name, self.checker.bits)
             if op.kind == "record":
                 step.role = "set"
-            elif op.kind == step.bit.cleared_by:
-                step.role = "clear"
+                self.checker.bits.records_enqueued += 1
+            else:
+                step.role = "clear" if op.kind == step.bit.cleared_by else "pass"
             self.checker.saw_bits = True
             return op.kind == "wait"
         elif op.kind == "wait":
@@ -159,6 +168,10 @@ class Checking(Observer):
 
 def _step(op: Operation) -> Step:
     return Step(op.stream.track, op.name, op.site, op.id)
+
+
+def _waits_for_bit(op: Operation) -> bool:
+    return op.kind == "wait" and op.step.role in ("pass", "clear")
 
 
 def _outermost(array: Array) -> Array:

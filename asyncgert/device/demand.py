@@ -24,11 +24,11 @@ T = TypeVar("T")
 Waited = Lane | Operation | Signal
 
 
-def leads_to_runnable(lanes: Iterable[Lane]) -> bool:
+def leads_to_runnable(lanes: Iterable[Party]) -> bool:
     return any(map(_can_run, _walk(lanes, _waits_for)))
 
 
-def are_linked(wanted: Collection[Lane], runnable: Iterable[Lane]) -> bool:
+def are_linked(wanted: Collection[Party], runnable: Iterable[Waited]) -> bool:
     """As `leads_to_runnable(wanted)`, from both ends.
 
     The way back knows only waits for operations and signals. So `wanted` must have every lane that a task

@@ -21,6 +21,7 @@ BODY_COST = SLICE // 8  # what running a user's function takes from it
 _GRACE_TURNS = 6  # for a woken task to get through `gather` or a queue and enqueue at the time it woke
 _REVIEW_TURNS = 64  # between searches for deadlocks while other work keeps the device busy
 _FEW_WAITERS = 32  # a search among so few is always affordable
+_REVIEW_PRICE = 16  # operations that the program must have made, for each waiter that a search visits
 _REVIEW_DELAY = 1e-4  # seconds for each waiter, by which a search that is not affordable is put off
 _PATIENCE_TURNS = 2000  # how long a busy host may hold the clock without enqueueing
 _PATIENCE_OPERATIONS = 200_000  # and how much it may enqueue while it does
@@ -79,7 +80,7 @@ class Driver:
         waiters = len(engine.parked) + len(self.waits)
         if waiters <= _FEW_WAITERS:
             self._review()
-        elif self._waiters_reviewed <= engine.count + self._turns:
+        elif _REVIEW_PRICE * self._waiters_reviewed <= engine.count + self._turns:
             self._waiters_reviewed += waiters
             self._review()
         elif self._late_review is None or self._late_review_loop is not loop:

@@ -14,7 +14,7 @@ from asyncgert.errors import DeviceArgumentError, StateError
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
-    from asyncgert.ordering.checker import Bit
+    from asyncgert.ordering.bits import Bit
     from asyncgert.ordering.clocks import Step
 
 EventKind = Literal["default", "strict", "flag"]

@@ -23,6 +23,7 @@ class Signal(Party):
         self._wait_clears = wait_clears
         self._set_by: Operation | None = None
         self.absorbed: Operation | None = None
+        self._cleared_by: Operation | None = None
         self.waiting: OrderedDict[Lane, None] = OrderedDict()  # a dict is slow to empty from its front
 
     def record(self, op: Operation) -> bool:
@@ -49,7 +50,8 @@ class Signal(Party):
         return False
 
     def reset(self, op: Operation) -> bool:
-        self._set_by = None
+        if self._set_by is not None:
+            self._set_by, self._cleared_by = None, op
         return True
 
     def let_go(self, lane: Lane, not_before: float = 0) -> None:
@@ -59,7 +61,7 @@ class Signal(Party):
     def _pass(self, wait: Operation, record: Operation) -> None:
         wait.after = (record, *wait.after)
         if self._wait_clears:
-            self._set_by = None
+            self._set_by, self._cleared_by = None, wait
 
     def blockers(self) -> Iterable[Collection[Party]]:
         # With no record queued, a later host call may still supply one: that is no cycle.
@@ -68,9 +70,11 @@ class Signal(Party):
     def __str__(self) -> str:
         if self.recording:
             return f"{self._what}, whose record is queued"
-        if self.absorbed is None:
-            return f"{self._what}, which nothing queued will release"
-        return (
-            f"{self._what}, which nothing queued will release; the record at {self.absorbed.where} "
-            f"on stream {self.absorbed.stream.name!r} was absorbed, because the bit was already set"
-        )
+        text = f"{self._what}, which nothing queued will release"
+        if self.absorbed is not None:
+            return f"{text}; {_located(self.absorbed)} was absorbed, because the bit was already set"
+        return text if self._cleared_by is None else f"{text}; {_located(self._cleared_by)} cleared it"
+
+
+def _located(op: Operation) -> str:
+    return f"the {op.kind} at {op.where} on stream {op.stream.name!r}"

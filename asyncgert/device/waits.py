@@ -201,6 +201,8 @@ def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]
     for party in parties:
         if isinstance(party, Lane) and party.queue:
             ops.append(party.queue[0])
+            if isinstance(party.blocker, Signal):
+                engine.checking.stuck(party.queue[0])
         elif isinstance(party, Signal) and party.absorbed is not None:
             ops.append(party.absorbed)
     message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")

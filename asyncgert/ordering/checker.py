@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from asyncgert.ordering import wording
+from asyncgert.ordering.bits import Bits
 from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.history import Conflict, Ranges
@@ -18,24 +19,13 @@ from asyncgert.ordering.timeline import Timeline
 Access = tuple[Memory, Ranges, bool, bool]
 
 
-class Bit:
-    """A notify or a flag: its latest record, and the steps that have cleared the bit after that."""
-
-    __slots__ = ("cleared_by", "clears", "name", "record")
-
-    def __init__(self, name: str, cleared_by: str) -> None:
-        self.name = name
-        self.cleared_by = cleared_by
-        self.record: Step | None = None
-        self.clears: dict[Track, Step] = {}  # the first on each track
-
-
 class Checker:
     """Tell it of each step in the host's order, and of each held step once more, when it has run."""
 
     def __init__(self) -> None:
         self.timeline = Timeline(self._judge)
         self.pools = Pools()
+        self.bits = Bits(self.timeline, partial(self._find, "lost-signal"))
         self._findings = Ledger()
         self._warnings = Ledger()
         self.needed = NeededWaits()
@@ -44,6 +34,7 @@ class Checker:
 
     @property
     def findings(self) -> list[Finding]:
+        self.bits.conclude()
         return list(self._findings.entries.values())
 
     @property
@@ -60,7 +51,9 @@ class Checker:
         else:
             self._find("use-after-free", (free, step), partial(wording.use_of_freed, memory, free, step))
 
-    def release(self, step: Step, after: Sequence[Step]) -> None:
+    def release(self, step: Step, record: Step | None) -> None:
+        """A held step has run: a callback, or a wait that `record` let pass."""
+        after = step.after if record is None else [*step.after, step.bit.released(step, record)]
         self.timeline.release(step, after)
         suspects, self._suspects = self._suspects, []
         for suspect in suspects:
@@ -100,7 +93,7 @@ class Checker:
                 step.track.empty_wait = None
             self.needed.add(step.name, step.site)
         elif step.role != "record":
-            self._judge_bit(step.bit, step)
+            self.bits.judge(step)
 
     def _report_races(self, memory: Memory, step: Step, writes: bool, conflicts: list[Conflict]) -> None:
         by_step: defaultdict[Step, list[Conflict]] = defaultdict(list)
@@ -125,19 +118,6 @@ class Checker:
         else:
             word = partial(wording.early_reuse, old, new, step, self.saw_bits)
             self._find("use-after-free", (old.use, old.free, step), word)
-
-    def _judge_bit(self, bit: Bit, step: Step) -> None:
-        # If a clear lies between each two records in a row, one lies between any two.
-        previous = bit.record
-        if step.role == "clear":
-            if previous is not None and step.follows(previous):
-                bit.clears.setdefault(step.track, step)
-            return
-        if previous is not None and not any(map(step.follows, bit.clears.values())):
-            first, second = sorted((previous, step), key=lambda record: record.index)
-            word = partial(wording.lost_signal, bit.name, bit.cleared_by, first, second)
-            self._find("lost-signal", (first, second), word)
-        bit.record, bit.clears = step, {}
 
     def _find(self, kind: str, steps: Sequence[Step], word: Callable[[], Finding]) -> None:
         self._findings.add(kind, [step.name for step in steps], [step.site for step in steps], word)

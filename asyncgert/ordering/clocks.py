@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from asyncgert.ordering.edits import Site
 
 if TYPE_CHECKING:
-    from asyncgert.ordering.checker import Access, Bit
+    from asyncgert.ordering.bits import Bit
+    from asyncgert.ordering.checker import Access
 
 Page = dict["Track", int]
 Book = dict[int, Page]
@@ -125,6 +126,14 @@ class Step:
     def knows(self, track: Track, index: int) -> bool:
         """As `follows`, for the step at that place."""
         return index <= self.index if track is self.track else has_seen(self.clock, track, index)
+
+    def is_reached_after(self, earlier: Step) -> bool:
+        """For a held step at the head of its track: whether it follows `earlier`, whatever releases it."""
+        return (
+            self.follows(earlier)
+            or has_seen(self.track.clock, earlier.track, earlier.index)
+            or any(other.follows(earlier) for other in self.after)
+        )
 
     def learn_from(self, earlier: Step) -> None:
         """Come after `earlier`, and after all that it comes after."""

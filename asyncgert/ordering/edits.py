@@ -22,6 +22,10 @@ WORDING: Mapping[str, str] = MappingProxyType(
         "move_free": "move `device.free({target})` from {before} to after {after}",
         "second_notify": "give {before} and its wait a notify or a flag of their own, "
         "or let `{stream}` first wait for an answer from the stream that clears `{target}`",
+        "own_notify": "give {before} and the record that is meant for it a notify of their own",
+        "move_reset": "move {before} to after {after}",
+        "move_reset_and_wait": "move {before} to after {after}, "
+        "and put `{stream}.wait_stream({target})` between them",
         "record": "record `{target}` before {before}; if another task records it, wait for that task first",
         "remove": "remove {before}",
         "heed_record": "wait for {after} before {before}, or give each an event of its own; "

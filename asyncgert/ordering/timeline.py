@@ -71,6 +71,9 @@ class Timeline:
                 if not self._unplaced:
                     self.settle()
 
+    def host_has_seen(self, step: Step) -> bool:
+        return has_seen(self._host_clock, step.track, step.index)
+
     def settle(self) -> None:
         """Take for granted from now on what the host knew when it enqueued the oldest unplaced step."""
         unplaced = self._unplaced

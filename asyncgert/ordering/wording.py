@@ -56,10 +56,35 @@ def early_reuse(old: Leftover, new: Memory, step: Step, by_event: bool) -> Findi
     return _finding("use-after-free", headline, steps, edit)
 
 
-def lost_signal(name: str, cleared_by: str, first: Step, second: Step) -> Finding:
+def merged_records(name: str, cleared_by: str, first: Step, second: Step) -> Finding:
     headline = f"two records of {name!r} may merge into one, as no {cleared_by} is ordered between them"
     edit = Edit("second_notify", second.track.name, name, _place(second))
     return _finding("lost-signal", headline, [(first, "sets the bit"), (second, "sets it again")], edit)
+
+
+def stranded_wait(name: str, record: Step, reset: Step, wait: Step, reset_follows_record: bool) -> Finding:
+    headline = (
+        f"{name!r} may be reset before stream {wait.track.name!r} has passed its wait, which then hangs"
+    )
+    if reset.index < record.index and not reset_follows_record:  # it was meant to clear the flag beforehand
+        edit = _order(reset, record, by_event=True)
+    elif wait.index < reset.index:
+        edit = _order(wait, reset, by_event=True)
+    else:
+        action = "move_reset" if reset.track is wait.track else "move_reset_and_wait"
+        edit = Edit(action, reset.track.name, wait.track.name, _place(reset), _place(wait))
+    steps = [(record, "sets the bit"), (reset, "clears it"), (wait, "may come too late")]
+    return _finding("lost-signal", headline, steps, edit)
+
+
+def taken_record(name: str, record: Step, victim: Step, thief: Step) -> Finding:
+    headline = (
+        f"either of two waits may take a record of {name!r}, "
+        f"and the next record comes only if stream {victim.track.name!r} gets it"
+    )
+    edit = Edit("own_notify", thief.track.name, name, _place(thief))
+    steps = [(record, "sets the bit"), (thief, "may take it"), (victim, "then hangs")]
+    return _finding("lost-signal", headline, steps, edit)
 
 
 def empty_wait(event: str, wait: Step) -> Finding:

@@ -21,6 +21,10 @@ class Truth:
         self.empty_waits = set()
         self._build(program, released_by, true_queries)
         self._close_transitively()
+        self.released_by, self.has_early_waits = released_by, False
+        for wait, record in released_by.items():  # in the order in which they ran
+            if wait.target == "flag" and wait in self.edges and record in self.edges:
+                self._pair_with_oldest_record(wait, record)
         self.frees = {call.target: call for call in self.calls if call.verb == "free"}
         self.uses, late_uses = {}, []
         for call in self.calls:
@@ -33,6 +37,7 @@ class Truth:
                     self.uses.setdefault(buffer, []).append((call, ELEMENTS[view], writes))
         # Each bug is its kind, its buffer or bit, and its calls.
         self.bugs = {*self._races(), *late_uses, *self._early_reuses(), *self._lost_signals()}
+        self.bugs.update(self._stranded_waits())
         self.pairs = {(kind, calls) for kind, _, calls in self.bugs}
 
     def before(self, first, second):
@@ -55,7 +60,7 @@ class Truth:
             if verb == "wait_stream":
                 enqueue(call, call.stream, enqueue(Call("record"), target))
             elif verb == "wait" and is_bit(target):
-                enqueue(call, call.stream, released_by.get(call))
+                enqueue(call, call.stream, released_by.get(call))  # which comes last in its edges
             elif verb == "wait":
                 enqueue(call, call.stream, recorded.get(target))
                 if target not in recorded:
@@ -84,6 +89,20 @@ class Truth:
                         found |= self.bit[earlier] | self.ancestors[earlier]
                 changed |= found != self.ancestors[call]
                 self.ancestors[call] = found
+
+    def _pair_with_oldest_record(self, wait, actual):
+        """A wait may pass by any record that is not sure to have been reset when its stream gets there."""
+        ahead = [call for call in self.edges[wait][:-1] if call]
+        done = [reset for reset in self._on_flag("reset") if any(self.before(reset, call) for call in ahead)]
+        for record in self._on_flag("record"):
+            is_spent = any(self.before(record, reset) for reset in done)
+            if record is not actual and self.before(record, actual) and not is_spent:
+                self.edges[wait][-1] = actual = record
+                self.has_early_waits = True
+                self._close_transitively()
+
+    def _on_flag(self, verb):
+        return [call for call in self.calls if (call.verb, call.target) == (verb, "flag")]
 
     def _races(self):
         for buffer, uses in self.uses.items():
@@ -125,3 +144,11 @@ class Truth:
                     self.before(x, c) and self.before(c, y) for c in clears for x, y in ((a, b), (b, a))
                 ):
                     yield "lost-signal", a.target, (a, b)
+
+    def _stranded_waits(self):
+        for reset, wait in itertools.product(self._on_flag("reset"), self._on_flag("wait")):
+            records = [record for record in self._on_flag("record") if not self.before(wait, record)]
+            hung = not self.released_by.get(wait)  # so no record saved it, though one may be stuck as well
+            is_saved = not hung and any(self.before(reset, record) for record in records)
+            if not is_saved and not self.before(wait, reset):
+                yield from (("stranded wait", "flag", (record, reset, wait)) for record in records)

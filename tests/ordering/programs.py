@@ -113,6 +113,10 @@ class Generator:
     def callback(self, stream):
         self.take_care(stream)
         self.add("callback", stream, None, (self.access("pinned"),))
+        if self.random.random() < 0.2:  # the host learns of a second while the first may not have run
+            other = self.random.choice(self.open)
+            self.add("callback", other, None, (self.access("pinned"),))
+            self.add("synchronize", None, other)
 
     def reuse(self, stream):
         rng = self.random
@@ -128,16 +132,25 @@ class Generator:
     def signal(self, stream):
         """A record and a wait, in either order. One goes back among the calls since the host last waited."""
         rng = self.random
-        bit = rng.choice(["n0", "n0", "n1", "flag"])
+        bit = rng.choice(["n0", "n0", "n1", "flag", "flag"])
         pair = [[Call("record", rng.choice(self.open), bit)], [Call("wait", stream, bit)]]
         if bit == "flag":
-            pair[1].append(Call("reset", stream, bit))
+            pair[1] += self.second_waiter_and_reset(stream)
         if pair[0][0].stream != stream:
             rng.shuffle(pair)
         earliest = max((i + 1 for i, call in enumerate(self.calls) if call.verb == "synchronize"), default=0)
         at = rng.randint(max(earliest, len(self.calls) - 6), len(self.calls))
         self.calls[at:at] = pair[0]
         self.calls += pair[1]
+
+    def second_waiter_and_reset(self, stream):
+        rng = self.random
+        other, reset = rng.choice(self.open), Call("reset", stream, "flag")
+        if rng.random() < 0.3:
+            return [reset]
+        if rng.random() < self.care:
+            return [Call("wait", other, "flag"), Call("wait_stream", stream, other), reset]
+        return rng.sample([Call("wait", other, "flag"), reset], 2)
 
     def close(self, stream):
         """Close a stream that has just had work, or a free into its pool."""

@@ -9,12 +9,13 @@ from dataclasses import replace
 from multiprocessing import Pool
 from unittest.mock import patch
 
-from asyncgert.ordering import clocks, history, ledger, reuse
+from asyncgert.ordering import bits, clocks, history, ledger, reuse
 from tests.ordering.brute_force import Truth
 from tests.ordering.programs import Call, Generator, is_bit, run
 
 # Small programs never fill a page, a history or a pool, so every other batch runs with tiny ones.
 TINY = [(clocks, "_PAGE_SIZE", 2), (history, "_SWEEP_EVERY", 1), (reuse, "_COMPACT_AT", 0)]
+TINY += [(bits, "_SWEEP_EVERY", 0)]
 BATCH = 50
 SHARE = 5_000  # for one process at a time
 
@@ -47,11 +48,17 @@ async def compare_one(program, seen, rerun):
     deadlocked = any(finding.kind == "deadlock" for finding in outcome.findings)
     seen.update({kind for kind, _ in reported} | {warning.kind for warning in outcome.warnings})
     seen.update(programs=1, clean=not outcome.findings, deadlock=deadlocked, pairs=len(reported))
+    merges = [calls for kind, where, calls in truth.bugs if (kind, where) == ("lost-signal", "flag")]
+    if merges and truth.has_early_waits:  # records that merge have no oldest, so the rules leave a choice
+        assert deadlocked or any(("lost-signal", calls) in reported for calls in merges), "missed: a merge"
+        return
     for (kind, calls), finding in reported.items():
         assert (kind, calls) in truth.pairs, f"not real: {finding}"
     if deadlocked:  # what is behind the stuck wait never ran, and is not judged
         return
     found = {(kind, where) for kind, where, calls in truth.bugs if (kind, calls) in reported}
+    if ("lost-signal", "flag") in found:  # records that merge are to be mended first
+        found.add(("stranded wait", "flag"))
     for kind, where, calls in truth.bugs:  # at least one of each kind, for each buffer and each bit
         assert (kind, where) in found, f"missed: {kind} on {where}, {calls}"
     empty = {outcome.calls(warning)[0].target for warning in outcome.warnings if warning.kind == "empty-wait"}
@@ -92,7 +99,10 @@ def classify(outcome):
         kind = finding.kind
         if kind == "use-after-free":
             kind = "late use" if len(finding.ops) == 2 else "early reuse"
-        if kind != "deadlock":
+        elif kind == "lost-signal" and len(finding.ops) == 3:
+            kind = "stranded wait" if finding.ops[1].startswith("reset") else "taken record"
+        # A taken record depends on pairings that this run did not have. test_signals.py tries them all.
+        if kind not in ("deadlock", "taken record"):
             reported[kind, outcome.calls(finding)] = finding
     return reported
 
@@ -108,14 +118,18 @@ def apply(edit, program, outcome):
         "synchronize_event": (Call("synchronize", None, "done"), Call("record", edit.target, "done")),
         "record_stream": (None, Call("record_stream", edit.stream, edit.target)),
         "move_free": (None, before),
+        "move_reset": (None, before),
+        "move_reset_and_wait": (None, before),
         "second_notify": (Call("record", edit.stream, f"{edit.target} 2"), None),
     }[edit.action]
     if ahead:
         calls.insert(calls.index(before), ahead)
-    if edit.action in ("move_free", "second_notify"):
+    if edit.action.startswith("move") or edit.action == "second_notify":
         calls.remove(before)
     if behind:
         calls.insert(calls.index(after) + 1, behind)
+    if edit.action == "move_reset_and_wait":
+        calls.insert(calls.index(before), Call("wait_stream", edit.stream, edit.target))
     return replace(program, calls=calls)
 
 

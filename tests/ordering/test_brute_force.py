@@ -2,6 +2,7 @@ import pytest
 
 from asyncgert.device.checking import Checking
 from asyncgert.ordering import clocks, wording
+from asyncgert.ordering.bits import Bit, Flag
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.history import History, Spans
 from asyncgert.ordering.reuse import Leftover, Pool, Pools
@@ -17,8 +18,8 @@ def test_the_checker_agrees_with_brute_force_and_its_fixes_work():
     seen = on_new_loop(compare(range(PROGRAMS)))
     assert seen["programs"] == PROGRAMS
     assert PROGRAMS / 4 < seen["clean"] < PROGRAMS * 0.85
-    kinds = "race", "early reuse", "late use", "lost-signal", "deadlock", "needless-wait", "empty-wait"
-    assert min(seen[kind] for kind in kinds) >= 20
+    kinds = "race", "early reuse", "late use", "lost-signal", "stranded wait", "deadlock"
+    assert min(seen[kind] for kind in (*kinds, "needless-wait", "empty-wait")) >= 20
 
 
 PLANTED = {
@@ -33,7 +34,7 @@ PLANTED = {
     "order is not transitive": (clocks.Step.learn_from, "advance(clock,", "advance({},"),
     "a wait takes the other clock whole": (clocks.Step.learn_from, "earlier.knows(*self.origin)", "True"),
     "a join loses a page": (clocks._join_books, "page | ahead", "page"),
-    "a notify gives no order": (Checking.finished, "for earlier in op.after", "for earlier in ()"),
+    "a notify gives no order": (Checking.finished, "if _waits_for_bit(op)", "if False"),
     "a query gives no order": (Checking.submitted, "in op.after]", 'in op.after if kind != "query"]'),
     "a callback is judged before it runs": (
         Checking._enqueued,
@@ -47,10 +48,12 @@ PLANTED = {
     "a pool forgets too much": (Pool._compact, "kept[::-1]", "[]"),
     "a closed pool is shared with nobody": (Pools.allocate, ", self._shared:", ",:"),
     "any wait separates two records": (
-        Checker._judge_bit,
-        "any(map(step.follows, bit.clears.values()))",
-        "bit.clears",
+        Bit.judge,
+        "any(map(step.follows, self._clears.values()))",
+        "self._clears",
     ),
+    "no record saves a wait": (Flag._recorded, "if not record.follows(reset.step)", "if True"),
+    "a reset follows every earlier wait": (Flag._was_reset, "self._suspect(waiter, reset)", "pass"),
     "a wait that was once needless always is": (
         Checker._judge,
         "self.needed.add(step.name, step.site)",
