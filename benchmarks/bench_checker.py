@@ -11,6 +11,7 @@ from functools import partial
 from torch.cuda._sanitizer import EventHandler
 
 import asyncgert as ag
+from benchmarks.bench_device import crowd_growth
 from benchmarks.harness import Figure, interleave, ratio, timed
 
 STREAMS = 4
@@ -145,6 +146,7 @@ def lease_growth() -> float:
 
 def figures() -> Iterator[Figure]:
     yield from against_sanitizer()
+    yield from crowd_growth(check=True)
     for what, sliced in ("whole buffer", False), ("a new slice each time", True):
         title = f"1,000,000 operations / 100,000, {what}"
         cost, more_blocks = growth(partial(hand_over, sliced=sliced), 100_000)

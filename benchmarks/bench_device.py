@@ -1,4 +1,4 @@
-"""The device against SimPy, and how its cost grows with the number of operations."""
+"""The device against SimPy, and how its cost grows with the number of operations and of streams."""
 
 import asyncio
 import gc
@@ -7,11 +7,14 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import simpy
 
 import asyncgert as ag
+from benchmarks import harness
 from benchmarks.harness import Figure, interleave, ratio, timed
+from tests.device.crowds import CROWDS, run_crowd
 
 STREAMS = 4
 EVENTS = 16
@@ -136,7 +139,16 @@ def growth(small: Callable[[], object], large: Callable[[], object]) -> float:
     return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) for i in range(1, len(times), 2))
 
 
+def crowd_growth(check: bool) -> Iterator[Figure]:
+    for crowd in CROWDS:
+        job = partial(run_crowd, crowd, check=check)
+        what = f"5,000 / 500, {crowd.__name__.replace('_', ' ')}"
+        yield from harness.growth(what, partial(job, 500), partial(job, 5000))
+
+
 def figures() -> Iterator[Figure]:
+    yield from crowd_growth(check=False)
+
     steps = program(100_000)
     gain = against_simpy(steps, None, 7)
     yield Figure("faster than SimPy with a Store per stream", gain, at_least=5)

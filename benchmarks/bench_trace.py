@@ -8,8 +8,9 @@ from pathlib import Path
 
 import asyncgert as ag
 from benchmarks.bench_scheduler import SIZE, checked_engine, open_session, plain_loop
-from benchmarks.harness import Figure, interleave, timed, traced_memory
+from benchmarks.harness import Figure, growth, interleave, timed, traced_memory
 from benchmarks.shapes import SHAPES, build, never_suspends
+from tests.device.crowds import run_with_a_trace_each
 
 
 def ours(executor: ag.Executor, get_trace):
@@ -57,6 +58,9 @@ async def record_launches(trace: ag.Trace, count: int) -> None:
 
 
 def figures() -> Iterator[Figure]:
+    what = "5,000 / 500 overlapping runs on one device, with a trace each"
+    yield from growth(what, lambda: run_with_a_trace_each(500), lambda: run_with_a_trace_each(5000))
+
     with asyncio.Runner() as runner, open_session(runner) as session:
         yield from overhead(runner, session)
 
@@ -85,5 +89,5 @@ def figures() -> Iterator[Figure]:
             small, large = (timed(lambda trace=trace, work=work: work(trace)) for trace in traces.values())
             samples = [(small(), large(), small()) for _ in range(rounds)]
             yield Figure(f"{what}: a span", statistics.median(seconds for _, seconds, _ in samples), "us")
-            growth = statistics.median(2 * seconds / (before + after) for before, seconds, after in samples)
-            yield Figure(f"{what}: time from 100,000 to a million spans", growth, at_most=12)
+            cost = statistics.median(2 * seconds / (before + after) for before, seconds, after in samples)
+            yield Figure(f"{what}: time from 100,000 to a million spans", cost, at_most=12)
