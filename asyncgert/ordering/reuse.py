@@ -109,7 +109,8 @@ class Pools:
 
     def free(self, memory: Memory, free: Step, held_for: tuple[Step, ...]) -> None:
         if (track := memory.pool) is not None:
-            for use in memory.last_uses.values():
+            marked = {step.track for step in held_for}  # each covers its own use, which spares a search
+            for use in [use for use in memory.last_uses.values() if use.track not in marked]:
                 self._add(Leftover(use, free, held_for, memory.name, memory.address, memory.nbytes, track))
 
     def close(self, track: Track) -> None:

@@ -25,6 +25,17 @@ async def blocking_streams_join(device, size):
     assert device.now == 2 * size
 
 
+async def blocking_streams_share_a_buffer(device, size):
+    buffer = device.alloc(1)
+    for stream in [device.stream(blocking=True) for _ in range(size)]:
+        stream.launch(None, reads=[buffer], duration=1)
+        buffer.record_stream(stream)
+    device.default_stream.launch(None, writes=[buffer], duration=1)
+    device.free(buffer)
+    await device.synchronize()
+    assert device.now == 2
+
+
 def _waiters(device, signal, size):
     streams = [device.stream() for _ in range(size)]
     for stream in streams:
@@ -85,6 +96,7 @@ async def waiters_on_a_flag(device, size):
 CROWDS = [
     blocking_streams_take_turns,
     blocking_streams_join,
+    blocking_streams_share_a_buffer,
     waiters_pass_a_notify_on,
     waiters_answer_a_notify,
     host_lets_waiters_through,
