@@ -143,7 +143,9 @@ def crowd_growth(check: bool) -> Iterator[Figure]:
     for crowd in CROWDS:
         job = partial(run_crowd, crowd, check=check)
         what = f"5,000 / 500, {crowd.__name__.replace('_', ' ')}"
-        yield from harness.growth(what, partial(job, 500), partial(job, 5000))
+        jobs = partial(job, 500), partial(job, 5000)
+        yield from harness.growth(what, *jobs)
+        yield harness.growth_without_collector(what, *jobs)
 
 
 def figures() -> Iterator[Figure]:

@@ -4,11 +4,12 @@ import asyncio
 import statistics
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import asyncgert as ag
 from benchmarks.bench_scheduler import SIZE, checked_engine, open_session, plain_loop
-from benchmarks.harness import Figure, growth, interleave, timed, traced_memory
+from benchmarks.harness import Figure, growth, growth_without_collector, interleave, timed, traced_memory
 from benchmarks.shapes import SHAPES, build, never_suspends
 from tests.device.crowds import run_with_a_trace_each
 
@@ -59,7 +60,9 @@ async def record_launches(trace: ag.Trace, count: int) -> None:
 
 def figures() -> Iterator[Figure]:
     what = "5,000 / 500 overlapping runs on one device, with a trace each"
-    yield from growth(what, lambda: run_with_a_trace_each(500), lambda: run_with_a_trace_each(5000))
+    jobs = partial(run_with_a_trace_each, 500), partial(run_with_a_trace_each, 5000)
+    yield from growth(what, *jobs)
+    yield growth_without_collector(what, *jobs)
 
     with asyncio.Runner() as runner, open_session(runner) as session:
         yield from overhead(runner, session)

@@ -6,7 +6,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 Samples = dict[str, list[float]]
 
@@ -88,3 +88,12 @@ def growth(
             work()
             peaks.append(memory()[1])
     yield Figure(f"{what}: memory", peaks[1] / peaks[0], at_most=12)
+
+
+def growth_without_collector(what: str, small: Callable[[], object], large: Callable[[], object]) -> Figure:
+    """For work that is all alive at once, which each full pass of the cycle collector walks."""
+    gc.disable()
+    try:
+        return replace(next(growth(what, small, large)), what=f"{what}: CPU, cycle collector off")
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 from asyncgert.device import Device
 from asyncgert.errors import TraceError
@@ -29,6 +30,7 @@ class DeviceTaps:
         self._observer: DeviceRecorder | None = None
         self._logs: dict[Recorder, DeviceLog] = {}
         self._runs: Counter[DeviceLog] = Counter()  # how many write to each
+        self._numbers: WeakKeyDictionary[Recorder, int] = WeakKeyDictionary()  # of the device, in each trace
 
     def observe_all(self, recorder: Recorder) -> None:
         """For the session's trace, which lasts as long as the device."""
@@ -46,8 +48,10 @@ class DeviceTaps:
             self._observer = DeviceRecorder()
             device.add_observer(self._observer)
         for recorder in wanting:
+            if recorder not in self._numbers:
+                self._numbers[recorder] = recorder.add_device()
             if recorder not in self._logs:
-                self._logs[recorder] = DeviceLog(recorder, recorder.number_of(device), self._observer.clock)
+                self._logs[recorder] = DeviceLog(recorder, self._numbers[recorder], self._observer.clock)
         logs = self._observer.logs_by_run[run] = [self._logs[recorder] for recorder in wanting]
         self._runs.update(logs)
 

@@ -94,7 +94,6 @@ class Recorder(Subscriber):
         self.memory: deque[tuple[DeviceLog, float, int]] = deque(maxlen=bound)
         self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
         self.devices = 0
-        self._device_numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._run_ids = itertools.count(1)
         # The scheduler fills an Execution in, so without a bound one call, and that in C, records a kernel.
         if bound is None:
@@ -145,12 +144,6 @@ class Recorder(Subscriber):
         """The number of a device that is new to this trace."""
         self.devices += 1
         return self.devices
-
-    def number_of(self, device: object) -> int:
-        """For a device that is followed run by run, and must have the same number each time."""
-        if device not in self._device_numbers:
-            self._device_numbers[device] = self.add_device()
-        return self._device_numbers[device]
 
     def _now(self) -> float:
         now = perf_counter()
