@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from asyncgert.device.operation import Operation, Work
 from asyncgert.device.owner import Owner, current_owner
 from asyncgert.device.waits import list_deadlock
 from asyncgert.errors import DeadlockError, DeviceError, Error
+from asyncgert.ordering.findings import quote
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
@@ -133,4 +133,4 @@ def _summary(cause: BaseException) -> str:
 
 
 def _origin(op: Operation) -> str:
-    return f"it was enqueued at {op.where}: {linecache.getline(*op.site).strip()}".rstrip(": ")
+    return f"it was enqueued at {quote(op.site)}"

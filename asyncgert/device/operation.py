@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from asyncgert.errors import StateError
 from asyncgert.ordering.waitfor import Party
+from asyncgert.text import file_and_line
 
 if TYPE_CHECKING:
     from asyncgert.device.buffer import Operand
@@ -97,7 +98,7 @@ class Operation:
 
     @property
     def where(self) -> str:
-        return "{}:{}".format(*self.site)
+        return file_and_line(*self.site)
 
     def watch(self, finished: Callable[[], object], resumes: Lane | None = None) -> None:
         if self.watchers is None:

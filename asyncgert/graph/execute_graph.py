@@ -16,6 +16,7 @@ from asyncgert.graph import export
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
+from asyncgert.text import file_and_line
 
 
 class _Missing(enum.Enum):
@@ -41,7 +42,7 @@ class Location(NamedTuple):
     line: int  # 0 in a file that has no lines, such as a model
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
+        return file_and_line(self.file, self.line)
 
 
 def describe(name: str, compute_node: str | None, location: Location) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from asyncgert.text import file_and_line
+
 Site = tuple[str, int]
 
 WORDING: Mapping[str, str] = MappingProxyType(
@@ -43,7 +45,7 @@ class Place:
     site: Site
 
     def __str__(self) -> str:
-        return "{!r} ({}:{})".format(self.name, *self.site)
+        return f"{self.name!r} ({file_and_line(*self.site)})"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncgert.ordering.edits import Edit, Site
-from asyncgert.text import printable
+from asyncgert.text import file_and_line, printable
 
 Key = tuple[str, tuple[str, ...], tuple[Site, ...]]
 
@@ -92,7 +92,8 @@ class Report:
 def quote(site: Site) -> str:
     """The place, and its line of source if the file is there."""
     file, line = site
-    return f"{file}:{line}: {linecache.getline(file, line).strip()}".rstrip(": ")
+    source = linecache.getline(file, line).strip() if line else ""  # linecache would read a whole model
+    return f"{file_and_line(file, line)}: {source}".rstrip(": ")
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """The inputs that `asyncgert run` makes up, and what it says about them."""
 
+import linecache
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +13,8 @@ from typer.testing import CliRunner
 import asyncgert as ag
 from asyncgert.cli import app
 from asyncgert.cli.dimensions import Dimensions
+from asyncgert.ordering.edits import Place
+from asyncgert.ordering.findings import quote
 from tests.ops.support import parse
 
 # Like a real decoder, it runs only if the mask covers the cache and the new tokens.
@@ -133,7 +136,14 @@ def test_errors_and_traces_cite_the_model_and_not_our_source(option):
     assert "(added at m.onnx)" in invoke(f"run m.onnx {option} --dim past=4 --shape mask=1,2").stderr
     assert invoke(f"run m.onnx {option} --trace run.json").exit_code == 0
     sources = {span.details.get("source") for span in ag.Trace.load("run.json").spans} - {None}
-    assert {source.partition(":")[0] for source in sources} == {"m.onnx"}
+    assert sources == {"m.onnx"}
+
+
+def test_a_finding_cites_a_model_without_a_line_and_without_reading_it():
+    Path("text.onnx").write_text("what linecache could keep")
+    model = str(Path("text.onnx").resolve())
+    assert quote((model, 0)) == model and model not in linecache.cache
+    assert str(Place("Add", 1, (model, 0))) == f"'Add' ({model})"
 
 
 @pytest.mark.parametrize("options", [{}, {"placement": "device", "streams": 2}])
