@@ -237,6 +237,15 @@ def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any 
     return func(input, num_classes)
 
 
+@_handles(torch.unravel_index)
+def _unravel_index(simulation: Simulation, func: Any, indices: Tensor, shape: Any) -> Any:
+    """It uploads the shape, which waits. We would miss that, as torch lifts this mode inside the call."""
+    if simulation.on_device(indices) and not simulation.thread.in_kernel:
+        with simulation:
+            simulation.synchronize(simulation.stream)
+    return func(indices, shape)
+
+
 @_handles(Tensor.new)
 def _new(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and type(args[0]) in (list, tuple):  # values, as against a size or a storage

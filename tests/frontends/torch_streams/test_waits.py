@@ -58,6 +58,10 @@ ON_CUDA = {
     "allclose": (lambda t: t.x.allclose(t.x), lambda t: t.x.isclose(t.x)),
     "nonzero": (lambda t: t.x.nonzero(), lambda t: t.x.nonzero_static(size=4)),
     "masked_select": (lambda t: t.x.masked_select(t.mask), lambda t: t.x.masked_scatter(t.mask, t.x)),
+    "unravel_index": (
+        lambda t: torch.unravel_index(t.rows, (2, 2)),
+        lambda t: torch.unravel_index(t.host.rows, (2, 2)),
+    ),
     "index by mask": (lambda t: t.x[t.mask], lambda t: t.x[t.host.mask]),
     "index by rows": (lambda t: t.x[t.host.rows], lambda t: t.x[t.rows]),
     "index by no rows": (lambda t: t.square[:, t.host.rows], lambda t: t.x[t.host.no_rows]),
