@@ -31,10 +31,9 @@ from asyncgert.hooks import Execution, Observer, RunInfo, Subscriber
 from asyncgert.lowering import lower
 from asyncgert.ordering.findings import Finding, Report
 from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.scope import current_session, to_thread
+from asyncgert.runtime.in_kernel import current_session, span, to_thread
 from asyncgert.runtime.session import Session
 from asyncgert.runtime.snapshot import Snapshot
-from asyncgert.runtime.tracing import span
 from asyncgert.stress import explore, replay
 from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
 

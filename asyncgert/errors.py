@@ -45,6 +45,7 @@ class DeadlockError(Error):
     def __init__(self, message: str, cycle: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.cycle = cycle
+        self.problem, self.remedy = message, ""  # the two parts of the message, where it has them
         self.finding: Any = None  # the `ag.Finding` that a checked device lists for it
 
 

@@ -154,6 +154,9 @@ class Chooser(Protocol):
     def should_yield(self) -> bool:
         """Whether a worker lets the loop turn before its next node."""
 
+    def steps_by_hand(self, task: asyncio.Task[Any], generator: object) -> None:
+        """`task` waits wherever `generator` does, though that is not in its chain of awaits."""
+
     def stand_in(self, pool: Executor) -> Executor:
         """What runs `pool`'s work instead. The loop's own `run_in_executor` covers the session's threads."""
 

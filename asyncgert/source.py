@@ -1,28 +1,140 @@
-"""Which line of the user's program the running code acts for."""
+"""Where the user's program stands: the one place that looks at Python's frames.
+
+A finding or an error cites the user's line, however many of our functions lie between that line and the code
+that asks. So nobody counts frames. `users_frame` walks outwards until it leaves this package and the standard
+library. As in pytest, a wrapper can have itself passed over too, with `__tracebackhide__ = True` in its body.
+
+The walk stops at a `boundary`. A kernel of ours that a worker calls has no user's line above it, and whatever
+lies beyond the worker, such as the call of `asyncio.run`, has nothing to do with it.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import enum
+import gc
+import os
 import sys
+import traceback
 import warnings
-from types import FrameType
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OURS = os.path.dirname(__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
+_MOST_REMEMBERED = 20_000
+# What the interpreter puts between an `await` and a generator or a task. They have no attribute for it.
+_WRAPPERS = (
+    "async_generator_asend",
+    "async_generator_athrow",
+    "anext_awaitable",
+    "coroutine_wrapper",
+    "FutureIter",
+)
+_LINKS = {"cr_frame": "cr_await", "gi_frame": "gi_yieldfrom", "ag_frame": "ag_await"}
 
 
-def users_frame() -> FrameType:
-    """The innermost frame that is neither ours nor the standard library's."""
-    frame = sys._getframe()
-    while frame.f_back is not None and _is_library(frame):
-        frame = frame.f_back
+class Location(NamedTuple):
+    file: str
+    line: int  # 0 in a file that has no lines, such as a model
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class _Role(enum.Enum):
+    USERS = enum.auto()
+    PASSED_OVER = enum.auto()
+    BOUNDARY = enum.auto()
+
+
+_USERS, _PASSED_OVER, _BOUNDARY = _Role  # an enum's attributes are slow to read
+_boundaries: list[CodeType] = []
+# By the code's id, since hashing code is slow. Each entry holds its code, so that no other can take that id.
+_roles: dict[int, tuple[_Role, CodeType]] = {}
+_shared_location = lru_cache(Location)  # a loop adds many nodes on one line
+
+
+def boundary(fn: Function) -> Function:
+    """Marks a function that calls kernels on nobody's behalf."""
+    _boundaries.append(fn.__code__)
+    return fn
+
+
+def _role(code: CodeType) -> _Role:
+    if id(code) not in _roles:
+        file = code.co_filename
+        is_library = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
+        role = (
+            _PASSED_OVER
+            if is_library or "__tracebackhide__" in code.co_varnames + code.co_cellvars
+            else _USERS
+        )
+        if len(_roles) > _MOST_REMEMBERED:
+            _roles.clear()
+        _roles[id(code)] = entry = _BOUNDARY if any(code is each for each in _boundaries) else role, code
+        return entry[0]
+    return _roles[id(code)][0]
+
+
+def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
+    """`libraries` are further folders whose code is not the user's."""
+    return _role(code) is _USERS and not (libraries and code.co_filename.startswith(libraries))
+
+
+def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
+    """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
+    frame = sys._getframe(1)
+    while (outer := frame.f_back) is not None:
+        if is_users(frame.f_code, libraries) or _role(frame.f_code) is _BOUNDARY:
+            break
+        frame = outer
     return frame
 
 
-def _is_library(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package == "asyncgert" or package in sys.stdlib_module_names
+def users_line(libraries: tuple[str, ...] = ()) -> Location:
+    frame = users_frame(libraries)
+    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def warn(warning: Warning) -> None:
     """Issue it at the user's line."""
-    user, frame, level = users_frame(), sys._getframe(), 1
-    while frame is not user and frame.f_back is not None:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(warning, stacklevel=level)
+    user = users_frame()
+    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    warnings.warn(warning, stacklevel=1 + callers.index(user))
+
+
+def calls(innermost: FrameType | None = None) -> list[FrameType]:
+    """A thread's frames since the boundary, the innermost last. By default, those of the caller."""
+    frames = []
+    frame: FrameType | None = innermost or sys._getframe(1)
+    while frame is not None and _role(frame.f_code) is not _BOUNDARY:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def frames_of_threads() -> dict[int, FrameType]:
+    """The innermost frame of each thread, by its `threading.get_ident()`."""
+    return sys._current_frames()
+
+
+def awaits(awaited: Any) -> Iterator[FrameType]:
+    """The frames of a task, coroutine or generator and of all that it awaits, the innermost last."""
+    seen: dict[int, object] = {}  # tasks may await each other in a ring
+    while awaited is not None and id(awaited) not in seen:
+        seen[id(awaited)] = awaited
+        if isinstance(awaited, asyncio.Task):
+            awaited = awaited.get_coro()
+        elif type(awaited).__name__ in _WRAPPERS:
+            awaited = next((each for each in gc.get_referents(awaited) if not isinstance(each, type)), None)
+        else:
+            for frame_name, next_name in _LINKS.items():
+                if (frame := getattr(awaited, frame_name, None)) is not None:
+                    yield frame
+                    awaited = getattr(awaited, next_name, None)
+                    break

@@ -6,8 +6,3 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def file_and_line(file: str, line: int) -> str:
-    """Line 0 stands for a whole file, such as a model."""
-    return f"{file}:{line}" if line else file

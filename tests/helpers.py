@@ -72,7 +72,7 @@ async def cancel(task):
 
 
 def assert_nothing_left(session):
-    assert not session._resources.keys.keys
+    assert not session._state.resources.keys.keys
     assert not [task for task in every_task() if task.get_name() == "asyncgert worker"]
 
 

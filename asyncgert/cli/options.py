@@ -9,7 +9,7 @@ import asyncgert as ag
 from asyncgert.cli.terminal import BadInput
 from asyncgert.files import MiB, SizeLimit
 from asyncgert.frontends.onnx_loader import read_model
-from asyncgert.graph.execute_graph import Location
+from asyncgert.source import Location
 
 PYTHON_FILE = SizeLimit("a Python file", 64 * MiB, BadInput, "Keep data in files of its own.")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from asyncgert.device.driver import BODY_COST
 from asyncgert.device.operation import Lane, Operation
-from asyncgert.ordering.holding import Holder, detach, hold
+from asyncgert.waiting.holding import Hold, detach, enter
 
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
@@ -25,7 +25,7 @@ def running_callback(engine: Engine) -> Callback | None:
     return callback if callback is not None and callback.active and callback.lane.engine is engine else None
 
 
-class Callback(Holder):
+class Callback(Hold):
     """It holds its stream as a kernel holds a key, so that what it waits for joins the wait-for graph."""
 
     __slots__ = ("_abandoned", "_context", "_op", "_task", "lane")
@@ -74,7 +74,7 @@ class Callback(Holder):
     def _call(self, fn: Callable[[], object]) -> object:
         _current.set(self)
         detach()
-        hold(self)
+        enter(self)
         result = fn()
         if isinstance(result, GeneratorType | AsyncGeneratorType) and not inspect.isawaitable(result):
             raise TypeError("a callback is a plain or async function; remove its `yield`")

@@ -18,7 +18,7 @@ from typing import TypeVar
 from asyncgert.device.events import Marker
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.device.signal import Signal
-from asyncgert.ordering.waitfor import Party
+from asyncgert.waiting.waitfor import Party
 
 T = TypeVar("T")
 Waited = Lane | Operation | Signal

@@ -33,7 +33,7 @@ from asyncgert.errors import DeadlockError, DeviceArgumentError, Error, StateErr
 from asyncgert.hooks import Observer
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.findings import Finding
-from asyncgert.ordering.waiting import wait_out
+from asyncgert.waiting.outlast import wait_out
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from asyncgert.device.quota import EventSlots
 from asyncgert.device.signal import Signal
 from asyncgert.device.timing import SeededTiming, Timing
 from asyncgert.errors import StateError
-from asyncgert.ordering.waitfor import Party
+from asyncgert.waiting.waitfor import Party
 
 if TYPE_CHECKING:
     from asyncgert.device.checking import Checking

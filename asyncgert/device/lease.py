@@ -5,21 +5,22 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import TYPE_CHECKING, Self
 
+from asyncgert.arguments import checked_count
 from asyncgert.device.events import Event
 from asyncgert.device.operation import Operation
 from asyncgert.device.owner import Owner
 from asyncgert.device.quota import Quota
 from asyncgert.device.stream import Stream
-from asyncgert.device.waits import list_deadlock, reachable
+from asyncgert.device.waits import list_deadlock
 from asyncgert.errors import DeviceArgumentError, StateError
-from asyncgert.ordering.holding import Holder, blocked_holders, blocking, hold
-from asyncgert.ordering.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
+from asyncgert.waiting.holding import Hold, blocked_holds, enter
+from asyncgert.waiting.key import Key, Request
+from asyncgert.waiting.lock import Lock
+from asyncgert.waiting.waitfor import Party, deadlock_error, delayers, find_cycle, reachable
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
@@ -43,13 +44,13 @@ class Lease:
         loan = self._loan
         if not loan.owner.engine.closed:
             loan.owner.engine.admit()
-            loan.lender.take_back(loan)
+            loan.lender.release(loan)
 
     def __enter__(self) -> Self:
         loan = self._loan
         loan.owner.engine.admit()
-        loan.active = loan in loan.lender.loans
-        hold(loan, this_task_only=loan.owner.run is None)
+        loan.is_entered = True
+        enter(loan, this_task_only=loan.owner.run is None)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -59,10 +60,10 @@ class Lease:
         return f"<Lease of {len(self.streams)} streams and {len(self.events)} events>"
 
 
-class Loan(Holder):
+class Loan(Request):
     """A lease in the wait-for graph: a request at first, and then what was granted.
 
-    Inside `with` it is `active`, and waits for whatever that block does; otherwise, for its whole run.
+    Inside `with` it waits for whatever that block does; otherwise, for its whole run.
     """
 
     def __init__(self, lender: Lender, needs: dict[Quota, int], call: Operation) -> None:
@@ -71,15 +72,11 @@ class Loan(Holder):
         self.needs = needs
         self.call = call
         self.owner = call.owner
-        self.granted: asyncio.Future[None] = self.loop.create_future()
         self.is_delivered = False  # until then, nobody knows whether a `with` will follow
+        self.is_entered = False
         self.streams: tuple[Stream, ...] = ()
         self.events: tuple[Event, ...] = ()
         self.numbers: list[int] = []  # in its streams' names
-
-    @property
-    def is_waiting(self) -> bool:
-        return not self.granted.done()
 
     def shortages(self) -> list[Quota]:
         return [quota for quota, count in self.needs.items() if count > quota.free]
@@ -89,85 +86,95 @@ class Loan(Holder):
         self.owner = owner
         owner.loans[self] = None
 
+    def is_nested(self) -> bool:
+        return bool(blocked_holds()) or any(owner.run and owner.loans for owner in self.owner.lineage())
+
+    def holds_of_asker(self) -> tuple[Hold, ...]:
+        return blocked_holds() + self.owner.holds()
+
     def blockers(self) -> Iterable[Collection[Party]]:
-        if self.is_waiting:
-            return [loans for quota in self.shortages() if (loans := list(self.lender.returning(quota)))]
-        if self.active or not self.is_delivered or self.owner.holder is None:
+        if self.waiting or self.is_entered or not self.is_delivered or self.owner.hold is None:
             return super().blockers()
-        return self.owner.holder.blockers()
+        return self.owner.hold.blockers()
 
-    def delayers(self) -> Iterable[Collection[Party]]:
-        first = self.lender.first_in_line() if self.is_waiting else None
-        return self.blockers() if first is None or first is self else [(first,)]
-
-    def jump(self) -> bool:
-        if not self.is_waiting or self.shortages():
-            return False
-        self.lender.grant(self)
-        return True
+    def can_jump(self) -> bool:
+        return self.waiting and not self.shortages()
 
     @property
     def what(self) -> str:
         return "a lease of " + " and ".join(f"{count} {quota.plural}" for quota, count in self.needs.items())
 
     def __str__(self) -> str:
-        return f"{self.owner} {'wants' if self.is_waiting else 'holds'} {self.what} ({self.call.where})"
+        return f"{self.owner} {'wants' if self.waiting else 'holds'} {self.what} ({self.call.where})"
 
 
-class Lender:
-    """Grants each request whole, in order of arrival. As at a key, those who hold something go first."""
+class Stock(Key[Loan]):
+    """The lock's one key: all that the device has left to lend. A loan needs several slots, of two kinds.
+
+    What comes back is kept for the first in line until it has enough, so a large lease never starves.
+    """
+
+    @property
+    def has_room(self) -> bool:
+        return False  # that depends on how much is asked for
+
+    def has_slot_for(self, loan: Loan) -> bool:
+        may_pass = not loan.waiting and loan.is_nested()
+        return not loan.shortages() and (may_pass or not self.line.has_one_before(loan))
+
+    @property
+    def favoured(self) -> Loan | None:
+        return self.line.first
+
+    def returning(self, quota: Quota) -> Iterator[Loan]:
+        """The loans that will give back some of `quota`. An Init that has ended keeps its own."""
+        return (loan for loan in self.holders if loan.needs[quota] and not loan.owner.ended)
+
+    def blockers_of(self, loan: Loan) -> Iterable[Collection[Party]]:
+        return [loans for quota in loan.shortages() if (loans := list(self.returning(quota)))]
+
+    def delayers_of(self, loan: Loan) -> Iterable[Collection[Party]]:
+        first = self.line.first
+        return self.blockers_of(loan) if first is None or first is loan else [(first,)]
+
+
+class Lender(Lock[Loan]):
+    """Grants each lease whole, in order of arrival. As at any key, those who hold something go first."""
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._device = device
         self._streams, self._events = device._streams, device._engine.event_slots
         self._streams.on_release = self._events.on_release = self.serve
-        self.loans: dict[Loan, None] = {}
-        self._nested: deque[Loan] = deque()
-        self._queue: deque[Loan] = deque()
+        self._stock = Stock("leases", 0)
         self._spare_numbers: list[int] = []  # reused, so that a trace has no more tracks than were needed
         self._new_numbers = itertools.count()
         self._pauses = 0
 
     async def lend(self, streams: int, events: int, call: Operation) -> Lease:
-        needs = {self._streams: streams, self._events: events}
-        for quota, count in needs.items():
-            if not isinstance(count, Integral) or count < 0:
-                raise DeviceArgumentError(
-                    f"cannot lease {count!r} {quota.plural}; give an integer, 0 or more"
-                )
+        needs = {
+            quota: checked_count(count, f"a lease's number of {quota.plural}", DeviceArgumentError, least=0)
+            for quota, count in [(self._streams, streams), (self._events, events)]
+        }
         loan = Loan(self, needs, call)
-        is_nested = blocked_holders() or any(owner.run and owner.loans for owner in call.owner.lineage())
-        holders = call.owner.holders()
-        for holder in holders:
-            holder.waits[loan] = None
+        loan.keys = [self._stock]
+        self.request(loan)
+        self.serve()
         try:
-            with blocking(loan):
-                if not (is_nested and loan.jump()):
-                    (self._nested if is_nested else self._queue).append(loan)
-                    self.serve()
-                await loan.granted
+            await loan.decision()
         except asyncio.CancelledError:
-            if loan.granted.cancelled() or loan.granted.exception() is None:
-                self.take_back(loan)
+            self.release(loan)
             raise
-        finally:
-            for holder in holders:
-                del holder.waits[loan]
         loan.is_delivered = True
-        if self._nested or self._queue:
+        if self._stock.waiters:
             loan.loop.call_soon(self.serve)  # by then it has been entered, if it is going to be
         return Lease(loan)
 
-    def take_back(self, loan: Loan) -> None:
-        with self.paused():
-            if loan in self.loans:
-                del self.loans[loan], loan.owner.loans[loan]
-                loan.active = False
-                for number in loan.numbers:
-                    heapq.heappush(self._spare_numbers, number)
-                items: tuple[Stream | Event, ...] = (*loan.streams, *loan.events)
-                for item in items:
-                    item._title.end("its lease is over")
+    def serve(self) -> None:
+        """Look at the line again: something came back, or a holder has begun to wait."""
+        if self._stock.waiters and not self._pauses:
+            self._changed.append(self._stock)
+            self._settle(None)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -179,30 +186,19 @@ class Lender:
             self._pauses -= 1
             self.serve()
 
-    def returning(self, quota: Quota) -> Iterator[Loan]:
-        """The loans that will give back some of `quota`. An Init that has ended keeps its own."""
-        return (loan for loan in self.loans if loan.needs[quota] and not loan.owner.ended)
-
-    def serve(self) -> None:
-        """Grant what can be granted, and refuse what never can."""
-        while not self._pauses and (first := self.first_in_line()):
-            if not (first.jump() or self._refuse_impossible(first) or self._break_cycle(first)):
-                return
-
-    def first_in_line(self) -> Loan | None:
-        for line in self._nested, self._queue:
-            while line and not line[0].is_waiting:
-                line.popleft()
-            if line:
-                return line[0]
-        return None
-
     def close(self) -> None:
-        for loan in (*self._nested, *self._queue):
-            if loan.is_waiting:
-                loan.granted.set_exception(StateError("the device was closed while a lease was awaited"))
+        with self.paused():
+            for loan in sorted(self._stock.waiters, key=lambda loan: loan.order):
+                self.refuse(loan, StateError("the device was closed while a lease was awaited"))
 
-    def grant(self, loan: Loan) -> None:
+    def _settle(self, released_by: Request | None) -> None:
+        if not self._pauses:
+            super()._settle(released_by)
+        else:
+            self._changed.clear()
+
+    def _take_slots(self, loan: Loan) -> None:
+        super()._take_slots(loan)
         device, call = self._device, loan.call
         call.owner = call.owner.heir(device._engine)
         loan.pass_to(call.owner)
@@ -212,35 +208,43 @@ class Lender:
             Event(device._engine, f"leased event {index}", "default", self._events, call)
             for index in range(loan.needs[self._events])
         )
-        self.loans[loan] = None
-        loan.granted.set_result(None)
 
-    def _refuse_impossible(self, first: Loan) -> bool:
-        for quota in first.shortages():
-            returned = itertools.accumulate(loan.needs[quota] for loan in self.returning(quota))
-            if not any(quota.free + count >= first.needs[quota] for count in returned):
-                first.granted.set_exception(quota.exhausted(f"{first.what} can never be granted"))
-                return True
-        return False
+    def _drop(self, loan: Loan) -> None:
+        was_granted = loan.active
+        super()._drop(loan)
+        if was_granted:
+            del loan.owner.loans[loan]
+            for number in loan.numbers:
+                heapq.heappush(self._spare_numbers, number)
+            items: tuple[Stream | Event, ...] = (*loan.streams, *loan.events)
+            with self.paused():
+                for item in items:
+                    item._title.end("its lease is over")
 
-    def _break_cycle(self, first: Loan) -> bool:
+    def _may_be_in_cycle(self, first: Loan) -> bool:
         # A short cut past the full search: nearly always, the oldest loan needs no other in order to end.
-        if not any(all(map(_needs_a_lease, self.returning(quota))) for quota in first.shortages()):
-            return False
-        # A cycle that only the order of a line makes is no deadlock: let someone in it jump.
-        if any(party.jump() for party in find_stuck(first, delayers)):
-            return True
-        cycle = find_cycle(first)
-        requests = [party for party in cycle if isinstance(party, Loan) and party.is_waiting]
-        if requests:
+        return any(all(map(_needs_a_lease, self._stock.returning(quota))) for quota in first.shortages())
+
+    def _examine(self, loan: Loan, released_by: Request | None) -> None:
+        """Refuse the first in line if it asks for too much, or else break the cycle that it waits behind."""
+        if loan is not self._stock.line.first:
+            return
+        for quota in loan.shortages():
+            returned = itertools.accumulate(other.needs[quota] for other in self._stock.returning(quota))
+            if not any(quota.free + count >= loan.needs[quota] for count in returned):
+                self.refuse(loan, quota.exhausted(f"{loan.what} can never be granted"))
+                return
+        super()._examine(loan, released_by)
+        cycle = find_cycle(loan) if loan.waiting and self._may_be_in_cycle(loan) else []
+        if waiters := [party for party in cycle if isinstance(party, Loan) and party.waiting]:
             error = deadlock_error(cycle, _REMEDY)
             list_deadlock(self._device._engine, error, cycle)
-            max(requests, key=lambda loan: loan.call.id).granted.set_exception(error)
-        return bool(requests)
+            victim = max(waiters, key=lambda waiter: waiter.call.id)
+            victim.lock.refuse(victim, error)
 
     def _next_number(self) -> int:
         return heapq.heappop(self._spare_numbers) if self._spare_numbers else next(self._new_numbers)
 
 
 def _needs_a_lease(loan: Loan) -> bool:
-    return any(isinstance(party, Loan) and party.is_waiting for party in reachable([loan], delayers))
+    return any(isinstance(party, Loan) and party.waiting for party in reachable([loan], delayers))

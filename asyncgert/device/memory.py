@@ -20,7 +20,7 @@ from asyncgert.device.quota import list_holders
 from asyncgert.device.title import Title
 from asyncgert.device.waits import HostWait
 from asyncgert.errors import DeviceArgumentError, ExhaustedError
-from asyncgert.text import file_and_line
+from asyncgert.source import Location
 
 if TYPE_CHECKING:
     from asyncgert.device.device import Device
@@ -70,7 +70,7 @@ class Allocation:
     @property
     def why_gone(self) -> str:
         assert self.freed_at is not None
-        return self.reclaimed or f"it was freed at {file_and_line(*self.freed_at)}"
+        return self.reclaimed or f"it was freed at {Location(*self.freed_at)}"
 
     def reclaim(self, title: Title) -> None:
         if self.freed_at is None:

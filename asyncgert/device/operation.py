@@ -8,8 +8,8 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from asyncgert.errors import StateError
-from asyncgert.ordering.waitfor import Party
-from asyncgert.text import file_and_line
+from asyncgert.source import Location
+from asyncgert.waiting.waitfor import Party
 
 if TYPE_CHECKING:
     from asyncgert.device.buffer import Operand
@@ -98,7 +98,7 @@ class Operation:
 
     @property
     def where(self) -> str:
-        return file_and_line(*self.site)
+        return str(Location(*self.site))
 
     def watch(self, finished: Callable[[], object], resumes: Lane | None = None) -> None:
         if self.watchers is None:

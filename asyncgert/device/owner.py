@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from asyncgert.device.lease import Loan
     from asyncgert.device.title import Title
     from asyncgert.hooks import RunInfo
-    from asyncgert.ordering.holding import Holder
+    from asyncgert.waiting.holding import Hold
 
 owner_context: ContextVar[Owner | None] = ContextVar("asyncgert.device_owner", default=None)
 current_owner = owner_context.get
@@ -28,7 +28,7 @@ class Owner:
     __slots__ = (
         "ended",
         "engine",
-        "holder",
+        "hold",
         "last",
         "latest_fault",
         "loans",
@@ -46,7 +46,7 @@ class Owner:
         self.last: LaneMap[Operation] = LaneMap()
         self.titles: dict[Title, None] = {}
         self.loans: dict[Loan, None] = {}
-        self.holder: Holder | None = None  # has the keys and leases that its run is waiting for
+        self.hold: Hold | None = None  # has the keys and leases that its run is waiting for
         self.unreported: Fault | None = None
         self.latest_fault: Fault | None = None
 
@@ -54,9 +54,9 @@ class Owner:
         """Where it has queued work, if an error may have made it skip the waits that make a free safe."""
         return ()
 
-    def holders(self) -> tuple[Holder, ...]:
+    def holds(self) -> tuple[Hold, ...]:
         """Those of the runs that cannot end while code under this owner waits."""
-        return tuple({owner.holder: None for owner in self.lineage() if owner.holder and not owner.ended})
+        return tuple({owner.hold: None for owner in self.lineage() if owner.hold and not owner.ended})
 
     def includes(self, other: Owner) -> bool:
         return other is self

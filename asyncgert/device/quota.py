@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from asyncgert.device.operation import Action, Lane, Operation
 from asyncgert.device.title import Named, Title
 from asyncgert.errors import ExhaustedError
-from asyncgert.ordering.waitfor import Party
+from asyncgert.waiting.waitfor import Party
 
 _LISTED = 8
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from asyncgert.device.operation import Lane, LaneCount, Operation
-from asyncgert.ordering.waitfor import Party
+from asyncgert.waiting.waitfor import Party
 
 if TYPE_CHECKING:
     from asyncgert.device.owner import Owner

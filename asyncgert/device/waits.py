@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from functools import partial
 from itertools import chain
-from operator import methodcaller
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +14,13 @@ from asyncgert.device.operation import Lane, Operation, unfinished
 from asyncgert.device.signal import Signal
 from asyncgert.errors import DeadlockError, StateError
 from asyncgert.ordering.findings import Finding
-from asyncgert.ordering.holding import blocking
-from asyncgert.ordering.waitfor import Blockers, Party, deadlock_error, find_cycle, find_stuck
+from asyncgert.waiting.holding import blocking
+from asyncgert.waiting.waitfor import Party, deadlock_error, find_cycle, find_stuck, reachable
 
 if TYPE_CHECKING:
     from asyncgert.device.driver import Driver
     from asyncgert.device.engine import Engine
 
-_BLOCKERS: Blockers = methodcaller("blockers")
 _REMEDY = (
     "Enqueue each record ahead of the waits on its own stream, "
     "and release a key before waiting for a stream whose callback needs it."
@@ -98,19 +96,6 @@ class HostWait(Party):
         return f"the host, waiting for {self._what}"
 
 
-def reachable(parties: Iterable[Party], blockers: Blockers = _BLOCKERS) -> dict[Party, None]:
-    """`parties`, and all that they wait for, directly or not."""
-    found = dict.fromkeys(parties)
-    unseen = list(found)
-    while unseen:
-        for group in blockers(unseen.pop()):
-            for party in group:
-                if party not in found:
-                    found[party] = None
-                    unseen.append(party)
-    return found
-
-
 class _AllOf(Party):
     """Waits for each of many parties, so that one search covers them all."""
 
@@ -172,12 +157,8 @@ def _time_out(driver: Driver, wait: HostWait, heads: list[Operation]) -> None:
 
 
 def _stuck_error(wait: HostWait, why: str) -> DeadlockError:
-    lines = tuple(map(str, reachable([wait])))
-    listing = "".join(f"\n  {number}. {line}" for number, line in enumerate(lines, 1))
-    return DeadlockError(
-        f"Deadlock: {why}.{listing}\nGive every wait a record of its own, and let every callback return.",
-        lines,
-    )
+    remedy = "Give every wait a record of its own, and let every callback return."
+    return deadlock_error(reachable([wait]), remedy, why)
 
 
 def _fail(driver: Driver, wait: HostWait, error: DeadlockError) -> None:
@@ -205,12 +186,11 @@ def list_deadlock(engine: Engine, error: DeadlockError, parties: Iterable[Party]
                 engine.checking.stuck(party.queue[0])
         elif isinstance(party, Signal) and party.absorbed is not None:
             ops.append(party.absorbed)
-    message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
     error.finding = Finding(
         "deadlock",
         ops=tuple(op.name for op in ops),
-        fix=remedy,
-        message=message,
+        fix=error.remedy,
+        message=error.problem,
         sites=tuple(op.site for op in ops),
         op_ids=tuple(op.id for op in ops),
     )

@@ -17,9 +17,9 @@ from asyncgert.frontends.onnx_attributes import declared_types, read_attribute
 from asyncgert.frontends.onnx_order import in_dependency_order
 from asyncgert.frontends.onnx_tensors import read_sparse_tensor, read_tensor, read_type
 from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
-from asyncgert.graph.execute_graph import Location
 from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.ops.spec import OLDEST_OPSET, Array
+from asyncgert.source import Location
 
 _NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_version_map().items()}
 

@@ -10,9 +10,8 @@ from asyncgert.errors import ModelError
 from asyncgert.extras import require_extra
 from asyncgert.files import GiB, SizeLimit
 from asyncgert.graph.compute import ComputeGraph
-from asyncgert.graph.draft import caller
-from asyncgert.graph.execute_graph import Location
 from asyncgert.lowering import check_operators
+from asyncgert.source import Location, users_line
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -27,7 +26,7 @@ def load_onnx(source: str | os.PathLike[str] | ModelProto) -> ComputeGraph:
     Raises:
         ModelError: The model is unreadable, malformed or too large, or has operators that cannot run.
     """
-    return read_model(source, caller(1))
+    return read_model(source, users_line())
 
 
 def read_model(source: str | os.PathLike[str] | ModelProto, location: Location) -> ComputeGraph:

@@ -1,7 +1,7 @@
 """Graphs as data: the builder, the frozen ExecuteGraph, and the ComputeGraph of a model."""
 
 from asyncgert.graph.builder import GraphBuilder
-from asyncgert.graph.draft import ValueHolder, caller
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.graph.execute_graph import MISSING, ExecuteGraph, Frame, Node, Phase
 from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, Kernel, checked_keys
 from asyncgert.graph.policy import Retry
@@ -18,6 +18,5 @@ __all__ = [
     "Phase",
     "Retry",
     "ValueHolder",
-    "caller",
     "checked_keys",
 ]

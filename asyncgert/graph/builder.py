@@ -8,15 +8,17 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, Unpack, overload
 
+from asyncgert.arguments import is_count
 from asyncgert.errors import GraphError
 from asyncgert.graph.call import CallOptions, configure
-from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, caller, mistake
-from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Location, Source
+from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, mistake
+from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
 from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
 from asyncgert.graph.traps import HiddenHolders, warn_of_generator
+from asyncgert.source import Location, users_line
 
 MAX_NESTING = 100
 
@@ -203,7 +205,7 @@ class GraphBuilder:
         The result lists what the body returns, in the items' order.
         """
         node = self._new_node(self._frame, "Map", name)
-        if limit is not None and (not isinstance(limit, int) or limit < 1):
+        if limit is not None and not is_count(limit):
             raise GraphError(f"{node}: limit must be a positive integer or None, not {limit!r}")
         if not isinstance(items, ValueHolder) and contains(items, ValueHolder):
             items = self.call(_gathered, items)
@@ -280,12 +282,12 @@ class GraphBuilder:
             action = self._shared_kernel(kernel)
             node = self._new_node(frame, action, name)
             node.is_guarder = is_guarder
-            if not isinstance(outputs, int) or outputs < 0:
+            if not is_count(outputs, least=0):
                 raise GraphError(f"outputs must be a count, not {outputs!r}")
             configure(node, action, args, options)
         except GraphError as error:
             label = f"node {name!r}" if name else "the node"
-            raise GraphError(f"{node or f'{label} added at {caller()}'}: {error.problem}") from None
+            raise GraphError(f"{node or f'{label} added at {users_line()}'}: {error.problem}") from None
         self._hidden_holders.warn_of(action.fn, *args, options.get("kwargs"))
         if node.keys or node.key_inputs or node.policy or is_guarder:
             warn_of_generator(node, action.fn)
@@ -303,7 +305,9 @@ class GraphBuilder:
         node_type = action if isinstance(action, str) else action.type
         if name is not None and not (isinstance(name, str) and name):
             raise mistake(f"a node's name must be a non-empty string, not {name!r}")
-        node = DraftNode(frame, name or "", node_type, self._location or caller(), self._compute_node, action)
+        node = DraftNode(
+            frame, name or "", node_type, self._location or users_line(), self._compute_node, action
+        )
         node.is_last = self._is_last and frame is self._main
         if name is None:
             self._names.make_up(node)

@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute_types import Dim, OptionalType, SequenceType, TensorType, ValueType
-from asyncgert.graph.draft import caller
-from asyncgert.graph.execute_graph import Location
+from asyncgert.source import Location, users_line
 
 DEFAULT_OPSET = 29
 MAX_NESTING = 64
@@ -67,7 +66,7 @@ class ComputeGraph:
     ) -> None:
         self.name = name
         self.opset = opset
-        self.location = location or caller()  # cited by the kernels that belong to no operator
+        self.location = location or users_line()  # cited by the kernels that belong to no operator
         self.inputs: dict[str, Value] = {}
         self.constants: list[Value] = []
         self.variables: dict[str, Value] = {}
@@ -170,7 +169,7 @@ class ComputeGraph:
             dict(attrs or {}),
             domain,
             opset or (1 if domain else self.opset),
-            location or caller(),
+            location or users_line(),
         )
         self.nodes.append(node)
         self._by_name[name] = node

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dis
-import sys
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from asyncgert import source
 from asyncgert.errors import GraphError, GraphWarning
-from asyncgert.graph.execute_graph import MISSING, Control, Location, describe
+from asyncgert.graph.execute_graph import MISSING, Control, describe
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
@@ -18,21 +16,9 @@ from asyncgert.graph.template import Template
 Placement = Literal["host", "device"]
 T_co = TypeVar("T_co", covariant=True)
 
-_shared_location = lru_cache(Location)  # a loop adds many nodes on one line
-
-
-def caller(skip: int = 0) -> Location:
-    """The nearest line outside this package, after skipping so many frames."""
-    frame = sys._getframe(1 + skip)
-    while frame.f_back and (
-        frame.f_globals.get("__package__") == __package__ or frame.f_globals.get("__name__") == "contextlib"
-    ):
-        frame = frame.f_back
-    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
-
 
 def mistake(problem: str) -> GraphError:
-    return GraphError(problem, caller())
+    return GraphError(problem, source.users_line())
 
 
 class ValueHolder(Generic[T_co]):
@@ -132,7 +118,7 @@ class DraftNode:
     frame: DraftFrame
     name: str
     type: str
-    location: Location
+    location: source.Location
     compute_node: str | None
     action: Kernel[..., Any] | Control
     is_last: bool = False

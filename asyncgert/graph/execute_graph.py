@@ -16,7 +16,7 @@ from asyncgert.graph import export
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
-from asyncgert.text import file_and_line
+from asyncgert.source import Location
 
 
 class _Missing(enum.Enum):
@@ -35,14 +35,6 @@ class Phase(enum.IntEnum):
     BODY = 0
     LAST = 1
     EPILOGUE = 2  # guarders of values that outlive the frame; whoever started the frame says when
-
-
-class Location(NamedTuple):
-    file: str
-    line: int  # 0 in a file that has no lines, such as a model
-
-    def __str__(self) -> str:
-        return file_and_line(self.file, self.line)
 
 
 def describe(name: str, compute_node: str | None, location: Location) -> str:

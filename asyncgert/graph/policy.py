@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from asyncgert.arguments import checked_count
 from asyncgert.errors import GraphError
 
 if TYPE_CHECKING:
@@ -41,8 +42,7 @@ class Policy:
             return
         if not isinstance(retry, Retry):
             raise GraphError(f"retry must be an ag.Retry(attempts=...), not {retry!r}")
-        if not isinstance(retry.attempts, int) or retry.attempts < 1:
-            raise GraphError(f"attempts must be a positive integer, not {retry.attempts!r}")
+        checked_count(retry.attempts, "attempts", GraphError)
         if not (isinstance(retry.backoff, Real) and 0 <= retry.backoff < math.inf):
             raise GraphError(f"backoff must be zero or more seconds, not {retry.backoff!r}")
         kinds = retry.on if isinstance(retry.on, tuple) else (retry.on,)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from asyncgert.text import file_and_line
+from asyncgert.source import Location
 
 Site = tuple[str, int]
 
@@ -45,7 +45,7 @@ class Place:
     site: Site
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({file_and_line(*self.site)})"
+        return f"{self.name!r} ({Location(*self.site)})"
 
 
 @dataclass(frozen=True)

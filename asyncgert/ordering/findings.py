@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncgert.ordering.edits import Edit, Site
-from asyncgert.text import file_and_line, printable
+from asyncgert.source import Location
+from asyncgert.text import printable
 
 Key = tuple[str, tuple[str, ...], tuple[Site, ...]]
 
@@ -93,7 +94,7 @@ def quote(site: Site) -> str:
     """The place, and its line of source if the file is there."""
     file, line = site
     source = linecache.getline(file, line).strip() if line else ""  # linecache would read a whole model
-    return f"{file_and_line(file, line)}: {source}".rstrip(": ")
+    return f"{Location(file, line)}: {source}".rstrip(": ")
 
 
 def _count(number: int, noun: str) -> str:

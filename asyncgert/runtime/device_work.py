@@ -16,12 +16,13 @@ from asyncgert.device.faults import Fault
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.device.owner import Owner, current_owner, owner_context
 from asyncgert.errors import DeadlockError, DeviceArgumentError
-from asyncgert.ordering.holding import Holder
-from asyncgert.ordering.waiting import start_hidden, wait_out
 from asyncgert.scheduler.failure import add_note, summary
-from asyncgert.scheduler.keys import Claim
+from asyncgert.scheduler.keys import KeyTable
+from asyncgert.scheduler.ready import WorkerState
 from asyncgert.scheduler.run import Run
-from asyncgert.scheduler.worker import Worker
+from asyncgert.waiting.holding import Hold
+from asyncgert.waiting.key import Request
+from asyncgert.waiting.outlast import start_hidden, wait_out
 
 _BUILT_IN = os.path.dirname(kernels.__file__) + os.sep
 
@@ -36,15 +37,15 @@ class SharedDevice:
         self.stirred: dict[Run, None] = {}  # the runs that use it and may have ready kernels
         device._engine.driver.host_is_busy = self._has_ready_kernels
 
-    def on_key_wait(self, claim: Claim) -> None:
+    def on_key_wait(self, keys: KeyTable, request: Request) -> None:
         """A run that waits for a key keeps its leases meanwhile, which may close a cycle."""
         if (owner := current_owner()) is not None:
-            claim.table.charge(claim, owner.holders())
+            keys.charge(request, owner.holds())
         self.device._lender.serve()
 
     def _has_ready_kernels(self) -> bool:
         # The wall clock decides where a worker yields, so the device must not run then.
-        while self.stirred and not next(reversed(self.stirred)).idle_workers:
+        while self.stirred and not next(reversed(self.stirred)).ready.idle_workers:
             self.stirred.popitem()
         return bool(self.stirred)
 
@@ -56,10 +57,10 @@ class DeviceWork(Owner):
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
         super().__init__(shared.device._engine, run.info, None if detached else current_owner())
-        self.holder = Holder(run.loop)
+        self.hold = Hold(run.loop)
         self._shared = shared
         self._run: Run | None = run
-        self._worker: Worker | None = None
+        self._worker: WorkerState | None = None
         self._stuck: DeadlockError | None = None
         self._holds_clock = is_expected  # or else from its first call
         run.context.run(owner_context.set, self)
@@ -92,7 +93,9 @@ class DeviceWork(Owner):
         """A line inside a built-in kernel tells the user nothing, so give the line that added its node."""
         task = asyncio.current_task(run.loop)
         if self._worker is None or self._worker.task is not task:
-            self._worker = next((worker for worker in reversed(run.workers) if worker.task is task), None)
+            self._worker = next(
+                (worker for worker in reversed(run.ready.workers) if worker.task is task), None
+            )
         if self._worker is not None and self._worker.step is not None:
             op.code = self._worker.step.node.location
 
@@ -135,7 +138,7 @@ class DeviceWork(Owner):
         lender = self._shared.device._lender
         with lender.paused():
             for loan in list(owner.loans):
-                lender.take_back(loan)
+                lender.release(loan)
             for title in list(owner.titles):
                 if heir is None or title.is_abandoned:
                     title.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
@@ -181,7 +184,7 @@ class AttemptWork(Owner):
 
     def __init__(self, whole: DeviceWork) -> None:
         super().__init__(whole.engine, whole.run, whole)
-        self.holder = whole.holder
+        self.hold = whole.hold
         self.heard_of_runs_fault = False
         self._whole = whole
 

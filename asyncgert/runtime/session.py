@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import itertools
-import threading
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Literal, Self
+from typing import Any, Self
 
+from asyncgert import source
+from asyncgert.arguments import checked_count
 from asyncgert.device import Device
 from asyncgert.errors import ArgumentError, GraphError, StateError
-from asyncgert.graph import ExecuteGraph, caller, checked_keys
+from asyncgert.graph import ExecuteGraph, checked_keys
 from asyncgert.hooks import Subscriber
 from asyncgert.kernels.variable import Variables
-from asyncgert.ordering import holding
-from asyncgert.ordering.waiting import start_hidden, wait_out
+from asyncgert.listeners import events_of, logger
+from asyncgert.runtime import binding
 from asyncgert.runtime.device_work import SharedDevice
-from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.scope import Scopes, live_scope, running_kernel
+from asyncgert.runtime.executor import Executor, load
+from asyncgert.runtime.runner import Runner
 from asyncgert.runtime.snapshot import Snapshot, take_snapshot
+from asyncgert.runtime.state import SessionState, live_scope, running_kernel
 from asyncgert.runtime.tracing import DeviceTaps, recorder_of
-from asyncgert.scheduler.failure import add_note, logger, summary
-from asyncgert.scheduler.keys import Claim, KeyTable
+from asyncgert.scheduler.failure import add_note, summary
+from asyncgert.scheduler.keys import KeyTable, NamedRequest
 from asyncgert.scheduler.run import Resources
-from asyncgert.scheduler.subscribers import EVENTS, Audience
+from asyncgert.scheduler.subscribers import Subscribers
 from asyncgert.scheduler.threads import Threads
 from asyncgert.trace import Trace
+from asyncgert.waiting import holding
+from asyncgert.waiting.outlast import start_hidden, wait_out
 
 DEFAULT_THREADS = 32
 _MOST_FORGETTABLE_GRAPHS = 128
@@ -54,43 +57,31 @@ class Session:
         limits, subscribers = _checked_limits(limits or {}), _checked_subscribers(subscribers)
         if pool is not None and (isinstance(pool, type) or not hasattr(pool, "submit")):
             raise ArgumentError(f"pool must be an executor, such as ProcessPoolExecutor(), not {pool!r}")
-        threads = DEFAULT_THREADS if threads is None else _check_count("threads", threads)
+        threads = DEFAULT_THREADS if threads is None else checked_count(threads, "threads", ArgumentError)
         self.device = device
-        self._shared_device = None if device is None else SharedDevice(device)
-        self._taps = DeviceTaps(device)
+        self.variables = Variables()
+        shared, taps = None if device is None else SharedDevice(device), DeviceTaps(device)
         if trace is not None:
             subscribers = [*subscribers, recorder_of(trace)]
-            self._taps.observe_all(recorder_of(trace))
-        self.variables = Variables()
-        keys = KeyTable(limits, self._shared_device.on_key_wait if self._shared_device else None)
-        self._resources = Resources(keys, Threads(threads), pool, Audience(subscribers))
-        self._state: Literal["new", "open", "closing", "closed"] = "new"
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._loop_thread = 0
-        self._run_numbers = itertools.count(1)
-        self._scopes = Scopes()
-        self._executors: OrderedDict[Executor, None] = OrderedDict()  # a dict is slow to empty from its end
-        self._loads = 0
-        self._work_ended = asyncio.Event()  # set whenever a run or a load ends
-        self._implicit: dict[ExecuteGraph, Executor] = {}
+            taps.observe_all(recorder_of(trace))
+        keys = KeyTable(limits, shared.on_key_wait if shared else None)
+        resources = Resources(keys, Threads(threads), pool, Subscribers(subscribers))
+        self._state = SessionState(self, resources, shared, taps)
+        self._implicit: dict[ExecuteGraph, Executor] = {}  # those that `run` has loaded
         self._forgettable: deque[ExecuteGraph] = deque()
 
     async def __aenter__(self) -> Self:
-        if self._state != "new":
-            raise StateError(
-                f"this session is {self._state}, and can be entered only once; make a new Session"
-            )
-        self._loop, self._loop_thread = _running_loop(), threading.get_ident()
+        self._state.bind()
         if self.device is not None:
             await self.device.__aenter__()
-        self._state = "open"
+        self._state.status = "open"
         return self
 
     async def __aexit__(self, exc_type: object, error: BaseException | None, traceback: object) -> None:
-        self._open_resources()
-        if live_scope() in self._scopes:
+        self._state.require_open()
+        if live_scope() in self._state.scopes:
             raise StateError("a kernel cannot close its own session, which would wait for that kernel")
-        self._state = "closing"
+        self._state.status = "closing"
         closing = start_hidden(self._close())
         try:
             await wait_out(closing, cancelled=error if isinstance(error, asyncio.CancelledError) else None)
@@ -111,24 +102,23 @@ class Session:
         max_concurrency: int | None = None,
     ) -> Executor:
         """Plan `graph` and run its Init. `max_concurrency` limits the kernels under way in one run."""
-        self._admit()
+        self._state.admit()
         _check_graph(graph)
         if max_concurrency is not None:
-            _check_count("max_concurrency", max_concurrency)
-        executor = Executor(self, graph, max_concurrency)
-        self._loads += 1
+            checked_count(max_concurrency, "max_concurrency", ArgumentError)
+        given = {"device": self.device, "variables": self.variables}
+        arguments = binding.load_arguments(graph, {} if const_data is None else const_data, given)
+        self._state.loads += 1
         try:
-            await executor._load({} if const_data is None else const_data)
+            return await load(Runner(self._state, graph, max_concurrency), arguments)
         finally:
-            self._loads -= 1
-            self._work_ended.set()
-        return executor
+            self._state.load_ended()
 
     async def run(
         self, graph: ExecuteGraph, feeds: Mapping[str, Any] | None = None, **options: Any
     ) -> dict[str, Any]:
         """`Executor.run`, on an executor that is loaded on first use."""
-        self._admit()
+        self._state.admit()
         _check_graph(graph)
         if graph in self._implicit:
             executor = self._implicit[graph]
@@ -151,7 +141,7 @@ class Session:
         graph = executor.graph
         self._implicit[graph] = executor
         if not (graph.init.nodes or graph.deinit.nodes):
-            del self._executors[executor]
+            del self._state.unloads[executor]
             self._forgettable.append(graph)
             if len(self._forgettable) > _MOST_FORGETTABLE_GRAPHS:
                 del self._implicit[self._forgettable.popleft()]
@@ -161,99 +151,50 @@ class Session:
 
         Any thread may call it, so a watchdog can see which kernel is blocking the loop.
         """
-        return take_snapshot(self._scopes, self._resources.keys, self._loop_thread)
+        return take_snapshot(self._state)
 
     def critical_section(self, *keys: str, detached: bool = False) -> AbstractAsyncContextManager[None]:
         """Hold the same keys that kernels do, all at once.
 
         `detached` is for a task that a kernel started and does not wait for.
         """
-        return self._holding(checked_keys(keys), f"the critical section at {caller(1)}", detached)
+        return self._holding(checked_keys(keys), f"the critical section at {source.users_line()}", detached)
 
     @asynccontextmanager
     async def _holding(self, keys: tuple[str, ...], owner: str, detached: bool) -> AsyncIterator[None]:
-        table = self._admit().keys
+        table = self._state.admit().keys
         if detached:
             holding.detach()
         scope = live_scope()
-        if scope and scope.run and scope.session is self:
-            claim = scope.run.claim(keys, owner, running_kernel())
+        if scope and scope.run and scope.state is self._state:
+            request = scope.run.new_request(keys, owner, running_kernel())
         else:
-            claim = Claim(keys, owner, audience=self._resources.audience)
-        table.request(claim)
+            request = NamedRequest(keys, owner, subscribers=self._state.resources.subscribers)
+        table.ask(request)
         try:
-            if claim.waiting:
-                decided = asyncio.Event()
-                claim.on_decided = lambda: decided.set() or True  # type: ignore[func-returns-value]
-                await decided.wait()
-            if claim.error is not None:
-                raise claim.error
+            await request.decision()
             # Only a kernel is taken to wait for the tasks that it starts.
-            holding.hold(claim, this_task_only=scope is None)
+            holding.enter(request, this_task_only=scope is None)
             yield
         except asyncio.CancelledError:
             if scope and scope.run:
                 await scope.run.settle()
             raise
         finally:
-            claim.error = None
-            table.release(claim)
-
-    def _open_resources(self) -> Resources:
-        if self._state in ("new", "closed"):
-            state = "is closed" if self._state == "closed" else "was never entered"
-            raise StateError(f"the session {state}; use it inside `async with ag.Session() as session:`")
-        if _running_loop() is not self._loop:
-            raise StateError(
-                "the session belongs to another event loop; open a Session on each loop (they can share "
-                "graphs), or hand the call to its loop with asyncio.run_coroutine_threadsafe"
-            )
-        return self._resources
-
-    def _admit(self) -> Resources:
-        """While closing, only the clean-up of a run may start more work."""
-        resources = self._open_resources()
-        if self._state == "closing" and live_scope() not in self._scopes:
-            raise StateError("the session is closing; finish its runs before leaving `async with`")
-        return resources
-
-    async def _next_end(self) -> None:
-        self._work_ended.clear()
-        await self._work_ended.wait()
+            table.release(request)
 
     async def _close(self) -> list[BaseException]:
-        errors: list[BaseException] = []
-        while self._scopes or self._loads or self._executors:
-            # A nested run is stopped by the kernel that waits for it, or is part of a clean-up.
-            for scope in self._scopes.newly_outermost():
-                if scope.run and scope.run.info.part != "deinit":
-                    scope.run.end_with(StateError("the session was closed while this run was under way"))
-            if self._scopes or self._loads:
-                await self._next_end()
-                continue
-            try:
-                await next(reversed(self._executors)).unload()
-            except Exception as error:
-                errors.append(error)
+        errors = await self._state.wind_down()
         try:
             if self.device is not None:
                 await self.device.aclose()
         except Exception as error:
             errors.append(error)
-        await self._resources.threads.close()
+        await self._state.resources.threads.close()
         self._implicit.clear()
         self._forgettable.clear()
-        self._state = "closed"
+        self._state.status = "closed"
         return errors
-
-
-def _running_loop() -> asyncio.AbstractEventLoop:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        raise StateError(
-            "asyncgert needs a running asyncio event loop (stock or uvloop), and does not run under trio"
-        ) from None
 
 
 def _check_graph(graph: object) -> None:
@@ -264,7 +205,9 @@ def _check_graph(graph: object) -> None:
 def _checked_limits(limits: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(limits, Mapping):
         raise ArgumentError(f"limits must be a dict such as {{'db': 4}}, not {limits!r}")
-    return {key: _check_count(f"limits[{key!r}]", limits[key]) for key in checked_keys(limits)}
+    return {
+        key: checked_count(limits[key], f"limits[{key!r}]", ArgumentError) for key in checked_keys(limits)
+    }
 
 
 def _checked_subscribers(subscribers: Iterable[Subscriber]) -> list[Subscriber]:
@@ -272,16 +215,10 @@ def _checked_subscribers(subscribers: Iterable[Subscriber]) -> list[Subscriber]:
         raise ArgumentError(f"subscribers must be a list; write subscribers=[{subscribers!r}]")
     subscribers = list(subscribers)
     for each in subscribers:
-        if isinstance(each, type) or not any(hasattr(each, event) for event in EVENTS):
+        if isinstance(each, type) or not any(hasattr(each, event) for event in events_of(Subscriber)):
             remedy = "; a Trace goes in `trace=`" if isinstance(each, Trace) else ""
             raise ArgumentError(f"a subscriber must be an instance of an ag.Subscriber, not {each!r}{remedy}")
     return subscribers
-
-
-def _check_count(what: str, value: int) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise ArgumentError(f"{what} must be a positive integer, not {value!r}")
-    return value
 
 
 def _report(errors: Iterable[BaseException], main: BaseException) -> None:

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, ExecuteGraph, Frame, Kernel, Node, Phase
-from asyncgert.graph.execute_graph import Location
-from asyncgert.ordering import holding
-from asyncgert.ordering.waiting import wait_out
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.run import Run
+from asyncgert.source import Location
+from asyncgert.waiting import holding
+from asyncgert.waiting.outlast import wait_out
 
 Emit = Callable[[tuple[str, Any]], None]
 

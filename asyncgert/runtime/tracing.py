@@ -1,17 +1,13 @@
-"""Connecting traces to a session, to its runs and to its device; and `ag.span`."""
+"""Connecting traces to a session, to its runs and to its device."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import perf_counter
 from weakref import WeakKeyDictionary
 
 from asyncgert.device import Device
 from asyncgert.errors import TraceError
-from asyncgert.hooks import RunInfo, UserSpan, outcome_of
-from asyncgert.runtime.scope import live_scope, running_kernel
+from asyncgert.hooks import RunInfo
 from asyncgert.trace import Trace
 from asyncgert.trace.recorder import DeviceLog, DeviceRecorder, Recorder
 
@@ -72,26 +68,3 @@ class DeviceTaps:
 def _records_everything(recorder: Recorder, device: Device) -> bool:
     observers = device._engine.observers
     return any(isinstance(each, DeviceRecorder) and each.of_everything is recorder for each in observers)
-
-
-@contextmanager
-def span(name: str) -> Iterator[None]:
-    """Give the block a span of its own. Outside a kernel of a traced run it does nothing."""
-    scope, execution = live_scope(), running_kernel()
-    audience = scope.run.audience if scope and scope.run else None
-    if audience is None or execution is None:
-        yield
-        return
-    record = UserSpan(str(name), execution, perf_counter())
-    audience.tell("span_start", record)
-
-    def end(error: BaseException | None) -> None:
-        record.end, record.outcome = perf_counter(), outcome_of(error)
-        audience.tell("span_end", record, error)
-
-    try:
-        yield
-    except BaseException as error:
-        end(error)
-        raise
-    end(None)

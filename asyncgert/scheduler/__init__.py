@@ -1,1 +1,1 @@
-"""The topological scheduler: a run produces ready steps, and its workers consume them."""
+"""Runs a plan: which step goes next, on which worker, and under which keys."""

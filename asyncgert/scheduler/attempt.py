@@ -1,217 +1,42 @@
-"""One attempt at a step's kernels: on the loop, on a thread or on the pool."""
+"""One attempt at a step that is more than a bare await. A retry or a fallback is a new attempt.
+
+    (a retry) PAUSED --> READY --> RUNNING
+                         |   ^
+                         v   |
+                  FOR_KEYS or FOR_THREAD
+
+In every state but RUNNING it is parked: it has no worker, and its run's `Parking` keeps it.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
-import inspect
-import threading
-import types
-from collections.abc import Awaitable, Generator
-from functools import partial
-from time import perf_counter
-from typing import TYPE_CHECKING, Any
+import enum
 
-from numpy import ndarray
+from asyncgert.hooks import Execution
+from asyncgert.scheduler.keys import NamedRequest
+from asyncgert.scheduler.plan import Call, Item
 
-from asyncgert import remote
-from asyncgert.graph import MISSING, Kernel
-from asyncgert.hooks import Execution, NodeInfo
-from asyncgert.ordering.waiting import wait_out
-from asyncgert.scheduler.deadline import Deadline
-from asyncgert.scheduler.keys import Claim
-from asyncgert.scheduler.plan import Call
-from asyncgert.scheduler.threads import Job, without_stop_iteration
 
-if TYPE_CHECKING:
-    from asyncgert.scheduler.run import Item, Run
-
-_Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
+class State(enum.Enum):
+    PAUSED = enum.auto()
+    READY = enum.auto()  # it waits only for a worker
+    FOR_KEYS = enum.auto()
+    FOR_THREAD = enum.auto()
+    RUNNING = enum.auto()
 
 
 class Attempt:
-    __slots__ = (
-        "_rest",
-        "_values",
-        "call",
-        "claim",
-        "execution",
-        "item",
-        "note",
-        "run",
-        "thread",
-        "timer",
-        "turned_away_at",
-    )
+    __slots__ = ("call", "execution", "item", "note", "request", "state", "thread", "timer", "turned_away_at")
 
-    def __init__(self, run: Run, item: Item, call: Call, cause: int, number: int) -> None:
-        step, activation, _ = item
-        self.run = run
+    timer: asyncio.TimerHandle  # while it is PAUSED
+
+    def __init__(self, item: Item, call: Call, execution: Execution) -> None:
         self.item = item
-        self.call = call
-        self.claim: Claim | None = None
-        self.turned_away_at: str | None = None  # the key in whose line it waits for a worker
-        self.timer: asyncio.TimerHandle | None = None  # of the pause before it
+        self.call = call  # the step's kernel, the fallback, or a later kernel of the same thread hop
+        self.execution = execution
+        self.state = State.READY
+        self.request: NamedRequest | None = None  # for its keys
+        self.turned_away_at: str | None = None  # the key in whose name it waits for a worker
         self.note: str | None = None  # for its error, if other attempts came before
         self.thread: int | None = None  # the one that is running the call, if it is not the loop's
-        self._values = activation.values
-        self._rest = iter(step.rest) if step.rest else None
-        position = activation.position
-        self.execution = Execution(run.info, self._node(), next(run.numbers), cause, position, number)
-
-    def resume(self) -> bool:
-        """Go on, now that the claim is decided. False if the keys are to be handed back."""
-        if not (has_worker := self.run.hire_for(self.item)):
-            self.run.parking.turn_away(self)
-        return has_worker
-
-    def _node(self) -> NodeInfo:
-        call = self.call
-        return call.node if self.run.audience is None else call.facts or call.make_facts()
-
-    async def make(self, timeout: float | None) -> None:
-        """Store the results in the frame, or raise what `self.call` raised."""
-        try:
-            if timeout is None:
-                await self._call()
-            else:
-                await self._call_within(timeout)
-        except BaseException as error:
-            self._report_end(error)
-            raise
-        self._report_end(None)
-
-    async def _call_within(self, seconds: float) -> None:
-        deadline = Deadline(seconds)
-        try:
-            async with deadline.timeout:
-                await self._call()
-        except (Exception, asyncio.CancelledError) as error:
-            # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
-            # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
-            is_stopped = self.run.is_stopping and not self.call.node.is_guarder
-            if not deadline.timeout.expired() or (is_stopped and isinstance(error, asyncio.CancelledError)):
-                raise
-            raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
-        finally:
-            deadline.end()
-
-    async def _call(self) -> None:
-        call, values = self.call, self._values
-        if call.node.runs_on == "loop":
-            self._report_start()
-            call.store(values, await call.fn(*call.gather(values)))
-        elif call.node.runs_on == "pool":
-            self._report_start()
-            await self._call_on_pool()
-        else:
-            await self._call_on_threads()
-
-    def _report_start(self) -> None:
-        self.execution.start, self.execution.thread = perf_counter(), threading.get_ident()
-        if self.run.audience is not None:
-            self.run.audience.start(self.execution)
-
-    def _report_end(self, error: BaseException | None) -> None:
-        if self.run.audience is not None and self.execution.start and self.execution.end is None:
-            self.run.audience.end(self.execution, error)
-
-    async def _call_on_pool(self) -> None:
-        call, pool = self.call, self.run.resources.pool
-        assert pool is not None and isinstance(call.node.action, Kernel)
-        if self.run.chooser is not None:
-            pool = self.run.chooser.stand_in(pool)
-        inputs = call.gather(self._values)
-        args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
-        bound = partial(call.node.action.fn, *args, **kwargs)
-        submitted = remote.submit(pool, f"the kernel of {call.node}", bound)
-        future = asyncio.wrap_future(submitted)
-        may_drop = remote.can_call_off(pool) and not call.node.is_guarder
-        # A pool does not tell when a call starts, and cannot stop it. So the call is judged at its end,
-        # by the time that the worker measured. The explorer's clock is not the worker's.
-        deadline = Deadline.pause_current() if self.run.chooser is None else None
-        try:
-            await wait_out(future, submitted.cancel if may_drop else None)
-            if deadline is not None and not deadline.resume(remote.seconds_taken(future)):
-                await self.run.loop.create_future()  # until the timeout cancels it
-        except asyncio.CancelledError:
-            if inspect.isawaitable(late := _unpacked(future)):
-                await _abandon(late)
-            else:
-                call.store(self._values, late)  # it still has to be released
-            raise
-        result = _unpacked(future)
-        call.store(self._values, await result if inspect.isawaitable(result) else result)
-
-    async def _call_on_threads(self) -> None:
-        """One hop for all the calls, which comes back to the loop only to await what one of them returns."""
-        base = contextvars.copy_context()
-        while True:
-            job = Job(lambda: self._call_in_thread(base))
-            try:
-                await self.run.parking.hop(self, job)
-            except asyncio.CancelledError:
-                if (returned := job.outcome()) is not None:
-                    await _abandon(returned[1])
-                raise
-            if (returned := job.outcome()) is None:
-                return
-            await _switch_to(returned[0])
-            self.call.store(self._values, await returned[1])
-            del returned
-            if not self._next_call():
-                return
-
-    def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
-        self.thread = threading.get_ident()
-        try:
-            while not self.run.is_stopping or self.call.node.is_guarder:
-                call, context = self.call, base.copy()
-                context.run(self._report_start)
-                result = context.run(call.fn, *call.gather(self._values))
-                if type(result) is not ndarray and inspect.isawaitable(result):  # the first test is quicker
-                    return context, result
-                call.store(self._values, result)
-                del result
-                if not self._next_call():
-                    break
-            return None
-        finally:
-            self.thread = None
-
-    def _next_call(self) -> bool:
-        for slot in self.call.drops:
-            self._values[slot] = MISSING
-        if not self.call.node.policy:  # or its timeout has the last word
-            self._report_end(None)
-        if self._rest is None or (call := next(self._rest, None)) is None:
-            return False
-        before, self.call = self.execution, call
-        if self.run.audience is not None:  # or nobody tells the executions of a hop apart
-            self.execution = Execution(
-                before.run, self._node(), next(self.run.numbers), before.number, before.position
-            )
-        return True
-
-
-def _unpacked(future: asyncio.Future[remote.Parcel]) -> Any:
-    try:
-        return remote.unpack(future)
-    except StopIteration as error:
-        raise without_stop_iteration(error) from error
-
-
-@types.coroutine
-def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
-    yield context  # to the worker's driver, which resumes us inside it
-
-
-async def _abandon(awaitable: Awaitable[Any]) -> None:
-    """Dispose of what a kernel returned after it was cancelled, without starting it."""
-    if asyncio.isfuture(awaitable):
-        awaitable.cancel()
-        await wait_out(awaitable)
-        return
-    steps = awaitable if inspect.isgenerator(awaitable) else awaitable.__await__()
-    if hasattr(steps, "close"):
-        steps.close()

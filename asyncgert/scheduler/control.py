@@ -1,4 +1,9 @@
-"""Control flow. A container yields each phase of a subgraph that it wants run, and takes no worker meanwhile.
+"""Control flow: If, Case, While and Map nodes, which contain subgraphs.
+
+A container is a generator that yields each phase of a subgraph that it wants run, and takes no worker
+meanwhile. When that phase ends, the container goes back on the ready list, to yield its next one:
+
+    while_loop:   yield cond, yield body, yield cond, yield body, yield cond, return the state
 
 If guarded values leave its subgraphs, its last output is the list of their activations, whose epilogues a
 Release node runs later.
@@ -8,28 +13,31 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncgert.errors import InputError
 from asyncgert.graph import MISSING, Phase
-from asyncgert.scheduler.plan import Activation, Step
+from asyncgert.scheduler.plan import Activation, Item, Stage, Step
+from asyncgert.scheduler.run import Run
 
-if TYPE_CHECKING:
-    from asyncgert.scheduler.run import Item, Run
-
-Stage = tuple[Activation, Phase]
+_TURNS_BEFORE_GIVING_WAY = 1024
 Stages = Generator[Stage | None, None, Sequence[Any]]  # None waits for a stage that is under way
 
 
 def advance(run: Run, item: Item) -> int | None:
     """Start the container's next stage. If it has none, return the cause of its end."""
     step, outer, cause = item
-    container = run.containers.get((step, outer))
+    container: Container | None = run.containers.get((step, outer))
     if container is None:
         if run.should_skip(step, outer):
             return cause
         container = run.containers[step, outer] = Container(run, step, outer, cause)
-    return None if container.start_next_stage() else run.containers.pop((step, outer)).cause
+        run.ready.containers += 1
+    if container.start_next_stage():
+        return None
+    del run.containers[step, outer]
+    run.ready.containers -= 1
+    return container.cause
 
 
 class Container:
@@ -57,23 +65,23 @@ class Container:
             return False
         self._ended.clear()
         if self._has_more:
-            self._queue(len(self._run.ready))
+            self._queue(last=False)
         if stage is not None:
-            stage[0].container = self
+            stage[0].on_phase_end = self._stage_ended
             self._run.start_phase(*stage, self.cause)
         return True
 
-    def stage_ended(self, activation: Activation, cause: int) -> None:
+    def _stage_ended(self, activation: Activation, cause: int) -> None:
         self._ended.append(activation)
         self.cause = cause
         if not self._is_ready:
             # Now and then it goes last, or a loop that never suspends would starve the run's other nodes.
             self._run.stages_ended += 1
-            self._queue(len(self._run.ready) if self._run.stages_ended % 1024 else 0)
+            self._queue(last=self._run.stages_ended % _TURNS_BEFORE_GIVING_WAY == 0)
 
-    def _queue(self, position: int) -> None:
+    def _queue(self, last: bool) -> None:
         self._is_ready = True
-        self._run.ready.insert(position, (self.step, self.outer, self.cause))
+        self._run.ready.keep((self.step, self.outer, self.cause), last=last)
 
     def _all_stages(self) -> Iterator[Stage | None]:
         node, values = self.step.node, self.outer.values

@@ -6,27 +6,25 @@ import asyncio
 import dataclasses
 from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncgert.errors import EndOfSequence, InputError
 from asyncgert.graph import MISSING, Kernel, Node, Phase
-from asyncgert.ordering.holding import hold
 from asyncgert.scheduler import control
-from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.attempt import Attempt, State
+from asyncgert.scheduler.calls import Calls
 from asyncgert.scheduler.failure import add_note, summary
-from asyncgert.scheduler.plan import Activation, Call, Plan
+from asyncgert.scheduler.plan import Activation, Call, Item, Plan
+from asyncgert.scheduler.ready import WorkerState
+from asyncgert.scheduler.run import Run
+from asyncgert.waiting import holding
 
-if TYPE_CHECKING:
-    from asyncgert.scheduler.run import Item, Run
-    from asyncgert.scheduler.worker import Worker
 
-
-async def dispatch(worker: Worker, item: Item) -> int | None:
+async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
     """Run or skip the step, and return the cause of whatever it makes ready.
 
     None if it is parked instead, and will come back to the ready list.
     """
-    run = worker.run
     step, activation, cause = item
     if not isinstance(step.node.action, Kernel):
         return control.advance(run, item)
@@ -34,64 +32,66 @@ async def dispatch(worker: Worker, item: Item) -> int | None:
     if attempt is None:
         if run.should_skip(step, activation):
             return cause
-        attempt = Attempt(run, item, step, cause, 1)
+        attempt = Attempt(item, step, run.new_execution(step, cause, activation.position))
     worker.attempt = attempt
     try:
-        if not await _make(worker, attempt):
-            run.parking.attempts[item] = attempt
+        if not await _make(run, worker, attempt):
             return None
     except Exception as error:
-        if await _prepare_next_attempt(attempt, error):
+        if await _prepare_next_attempt(run, attempt, error):
             return None
     finally:
         worker.attempt = None
     return attempt.execution.number if attempt.execution.start else cause
 
 
-async def _make(worker: Worker, attempt: Attempt) -> bool:
-    """Make the attempt under its keys. False if it has to wait for those, or for a thread.
+async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
+    """Make the attempt under its keys. False if it is parked, to wait for those or for a thread.
 
     It raises only an error that a retry or the fallback will deal with. Any other fails the run.
     """
-    run, (step, activation, _), node = worker.run, attempt.item, attempt.call.node
+    (step, activation, _), node = attempt.item, attempt.call.node
     if node.is_guarder:
         await run.settle()  # the nodes that would have waited for the resource's users were skipped
-    claim, is_made = None, False
+    request = None
     try:
         if node.has_keys:
-            attempt.claim = attempt.claim or run.claim(_keys(node, activation), node, attempt.execution)
-            if not run.parking.take_keys(attempt, attempt.claim):
+            attempt.request = attempt.request or run.new_request(
+                _keys(node, activation), node, attempt.execution
+            )
+            if not run.parking.take_keys(attempt, is_skipped=run.should_skip(step, activation)):
                 return False
-            claim = attempt.claim
+            request = attempt.request
         if run.should_skip(step, activation):
             return True
-        if claim is not None:
-            if claim.error is not None:
-                raise claim.error
-            hold(claim)
-        if node.runs_on in ("thread", "compute") and not run.parking.has_thread_for(attempt):
+        if request is not None:
+            if request.error is not None:
+                raise request.error
+            holding.enter(request)
+        if node.runs_on in ("thread", "compute") and not run.parking.take_thread(attempt):
             return False
-        is_made = True
+        attempt.state = State.RUNNING
+        making = Calls(run, attempt).make(node.policy.timeout if node.policy else None)
         if node.policy and run.queued is not None:
-            await run.queued.isolate(attempt.make(node.policy.timeout), partial(_is_recoverable, attempt))
+            await run.queued.isolate(making, partial(_is_recoverable, attempt))
         else:
-            await attempt.make(node.policy.timeout if node.policy else None)
+            await making
     except BaseException as error:
         if worker.is_suspended:  # it is being closed, along with the loop
-            claim = None
+            request = None
             raise
-        if is_made and not run.should_skip(step, activation) and _is_recoverable(attempt, error):
+        if not run.should_skip(step, activation) and _is_recoverable(attempt, error):
             raise
         if attempt.note is not None and not isinstance(error, EndOfSequence):
             add_note(error, attempt.note)
         run.fail(attempt.call.node, error, activation.position)
     finally:
-        if claim is not None:
-            claim.error = None
+        if request is not None:
+            request.error = None
             # Keys cover the device work of a kernel that was cut short, as they do its thread.
-            if is_made and run.is_stopping:
+            if attempt.state is State.RUNNING and run.is_stopping:
                 await run.settle()
-            run.resources.keys.release(claim)
+            run.resources.keys.release(request)
     return True
 
 
@@ -110,15 +110,16 @@ def _keys(node: Node, activation: Activation) -> tuple[str, ...]:
 
 def _is_recoverable(failed: Attempt, error: BaseException) -> bool:
     policy = failed.call.node.policy
-    if policy is None or not isinstance(error, Exception) or isinstance(error, EndOfSequence):
+    if policy is None or failed.state is not State.RUNNING:
+        return False
+    if not isinstance(error, Exception) or isinstance(error, EndOfSequence):
         return False
     return policy.fallback is not None or policy.pause_after(failed.execution.attempt, error) is not None
 
 
-async def _prepare_next_attempt(failed: Attempt, error: Exception) -> bool:
+async def _prepare_next_attempt(run: Run, failed: Attempt, error: Exception) -> bool:
     """Line up the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
-    run, item = failed.run, failed.item
-    step, activation, _ = item
+    step, activation, _ = failed.item
     node, number = step.node, failed.execution.attempt
     assert node.policy is not None
     pause = node.policy.pause_after(number, error)
@@ -128,16 +129,15 @@ async def _prepare_next_attempt(failed: Attempt, error: Exception) -> bool:
         run.fail(node, interruption, activation.position)
         return False
     call = _fallback(node, error) if pause is None else step
-    run.parking.attempts[item] = attempt = Attempt(run, item, call, failed.execution.number, number + 1)
+    execution = run.new_execution(call, failed.execution.number, activation.position, number + 1)
+    attempt = Attempt(failed.item, call, execution)
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )
     if pause and not run.should_skip(step, activation):
         run.parking.retry_after(pause, attempt)
-    elif pause == 0 and number > 1:  # it keeps failing, maybe for want of a node that is ready too
-        run.ready.insert(0, item)
-    else:
-        run.ready.append(item)
+    else:  # one that keeps failing may do so for want of a node that is ready too
+        run.parking.retry_now(attempt, last=pause == 0 and number > 1)
     return True
 
 

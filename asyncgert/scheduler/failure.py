@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import traceback
 from contextlib import suppress
 
 from asyncgert.errors import EndOfSequence, KernelError
 from asyncgert.graph import Node
+from asyncgert.listeners import logger
 
-logger = logging.getLogger("asyncgert")
 _MOST_ERRORS_NOTED = 10
 _MOST_NOTES = 32
 _LONGEST_NOTE = 4000

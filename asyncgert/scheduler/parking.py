@@ -1,61 +1,94 @@
-"""The steps of a run that wait, without a worker, for keys, a thread or their next attempt."""
+"""The attempts of a run that wait, without a worker, for keys, a thread or the end of a pause.
+
+A parked step comes back to the ready list, and the worker that takes it goes on with its attempt.
+
+One case needs care. A step is granted its keys while its run has all the workers that `max_concurrency`
+allows. It must not sit on the keys until a worker is free, as that worker's kernel may be about to need them.
+So it is turned away: it hands them back, and asks again when it has a worker. Turned-away steps that share a
+key ask one by one, or each release of that key would wake them all.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import heapq
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING
 
-from asyncgert.scheduler.keys import Claim
-from asyncgert.scheduler.threads import Job
-
-if TYPE_CHECKING:
-    from asyncgert.scheduler.attempt import Attempt
-    from asyncgert.scheduler.run import Item
+from asyncgert.scheduler.attempt import Attempt, State
+from asyncgert.scheduler.keys import KeyTable
+from asyncgert.scheduler.plan import Item
+from asyncgert.scheduler.ready import ReadyList
+from asyncgert.scheduler.threads import Job, Threads
 
 
 class Parking:
-    """A parked step comes back to the ready list, and the worker that takes it goes on with its attempt."""
+    __slots__ = ("_for_thread", "_hops", "_keys", "_ready", "_threads", "_turned_away", "attempts")
 
-    __slots__ = ("_awaiting_thread", "_hops", "_turned_away", "attempts")
-
-    def __init__(self) -> None:
+    def __init__(self, ready: ReadyList, keys: KeyTable, threads: Threads) -> None:
         self.attempts: dict[Item, Attempt] = {}
-        self._hops = 0
+        self._ready, self._keys, self._threads = ready, keys, threads
+        self._hops = 0  # this run's jobs in the session's threads
         # Few runs need these two, and the cycle collector would walk them for every run that waits.
         self._turned_away: dict[str, deque[Item]] | None = None
-        self._awaiting_thread: list[tuple[int, int, Item]] | None = None
+        self._for_thread: list[tuple[int, int, Attempt]] | None = None
 
     def call_off(self) -> list[Item]:
         """End every wait but those of guarders. Returns the steps that are ready again."""
         items = []
-        for item, attempt in list(self.attempts.items()):
-            if (claim := attempt.claim) and claim.waiting and not claim.is_cleanup:
-                claim.table.release(claim)
-                items.append(item)
-            elif attempt.timer and not attempt.call.node.is_guarder:
-                attempt.timer.cancel()
-                items.append(item)
-        items += [item for _, _, item in self._awaiting_thread or ()]
-        self._awaiting_thread = None
+        for attempt in list(self.attempts.values()):
+            if attempt.state in (State.FOR_KEYS, State.PAUSED) and not attempt.call.node.is_guarder:
+                items.append(self._unpark(attempt))
+                if attempt.request is None:
+                    attempt.timer.cancel()
+                else:
+                    self._keys.release(attempt.request)
+        items += [self._unpark(attempt) for _, _, attempt in self._for_thread or ()]
+        self._for_thread = None
         return items
 
-    def take_keys(self, attempt: Attempt, claim: Claim) -> bool:
-        """False if the step has to be parked until its claim is decided."""
-        run, (step, activation, _) = attempt.run, attempt.item
-        table = run.resources.keys
-        if not (claim.active or claim.error or run.should_skip(step, activation)):
-            table.request(claim)
+    def _park(self, attempt: Attempt, state: State) -> None:
+        attempt.state = state
+        self.attempts[attempt.item] = attempt
+
+    def _unpark(self, attempt: Attempt) -> Item:
+        attempt.state = State.READY
+        return attempt.item
+
+    # Keys
+
+    def take_keys(self, attempt: Attempt, *, is_skipped: bool) -> bool:
+        """False if the attempt is parked until its request is decided."""
+        request = attempt.request
+        assert request is not None
+        if not (request.active or request.error or is_skipped):
+            self._keys.ask(request)
         if (name := attempt.turned_away_at) is not None:
-            if claim.waiting and not table.keys[name].has_room:
+            if request.waiting and not self._keys.keys[name].has_room:
                 # It may go on waiting for another key when this one has a slot for the next step.
-                table.keys[name].on_room[claim] = partial(self._let_next_ask, attempt)
+                self._keys.keys[name].on_room[request] = partial(self._let_next_ask, attempt)
             else:
                 self._let_next_ask(attempt)
-        if claim.waiting:
-            claim.on_decided = attempt.resume
-        return not claim.waiting
+        if request.waiting:
+            request.on_decided = partial(self._decided, attempt)
+            self._park(attempt, State.FOR_KEYS)
+        return not request.waiting
+
+    def _decided(self, attempt: Attempt) -> bool:
+        """False if the keys are to be handed back."""
+        if not (has_worker := self._ready.start_worker_for(self._unpark(attempt))):
+            self._turn_away(attempt)
+        return has_worker
+
+    def _turn_away(self, attempt: Attempt) -> None:
+        if attempt.turned_away_at is None and attempt.request and (keys := attempt.request.keys):
+            lines = self._turned_away = self._turned_away or {}
+            busiest = max(keys, key=lambda key: (key.name in lines, len(key.waiters))).name
+            attempt.turned_away_at = busiest
+            lines.setdefault(busiest, deque()).append(attempt.item)
+            if len(lines[busiest]) > 1:
+                return
+        self._ready.push(attempt.item)
 
     def _let_next_ask(self, first: Attempt) -> None:
         name, first.turned_away_at = first.turned_away_at, None
@@ -63,49 +96,42 @@ class Parking:
         line = self._turned_away[name]
         line.popleft()
         if line:
-            first.run.ready.append(line[0])
-            first.run.staff()
+            self._ready.push(line[0])
         else:
             del self._turned_away[name]
 
-    def turn_away(self, attempt: Attempt) -> None:
-        """Have the step ask for its keys again when a worker is free.
+    # Retries
 
-        It must not sit on them meanwhile, as that worker's kernel may be about to need them. Steps that share
-        a key ask one by one, or each release would cost them all.
-        """
-        if attempt.turned_away_at is None and attempt.claim and attempt.claim.keys:
-            lines = self._turned_away = self._turned_away or {}
-            busiest = max(attempt.claim.keys, key=lambda key: (key.name in lines, len(key.waiters))).name
-            attempt.turned_away_at = busiest
-            lines.setdefault(busiest, deque()).append(attempt.item)
-            if len(lines[busiest]) > 1:
-                return
-        attempt.run.ready.append(attempt.item)
+    def retry_now(self, attempt: Attempt, *, last: bool) -> None:
+        self._park(attempt, State.READY)
+        self._ready.keep(attempt.item, last=last)
 
     def retry_after(self, seconds: float, attempt: Attempt) -> None:
-        def wake() -> None:
-            attempt.timer = None
-            attempt.run.ready.append(attempt.item)
-            attempt.run.staff()
+        self._park(attempt, State.PAUSED)
+        attempt.timer = asyncio.get_running_loop().call_later(seconds, self._end_pause, attempt)
 
-        attempt.timer = attempt.run.loop.call_later(seconds, wake)
+    def _end_pause(self, attempt: Attempt) -> None:
+        del attempt.timer
+        self._ready.push(self._unpark(attempt))
 
-    def has_thread_for(self, attempt: Attempt) -> bool:
-        """False if the step is parked: it would only queue in the pool, where consumers could not pass it."""
+    # Threads
+
+    def take_thread(self, attempt: Attempt) -> bool:
+        """False if it is parked: it would only queue for a thread, where consumers could not pass it."""
         step, node = attempt.item[0], attempt.call.node
-        if self._hops < attempt.run.resources.threads.size or node.has_keys or node.is_guarder:
+        if self._hops < self._threads.size or node.has_keys or node.is_guarder:
             return True
         rank = step.index if step.is_root else -step.index
-        self._awaiting_thread = self._awaiting_thread or []
-        heapq.heappush(self._awaiting_thread, (rank, attempt.execution.number, attempt.item))
+        self._for_thread = self._for_thread or []
+        heapq.heappush(self._for_thread, (rank, attempt.execution.number, attempt))
+        self._park(attempt, State.FOR_THREAD)
         return False
 
     async def hop(self, attempt: Attempt, job: Job) -> None:
         self._hops += 1
         try:
-            await attempt.run.resources.threads.run(job, may_drop=not attempt.call.node.is_guarder)
+            await self._threads.run(job, may_drop=not attempt.call.node.is_guarder)
         finally:
             self._hops -= 1
-            if self._awaiting_thread:
-                attempt.run.ready.append(heapq.heappop(self._awaiting_thread)[-1])
+            if self._for_thread:
+                self._ready.keep(self._unpark(heapq.heappop(self._for_thread)[-1]))

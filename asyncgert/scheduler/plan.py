@@ -1,4 +1,12 @@
-"""A frame, flattened once at load into what a worker needs per node."""
+"""A frame, flattened once at load into what a worker needs for each node.
+
+A plan is a list of steps. A step knows whom its end unlocks, and which values die with it. What changes in a
+run is in an activation: two flat lists, of values and of counts. For `c = add(a, b)`:
+
+    step a   joins=(c,)                  counts[c] starts at 2, and c is ready when it reaches 0
+    step b   joins=(c,)
+    step c   frees=(slot of a, slot of b)
+"""
 
 from __future__ import annotations
 
@@ -6,15 +14,13 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
-from asyncgert.graph.execute_graph import Location, describe
+from asyncgert.graph.execute_graph import describe
 from asyncgert.scheduler.fusion import group
-
-if TYPE_CHECKING:
-    from asyncgert.scheduler.control import Container
+from asyncgert.source import Location
 
 
 @dataclass(slots=True, eq=False)
@@ -170,14 +176,14 @@ class Plan:
 class Activation:
     """One execution of a plan."""
 
-    __slots__ = ("container", "counts", "plan", "position", "remaining", "values")
+    __slots__ = ("counts", "on_phase_end", "plan", "position", "remaining", "values")
 
     def __init__(self, plan: Plan, parameters: Iterable[Any] = (), outer: Activation | None = None) -> None:
         self.plan = plan
         self.values = values = plan.initial.copy()
         self.counts = plan.counts and plan.counts.copy()
         self.remaining = 0  # leaves of the current phase, which has ended when they have
-        self.container: Container | None = None  # which goes on when the phase ends
+        self.on_phase_end: Callable[[Activation, int], None] | None = None  # if a container started the phase
         self.position: tuple[int, ...] = () if outer is None else outer.position  # in the enclosing maps
         for slot, value in zip(plan.frame.parameters, parameters, strict=True):
             values[slot] = value
@@ -185,11 +191,15 @@ class Activation:
             for source, slot in plan.frame.captures:
                 values[slot] = outer.values[source]
 
-    def stages(self) -> list[tuple[Activation, Phase]]:
+    def stages(self) -> list[Stage]:
         return [(self, phase) for phase in self.plan.phases]
 
     def results(self) -> list[Any]:
         return [self.values[slot] for slot in self.plan.frame.results]
+
+
+Stage = tuple[Activation, Phase]
+Item = tuple[Step, Activation, int]  # a ready step. The last is its cause: the execution that made it ready
 
 
 def _reads(calls: Iterable[Call]) -> set[int]:

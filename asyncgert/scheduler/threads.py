@@ -9,8 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from asyncgert.ordering.waiting import wait_out
+from asyncgert import source
 from asyncgert.scheduler.deadline import Deadline
+from asyncgert.waiting.outlast import wait_out
 
 
 class Job:
@@ -27,6 +28,7 @@ class Job:
         self.result: Any = None
         self.error: BaseException | None = None
 
+    @source.boundary
     def __call__(self) -> None:
         if self.take():
             try:

@@ -1,8 +1,16 @@
-"""The consumer, and the scheduler's hot path.
+"""The worker, which is the scheduler's hot path.
 
-A task per node costs ten times what a small kernel does. So a worker is one task that awaits ready kernels
-inline, one after another, and a run gets another worker only when a kernel really suspends. `_drive` gives
-each kernel what its own task would have: a private context and a clean cancellation state.
+A task for each node costs ten times what a small kernel does. So a worker is one task that awaits ready
+kernels inline, one after another, and a run gets another worker only when a kernel really suspends.
+
+Each kernel must still get what a task of its own would give it: a private context, and no cancellation that
+was meant for another. So the work is split between two generators:
+
+    _consume   takes a step, awaits its kernel, makes its successors ready, and yields _STEP_DONE
+    _drive     resumes `_consume` inside a fresh copy of the context for each step
+
+When a kernel awaits a future, that future comes up through `_consume`, and `_drive` passes it on to the event
+loop as any task would. Once a millisecond, `_drive` also lets the loop turn between two steps.
 """
 
 from __future__ import annotations
@@ -14,18 +22,17 @@ from collections.abc import Callable, Generator
 from contextvars import Context
 from threading import get_ident
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from asyncgert import source
 from asyncgert.graph import MISSING
 from asyncgert.hooks import Execution
-from asyncgert.ordering.waiting import hide
 from asyncgert.scheduler.dispatch import dispatch
+from asyncgert.scheduler.plan import Item
+from asyncgert.scheduler.ready import WorkerState
+from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.subscribers import current_execution
-
-if TYPE_CHECKING:
-    from asyncgert.scheduler.attempt import Attempt
-    from asyncgert.scheduler.plan import Step
-    from asyncgert.scheduler.run import Item, Run
+from asyncgert.waiting.outlast import hide
 
 TIME_SLICE = 0.001
 
@@ -34,27 +41,20 @@ _STEP_DONE = object()
 _NO_MORE_STEPS = object()
 
 
-class Worker:
-    __slots__ = ("attempt", "consumer", "is_suspended", "run", "since", "step", "task")
+class Worker(WorkerState):
+    __slots__ = ("run",)
 
-    def __init__(self, run: Run, first: Item | None = None) -> None:
+    def __init__(self, run: Run, first: Item | None) -> None:
+        super().__init__()
         self.run = run
-        self.step: Step | None = None
-        self.attempt: Attempt | None = None  # unless the step is a bare await
-        self.since = 0.0  # when it took the step
-        self.is_suspended = False  # inside a kernel
-        run.workers[self] = None
+        run.ready.workers[self] = None
         coroutine = self._main(first)
         # Started by hand as far as its first pause, since a task that is cancelled before its first step
         # never runs at all. Not made by the loop's task factory, which may be eager.
         coroutine.send(None)
         # Tasks cannot share a context: under nest_asyncio one may run while another is inside a kernel.
-        context = run.context if len(run.workers) == 1 else run.context.copy()
+        context = run.context if len(run.ready.workers) == 1 else run.context.copy()
         self.task = hide(asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=context))
-
-    def interrupt(self) -> None:
-        if self.is_suspended and self.step is not None and not self.step.node.is_guarder:
-            self.task.cancel()
 
     async def _main(self, first: Item | None) -> None:
         try:
@@ -70,12 +70,14 @@ class Worker:
         run = self.run
         yield from self._pause(is_idle=first is None)
         if first is not None:
-            run.ready.append(first)
+            run.ready.keep(first)
         elif run.chooser is not None:
-            run.let_choose(run.chooser)
+            run.ready.let_choose(run.chooser)
         # Under a chooser every step is past its deadline, so the hot path needs no test of its own.
         chooser, time_slice = run.chooser, TIME_SLICE if run.chooser is None else -math.inf
         self.consumer = consumer = self._consume()
+        if chooser is not None:
+            chooser.steps_by_hand(self.task, consumer)
         send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
         self.since = resumed = perf_counter()
         deadline = 0 if run.is_yielding else resumed + time_slice
@@ -85,16 +87,17 @@ class Worker:
             while signal is not _STEP_DONE:
                 if signal is _NO_MORE_STEPS:
                     next(consumer, None)
-                    del self.consumer
+                    self.consumer = None
                     return
                 if type(signal) is Context:  # a thread's kernel goes on in the context that it started in
                     context = signal
                     signal = context.run(send, None)
                     continue
-                if run.audience is not None:
+                if run.subscribers is not None:
                     self._report_blocking(context, perf_counter() - max(resumed, self.since))
                 self.is_suspended = True
-                run.staff(is_waiting=signal is not None)
+                if run.ready.items:
+                    run.ready.worker_suspends(on_future=signal is not None)
                 resume: Callable[[Any], Any] = send
                 value: BaseException | None = None
                 try:
@@ -112,28 +115,28 @@ class Worker:
             if now > deadline or cancelling():
                 self._report_blocking(context, now - max(resumed, self.since))
                 if run.is_yielding and not cancelling():
-                    del self.consumer
+                    self.consumer = None
                     return  # the time slice is the run's, and the worker that ended it will go on
-                if chooser is None or cancelling() or (run.ready and chooser.should_yield()):
+                if chooser is None or cancelling() or (run.ready.items and chooser.should_yield()):
                     run.is_yielding = True
                     yield from self._pause(is_idle=True)
                     run.is_yielding = False
                 if chooser is not None:
-                    run.let_choose(chooser)
+                    run.ready.let_choose(chooser)
                 now = perf_counter()
                 deadline = now + time_slice
             self.since = now
 
     def _report_blocking(self, context: Context, seconds: float) -> None:
-        if seconds > TIME_SLICE and self.run.audience is not None:
+        if seconds > TIME_SLICE and self.run.subscribers is not None:
             execution = context.get(current_execution)
             if execution is not None and execution.run is self.run.info:
-                self.run.audience.tell("loop_blocked", execution, seconds)
+                self.run.subscribers.tell("loop_blocked", execution, seconds)
 
     def _pause(self, is_idle: bool) -> Generator[None, None, None]:
         """Let the loop turn, and absorb any cancellation that would otherwise hit the next kernel."""
         run = self.run
-        run.idle_workers += is_idle
+        run.ready.idle_workers += is_idle
         if run.queued is not None and is_idle:
             run.queued.worker_is_idle()
         try:
@@ -141,23 +144,24 @@ class Worker:
         except asyncio.CancelledError as error:
             if not run.is_stopping:
                 run.fail(self.step.node if self.step else None, error)
-        run.idle_workers -= is_idle
+        run.ready.idle_workers -= is_idle
         while self.task.cancelling():
             self.task.uncancel()
 
+    @source.boundary
     @types.coroutine
     def _consume(self) -> Generator[Any, None, None]:
         run = self.run
-        ready, audience, info, numbers = run.ready, run.audience, run.info, run.numbers
+        ready, subscribers, info, numbers = run.ready.items, run.subscribers, run.info, run.numbers
         thread, new, set_current = get_ident(), object.__new__, current_execution.set
         while ready:
             step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
             if step.is_plain and not run.is_stopping:
-                # `Execution(...)`, `audience.start` and `audience.end` are spelled out, as the calls
+                # `Execution(...)`, `subscribers.start` and `subscribers.end` are spelled out, as the calls
                 # themselves would be a third of what a trace costs.
-                if audience is not None:
+                if subscribers is not None:
                     execution = new(Execution)
                     execution.node = step.facts or step.make_facts()
                     execution.run, execution.cause = info, cause
@@ -165,29 +169,29 @@ class Worker:
                     execution.start, execution.end, execution.outcome = self.since, None, "unfinished"
                     execution.number = cause = next(numbers)
                     set_current(execution)
-                    for subscriber, method in audience.starts:
+                    for subscriber, method in subscribers.starts:
                         try:
                             method(execution)
                         except Exception:
-                            audience.disable(subscriber, "execute_start")
+                            subscribers.disable(subscriber, "execute_start")
                 try:
                     gather = step.gather  # or the interpreter would look for a method, which is slower
                     values[step.slot] = yield from step.fn(*gather(values))
                 except BaseException as error:
                     if self.is_suspended:  # it is being closed, along with the loop
                         raise
-                    if audience is not None:
-                        audience.end(execution, error)
+                    if subscribers is not None:
+                        subscribers.end(execution, error)
                     run.fail(step.node, error, activation.position)
                 else:
-                    if audience is not None:
+                    if subscribers is not None:
                         execution.end, execution.outcome = perf_counter(), "ok"
-                        for subscriber, method in audience.ends:
+                        for subscriber, method in subscribers.ends:
                             try:
                                 method(execution, None)
                             except Exception:
-                                audience.disable(subscriber, "execute_end")
-            elif (ended := (yield from dispatch(self, item))) is not None:
+                                subscribers.disable(subscriber, "execute_end")
+            elif (ended := (yield from dispatch(run, self, item))) is not None:
                 cause = ended
             else:
                 yield _STEP_DONE

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
 
+from asyncgert import source
 from asyncgert.device.engine import Engine
 from asyncgert.errors import DeadlockError, DeviceError
 from asyncgert.ordering.edits import Site
@@ -50,8 +49,8 @@ def from_error(error: BaseException) -> Finding:
         return finding
     sites = _sites(stack_of(error))[-_MOST_LISTED:]
     if isinstance(error, DeadlockError):
-        message, _, remedy = str(error).removeprefix("Deadlock: ").rpartition("\n")
-        return Finding("deadlock", ("keys",), remedy, message=message or remedy, sites=tuple(sites[-1:]))
+        fix = error.remedy or error.problem
+        return Finding("deadlock", ("keys",), fix, message=error.problem, sites=tuple(sites[-1:]))
     summary = "".join(traceback.format_exception_only(error)).strip()
     fix = "mend the findings beside it, if any; or put a `breakpoint()` there and replay the schedule"
     if isinstance(error, SystemExit):
@@ -78,7 +77,9 @@ def from_hang(loop: DeterministicLoop) -> Finding:
 
 def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
     """Each line of the user's at which a task or a thread stands, and that in words."""
-    stacks = [("task", _awaits(task)) for task in loop.tasks if not task.done()]
+    stacks = [
+        ("task", _awaits(loop.stepped_by_hand.get(task, task))) for task in loop.tasks if not task.done()
+    ]
     stacks += [("thread", job.stack()) for job in loop.threads.jobs.values()]
     places = dict.fromkeys(
         (who, sites[-1]) for who, stack in stacks if (sites := _sites(users_frames(stack)))
@@ -91,16 +92,8 @@ def stuck_streams(engine: Engine) -> list[str]:
     return [f"stream {op.stream.name!r} waits at {quote(op.site)}" for op in heads[:_MOST_LISTED]]
 
 
-def _awaits(task: asyncio.Task[Any]) -> Stack:
-    stack = []
-    awaited: Any = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
-        assert isinstance(frame, FrameType)
-        stack.append((frame, frame.f_lineno))
-        # A scheduler's worker steps its kernels by hand, so they are not in its chain of awaits.
-        consumer = frame.f_locals.get("consumer") if frame.f_code.co_filename.startswith(_OURS) else None
-        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None) or consumer
-    return stack
+def _awaits(awaited: object) -> Stack:
+    return [(frame, frame.f_lineno) for frame in source.awaits(awaited)]
 
 
 def _sites(stack: Stack) -> list[Site]:

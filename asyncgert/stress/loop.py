@@ -56,6 +56,9 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self.cancelled: list[Entry] = []  # wake-ups of the tasks that the present step has cancelled
         self.tasks: dict[asyncio.Task[Any], int] = {}
         self._maybe_unfinished: list[asyncio.Task[Any]] = []
+        self.stepped_by_hand: dict[
+            asyncio.Task[Any], object
+        ] = {}  # the generators of the scheduler's workers
         # Of callbacks, of the scenario, and of tasks that nobody awaited.
         self.errors: list[BaseException] = []
         self.refusal: ScenarioError | None = None  # kept, as the scenario may swallow it

@@ -207,3 +207,4 @@ class _Trial:
                     task.get_coro().close()
         loop.threads.close(wait=False)
         loop.tasks.clear()
+        loop.stepped_by_hand.clear()

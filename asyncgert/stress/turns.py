@@ -6,11 +6,12 @@ behind until nothing else can go, so one departure from the default is one delay
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import Context
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from asyncgert.device.driver import Driver
 from asyncgert.device.engine import Engine
@@ -240,6 +241,9 @@ class Turns:
         if self._steps_unyielded > _STEPS_BEFORE_YIELD or self._choices.choose(Kind.YIELD, range(2)):
             self._steps_unyielded = 0
         return not self._steps_unyielded
+
+    def steps_by_hand(self, task: asyncio.Task[Any], generator: object) -> None:
+        self._loop.stepped_by_hand[task] = generator
 
     def stand_in(self, pool: Executor) -> Executor:
         return StandIn(self._loop.threads, pool)

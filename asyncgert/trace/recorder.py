@@ -25,7 +25,6 @@ from asyncgert.hooks import (
     needs_ahead,
     outcome_of,
 )
-from asyncgert.text import file_and_line
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import get_args
 
+from asyncgert.arguments import is_count
 from asyncgert.errors import TraceError
 from asyncgert.trace import page, perfetto, reading, storage
 from asyncgert.trace.assemble import assemble
@@ -24,7 +25,7 @@ class Trace:
     """
 
     def __init__(self, max_spans: int | None = None) -> None:
-        if max_spans is not None and (not isinstance(max_spans, int) or max_spans < 1):
+        if max_spans is not None and not is_count(max_spans):
             raise TraceError(f"max_spans must be a positive integer or None, not {max_spans!r}")
         self._source: Recorder | Timeline = Recorder(max_spans)
 

@@ -57,7 +57,7 @@ async def test_runs_agree_with_a_serial_interpreter(seed, failure_rate, overlapp
     ("owner", "method", "bug"),
     [
         (Lifetimes, "add_alias", lambda self, alias, targets: None),
-        (KeyTable, "_hold", lambda self, claim: None),
+        (KeyTable, "_take_slots", lambda self, request: None),
     ],
 )
 async def test_the_comparison_catches_planted_bugs(monkeypatch, owner, method, bug):

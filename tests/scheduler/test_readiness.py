@@ -300,8 +300,8 @@ def test_a_chain_of_replaced_resources_has_few_edges():
 
 
 async def test_steps_without_a_worker_ask_for_a_shared_key_only_a_few_times(monkeypatch):
-    requests, request = [], KeyTable.request
-    monkeypatch.setattr(KeyTable, "request", lambda *args: requests.append(1) or request(*args))
+    requests, request = [], KeyTable.ask
+    monkeypatch.setattr(KeyTable, "ask", lambda *args: requests.append(1) or request(*args))
     g = ag.GraphBuilder()
     for number in range(100):
         g.call(settle, 2, keys=["db", f"word {number}"])

@@ -1,6 +1,11 @@
 """What the running code holds, so that its waits can be charged to the right parties.
 
-It travels in a context variable, and so reaches nested runs and the tasks that a kernel starts.
+A kernel holds the key "db", and starts a nested run that asks for "cache". Then "db" is not released before
+that request is granted, and the wait-for graph needs that edge. So each hold is entered in a context
+variable, which reaches nested runs and the tasks that a kernel starts. Whatever begins to wait asks for
+`blocked_holds()`, and adds itself to their `waits`.
+
+Nothing is ever taken out of a context: a hold that has ended is no longer `active`, and is passed over.
 """
 
 from __future__ import annotations
@@ -11,14 +16,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from asyncgert.ordering.waitfor import Party
-from asyncgert.ordering.waiting import start_hidden
+from asyncgert.waiting.outlast import start_hidden
+from asyncgert.waiting.waitfor import Party
 
 T = TypeVar("T")
 
 
-class Holder(Party):
-    """A party, such as a held key, that cannot finish while the code running under it waits."""
+class Hold(Party):
+    """Something held, such as keys or a lease. It cannot end while the code that runs under it waits."""
 
     __slots__ = ("active", "loop", "waits")
 
@@ -32,12 +37,12 @@ class Holder(Party):
 
 
 class _Entry:
-    """One holder, and a link to those taken before it. Nested code shares the chain, and copies nothing."""
+    """One hold, and a link to those taken before it. Nested code shares the chain, and copies nothing."""
 
-    __slots__ = ("holder", "outer", "task", "until_sweep")
+    __slots__ = ("hold", "outer", "task", "until_sweep")
 
-    def __init__(self, holder: Holder, task: object, outer: _Entry | None) -> None:
-        self.holder = holder
+    def __init__(self, hold: Hold, task: object, outer: _Entry | None) -> None:
+        self.hold = hold
         self.task = task
         self.outer = outer and next(_live(outer), None)
         # Walking the chain unlinks what was released. Doing so whenever it has doubled costs little.
@@ -46,16 +51,16 @@ class _Entry:
             self.until_sweep = sum(1 for _ in _live(self.outer))
 
 
-# Holders that every task with this context blocks when it waits, and holders that only the entry's task does.
+# Holds that every task with this context blocks when it waits, and holds that only the entry's task does.
 _shared: ContextVar[_Entry | None] = ContextVar("asyncgert.held", default=None)
 _personal: ContextVar[_Entry | None] = ContextVar("asyncgert.held by one task", default=None)
 
 
 def _live(entry: _Entry | None) -> Iterator[_Entry]:
-    """The entries whose holders are still active, the innermost first. The others are unlinked."""
+    """The entries whose holds are still active, the innermost first. The others are unlinked."""
     inner = None
     while entry is not None:
-        if entry.holder.active:
+        if entry.hold.active:
             yield (inner := entry)
         elif inner is not None:
             inner.outer = entry.outer
@@ -65,35 +70,35 @@ def _live(entry: _Entry | None) -> Iterator[_Entry]:
 def _on_this_loop(chain: ContextVar[_Entry | None]) -> Iterator[_Entry]:
     loop = None
     for entry in _live(chain.get()):
-        if entry.holder.loop is (loop := loop or asyncio.get_running_loop()):
+        if entry.hold.loop is (loop := loop or asyncio.get_running_loop()):
             yield entry
 
 
-def hold(holder: Holder, *, this_task_only: bool = False) -> None:
-    """Run the rest of this context under `holder`, for as long as it is active."""
+def enter(hold: Hold, *, this_task_only: bool = False) -> None:
+    """Run the rest of this context under `hold`, for as long as it is active."""
     chain, task = (_personal, asyncio.current_task()) if this_task_only else (_shared, None)
-    chain.set(_Entry(holder, task, chain.get()))
+    chain.set(_Entry(hold, task, chain.get()))
 
 
 def holds_anything() -> bool:
     return any(_on_this_loop(_shared)) or any(_on_this_loop(_personal))
 
 
-def _held_by_this_task() -> list[Holder]:
-    return [entry.holder for entry in _on_this_loop(_personal) if entry.task is asyncio.current_task()]
+def _held_by_this_task() -> list[Hold]:
+    return [entry.hold for entry in _on_this_loop(_personal) if entry.task is asyncio.current_task()]
 
 
-def blocked_holders() -> tuple[Holder, ...]:
-    """The holders that cannot finish while the current task waits."""
-    shared = [entry.holder for entry in _on_this_loop(_shared)]
+def blocked_holds() -> tuple[Hold, ...]:
+    """The holds that cannot finish while the current task waits."""
+    shared = [entry.hold for entry in _on_this_loop(_shared)]
     return tuple(dict.fromkeys(reversed(shared + _held_by_this_task())))
 
 
 def delegate() -> None:
-    """Make whatever inherits this context block the same holders as the current task does."""
+    """Make whatever inherits this context block the same holds as the current task does."""
     if _personal.get() is not None:
-        for holder in reversed(_held_by_this_task()):
-            hold(holder)
+        for hold in reversed(_held_by_this_task()):
+            enter(hold)
 
 
 def start_for_current_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -111,12 +116,12 @@ def detach() -> None:
 
 @contextmanager
 def blocking(wait: Party) -> Iterator[None]:
-    """Charge `wait` to the current task's holders for the length of the block."""
-    holders = blocked_holders()
-    for holder in holders:
-        holder.waits[wait] = None
+    """Charge `wait` to the current task's holds for the length of the block."""
+    holds = blocked_holds()
+    for hold in holds:
+        hold.waits[wait] = None
     try:
         yield
     finally:
-        for holder in holders:
-            del holder.waits[wait]
+        for hold in holds:
+            del hold.waits[wait]

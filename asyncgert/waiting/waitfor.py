@@ -1,13 +1,20 @@
-"""The wait-for graph.
+"""The wait-for graph, in which deadlocks are found.
 
 There is no graph object: each party says what it is waiting for at this moment, and the search follows
-those answers. So keys, streams and callbacks join one graph without knowing of each other.
+those answers. So keys, leases, streams and callbacks join one graph without knowing of each other.
+
+A party waits for groups, and needs one member of each to finish. A request for two keys may answer
+
+    [{x, y}, {z}]    # x or y must release the first key, and z the second
+
+So a cycle alone is no deadlock: x may wait for this very request, as long as y does not. `find_stuck` lets
+every party that waits for nothing finish, then those that this frees, and so on. Whoever is left is stuck.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from operator import methodcaller
 
 from asyncgert.errors import DeadlockError
@@ -26,14 +33,23 @@ class Party:
         """As `blockers`, but also counting those who are merely ahead of it in a line."""
         return self.blockers()
 
-    def jump(self) -> bool:
-        """Get what it waits for out of turn, if only a line keeps it from that."""
-        return False
-
 
 Blockers = Callable[[Party], Iterable[Collection[Party]]]
 _own_blockers: Blockers = methodcaller("blockers")
 delayers: Blockers = methodcaller("delayers")
+
+
+def reachable(parties: Iterable[Party], blockers: Blockers = _own_blockers) -> dict[Party, None]:
+    """`parties`, and all that they wait for, directly or not."""
+    found = dict.fromkeys(parties)
+    unseen = list(found)
+    while unseen:
+        for group in blockers(unseen.pop()):
+            for party in group:
+                if party not in found:
+                    found[party] = None
+                    unseen.append(party)
+    return found
 
 
 def find_stuck(start: Party, blockers: Blockers = _own_blockers) -> dict[Party, Party]:
@@ -77,9 +93,13 @@ def find_cycle(start: Party) -> list[Party]:
     return list(position)[position[party] :]
 
 
-def deadlock_error(cycle: Sequence[Party], remedy: str) -> DeadlockError:
-    lines = tuple(map(str, cycle))
-    listing = "".join(f"\n  {number}. {line}" for number, line in enumerate(lines, 1))
-    return DeadlockError(
-        f"Deadlock: each of these waits for the next, and the last for the first.{listing}\n{remedy}", lines
-    )
+def deadlock_error(
+    parties: Iterable[Party],
+    remedy: str,
+    why: str = "each of these waits for the next, and the last for the first",
+) -> DeadlockError:
+    lines = tuple(map(str, parties))
+    problem = f"{why}." + "".join(f"\n  {number}. {line}" for number, line in enumerate(lines, 1))
+    error = DeadlockError(f"Deadlock: {problem}\n{remedy}", lines)
+    error.problem, error.remedy = problem, remedy
+    return error

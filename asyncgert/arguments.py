@@ -1,0 +1,16 @@
+"""Checks of arguments that several folders share."""
+
+from collections.abc import Callable
+from numbers import Integral
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    """Whether it is an integer, Python's or NumPy's, of `least` or more."""
+    return isinstance(value, Integral) and int(value) >= least
+
+
+def checked_count(value: int, what: str, error: Callable[[str], Exception], least: int = 1) -> int:
+    if not is_count(value, least):
+        kind = "a positive integer" if least == 1 else f"an integer, {least} or more"
+        raise error(f"{what} must be {kind}, not {value!r}")
+    return int(value)

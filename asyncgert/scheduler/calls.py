@@ -1,0 +1,185 @@
+"""Calling an attempt's kernels: on the loop, on a thread or on the pool."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import types
+from collections.abc import Awaitable, Generator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from numpy import ndarray
+
+from asyncgert import remote
+from asyncgert.graph import MISSING, Kernel
+from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.deadline import Deadline
+from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.threads import Job, without_stop_iteration
+from asyncgert.waiting.outlast import wait_out
+
+_Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
+
+
+class Calls:
+    """One call, or those of the kernels that share a thread hop."""
+
+    __slots__ = ("_rest", "_values", "attempt", "run")
+
+    def __init__(self, run: Run, attempt: Attempt) -> None:
+        step, activation, _ = attempt.item
+        self.run = run
+        self.attempt = attempt
+        self._values = activation.values
+        self._rest = iter(step.rest) if step.rest else None
+
+    async def make(self, timeout: float | None) -> None:
+        """Store the results in the frame, or raise what the attempt's `call` raised."""
+        try:
+            if timeout is None:
+                await self._call()
+            else:
+                await self._call_within(timeout)
+        except BaseException as error:
+            self._report_end(error)
+            raise
+        self._report_end(None)
+
+    async def _call_within(self, seconds: float) -> None:
+        deadline = Deadline(seconds)
+        try:
+            async with deadline.timeout:
+                await self._call()
+        except (Exception, asyncio.CancelledError) as error:
+            # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
+            # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
+            is_stopped = self.run.is_stopping and not self.attempt.call.node.is_guarder
+            if not deadline.timeout.expired() or (is_stopped and isinstance(error, asyncio.CancelledError)):
+                raise
+            raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
+        finally:
+            deadline.end()
+
+    async def _call(self) -> None:
+        call, values = self.attempt.call, self._values
+        if call.node.runs_on == "loop":
+            self._report_start()
+            call.store(values, await call.fn(*call.gather(values)))
+        elif call.node.runs_on == "pool":
+            self._report_start()
+            await self._call_on_pool()
+        else:
+            await self._call_on_threads()
+
+    def _report_start(self) -> None:
+        execution = self.attempt.execution
+        execution.start, execution.thread = perf_counter(), threading.get_ident()
+        if self.run.subscribers is not None:
+            self.run.subscribers.start(execution)
+
+    def _report_end(self, error: BaseException | None) -> None:
+        execution = self.attempt.execution
+        if self.run.subscribers is not None and execution.start and execution.end is None:
+            self.run.subscribers.end(execution, error)
+
+    async def _call_on_pool(self) -> None:
+        call, pool = self.attempt.call, self.run.resources.pool
+        assert pool is not None and isinstance(call.node.action, Kernel)
+        if self.run.chooser is not None:
+            pool = self.run.chooser.stand_in(pool)
+        inputs = call.gather(self._values)
+        args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
+        bound = partial(call.node.action.fn, *args, **kwargs)
+        submitted = remote.submit(pool, f"the kernel of {call.node}", bound)
+        future = asyncio.wrap_future(submitted)
+        may_drop = remote.can_call_off(pool) and not call.node.is_guarder
+        # A pool does not tell when a call starts, and cannot stop it. So the call is judged at its end,
+        # by the time that the worker measured. The explorer's clock is not the worker's.
+        deadline = Deadline.pause_current() if self.run.chooser is None else None
+        try:
+            await wait_out(future, submitted.cancel if may_drop else None)
+            if deadline is not None and not deadline.resume(remote.seconds_taken(future)):
+                await self.run.loop.create_future()  # until the timeout cancels it
+        except asyncio.CancelledError:
+            if inspect.isawaitable(late := _unpacked(future)):
+                await _abandon(late)
+            else:
+                call.store(self._values, late)  # it still has to be released
+            raise
+        result = _unpacked(future)
+        call.store(self._values, await result if inspect.isawaitable(result) else result)
+
+    async def _call_on_threads(self) -> None:
+        """One hop for all the calls, which comes back to the loop only to await what one of them returns."""
+        base = contextvars.copy_context()
+        while True:
+            job = Job(lambda: self._call_in_thread(base))
+            try:
+                await self.run.parking.hop(self.attempt, job)
+            except asyncio.CancelledError:
+                if (returned := job.outcome()) is not None:
+                    await _abandon(returned[1])
+                raise
+            if (returned := job.outcome()) is None:
+                return
+            await _switch_to(returned[0])
+            self.attempt.call.store(self._values, await returned[1])
+            del returned
+            if not self._next_call():
+                return
+
+    def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
+        self.attempt.thread = threading.get_ident()
+        try:
+            while not self.run.is_stopping or self.attempt.call.node.is_guarder:
+                call, context = self.attempt.call, base.copy()
+                context.run(self._report_start)
+                result = context.run(call.fn, *call.gather(self._values))
+                if type(result) is not ndarray and inspect.isawaitable(result):  # the first test is quicker
+                    return context, result
+                call.store(self._values, result)
+                del result
+                if not self._next_call():
+                    break
+            return None
+        finally:
+            self.attempt.thread = None
+
+    def _next_call(self) -> bool:
+        for slot in self.attempt.call.drops:
+            self._values[slot] = MISSING
+        if not self.attempt.call.node.policy:  # or its timeout has the last word
+            self._report_end(None)
+        if self._rest is None or (call := next(self._rest, None)) is None:
+            return False
+        before, self.attempt.call = self.attempt.execution, call
+        if self.run.subscribers is not None:  # or nobody tells the executions of a hop apart
+            self.attempt.execution = self.run.new_execution(call, before.number, before.position)
+        return True
+
+
+def _unpacked(future: asyncio.Future[remote.Parcel]) -> Any:
+    try:
+        return remote.unpack(future)
+    except StopIteration as error:
+        raise without_stop_iteration(error) from error
+
+
+@types.coroutine
+def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
+    yield context  # to the worker's driver, which resumes us inside it
+
+
+async def _abandon(awaitable: Awaitable[Any]) -> None:
+    """Dispose of what a kernel returned after it was cancelled, without starting it."""
+    if asyncio.isfuture(awaitable):
+        awaitable.cancel()
+        await wait_out(awaitable)
+        return
+    steps = awaitable if inspect.isgenerator(awaitable) else awaitable.__await__()
+    if hasattr(steps, "close"):
+        steps.close()

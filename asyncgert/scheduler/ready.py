@@ -1,0 +1,93 @@
+"""A run's ready list, and the workers that empty it.
+
+Invariant: while a step is on the list, some worker will look at the list without first waiting for a kernel,
+unless the run has as many workers as it may. So `push` starts a worker when there is none like that. A worker
+that adds steps in its own turn needs no other, and uses `keep`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Generator
+from typing import Any
+
+from asyncgert.hooks import Chooser
+from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.plan import Item, Step
+
+
+class WorkerState:
+    """What a worker is doing, for the rest of its run to see. `worker.py` has the worker itself."""
+
+    __slots__ = ("attempt", "consumer", "is_suspended", "since", "step", "task")
+
+    task: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.step: Step | None = None
+        self.attempt: Attempt | None = None  # unless the step is a bare await
+        self.since = 0.0  # when it took the step
+        self.is_suspended = False  # inside a kernel
+        self.consumer: Generator[Any, None, None] | None = None  # awaits the kernels, while the worker lives
+
+    def interrupt(self) -> None:
+        if self.is_suspended and self.step is not None and not self.step.node.is_guarder:
+            self.task.cancel()
+
+
+class ReadyList:
+    __slots__ = ("_max_workers", "containers", "idle_workers", "items", "start_worker", "workers")
+
+    start_worker: Callable[
+        [Item | None], object
+    ]  # with the step that it takes first; set while the run goes on
+
+    def __init__(self, max_workers: float) -> None:
+        self.items: list[Item] = []  # a stack, so consumers go before new roots
+        self.workers: dict[WorkerState, None] = {}
+        self.idle_workers = 0  # those that will look at the list without waiting for a kernel
+        self.containers = 0  # those under way
+        self._max_workers = max_workers
+
+    def push(self, *items: Item) -> None:
+        self.items += items
+        self._add_worker_unless(idle=1)
+
+    def keep(self, item: Item, *, last: bool = False) -> None:
+        """Add a step for the calling worker, which looks at the list next. `last` puts it at the bottom."""
+        self.items.insert(0 if last else len(self.items), item)
+
+    def worker_suspends(self, on_future: bool) -> None:
+        """Its kernel waits, so another worker must take over the list.
+
+        A wait on a future, and not just for the loop's next turn, starts two. Then a wide fan-out is under
+        way in a few turns of the loop, however long each takes on a busy server.
+        """
+        if on_future:
+            wanted = math.inf if self.containers else len(self.items)  # a container stands for many steps
+            self._add_worker_unless(wanted)
+            self._add_worker_unless(wanted)
+        else:
+            self._add_worker_unless(idle=1)
+
+    def _add_worker_unless(self, idle: float) -> None:
+        if self.items and self.idle_workers < idle and len(self.workers) < self._max_workers:
+            self.start_worker(None)
+
+    def start_worker_for(self, item: Item) -> bool:
+        """False if the run may have no more workers."""
+        if has_room := len(self.workers) < self._max_workers:
+            self.start_worker(item)
+        return has_room
+
+    def let_choose(self, chooser: Chooser) -> None:
+        """Put the step that `chooser` picks on top. A root still does not pass a consumer."""
+        items = self.items
+        places = [
+            place
+            for place in reversed(range(len(items)))
+            if items[-1][0].is_root or not items[place][0].is_root
+        ]
+        if len(places) > 1:
+            items.append(items.pop(places[chooser.pick_node(len(places))]))

@@ -1,0 +1,150 @@
+"""The parts of the counted lock: a key, and a request for some keys. `lock.py` has the rules."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from asyncgert.waiting.holding import Hold, blocked_holds, holds_anything
+from asyncgert.waiting.line import Line, Order
+from asyncgert.waiting.waitfor import Party
+
+R = TypeVar("R", bound="Request")
+NO_LINE: Line[Any] = Line()  # stays empty: most keys never have a waiter, and need no lines of their own
+
+
+class Key(Generic[R]):
+    """So many slots, who has them, and who wants them."""
+
+    __slots__ = ("holders", "limit", "line", "name", "on_room", "reservers", "waiters")
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.name = name
+        self.limit = limit
+        self.holders: dict[R, None] = {}
+        self.waiters: dict[R, None] = {}  # all that want it, wherever they stand
+        self.line: Line[R] = NO_LINE  # those that stand here
+        self.reservers: Line[R] = (
+            NO_LINE  # those that are first in some line; the earliest has the reservation
+        )
+        self.on_room: dict[R, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it has a slot that anyone may take."""
+        return len(self.holders) + (self.reservers.first is not None) < self.limit
+
+    def has_slot_for(self, request: R) -> bool:
+        return len(self.holders) + self.reservers.has_one_before(request) < self.limit
+
+    @property
+    def favoured(self) -> R | None:
+        """The waiter for whose sake a free slot is kept from others."""
+        return self.reservers.first if self.limit - len(self.holders) == 1 else None
+
+    def ahead(self, most: int | None = None) -> list[R]:
+        """Those who have its slots, with no more than `most` of the holders."""
+        return [*itertools.islice(self.holders, most), *filter(None, [self.favoured])]
+
+    def blockers_of(self, request: R) -> Iterable[Collection[Party]]:
+        """As `Party.blockers`, for one of its waiters."""
+        return [self.holders] if len(self.holders) >= self.limit else ()
+
+    def delayers_of(self, request: R) -> Iterable[Collection[Party]]:
+        return () if self.has_slot_for(request) else [self.ahead()]
+
+
+class Convoy(Line[R]):
+    """Waiters that have all been held up by the same keys. Only the first stands in a line.
+
+    Where it lacks one of these keys, so do the rest. So they change lines as one, and two busy keys cannot
+    send thousands of waiters back and forth.
+    """
+
+    __slots__ = ("keys",)
+
+    def __init__(self, keys: frozenset[Key[R]]) -> None:
+        super().__init__()
+        self.keys = keys
+
+
+class Judge(Protocol):
+    """The lock at which a request waits. Another lock may find it in a cycle, and have it decided."""
+
+    def grant_out_of_turn(self, request: Any, released_by: Request | None) -> None: ...
+    def refuse(self, request: Any, error: Exception) -> None: ...
+
+
+class Request(Hold):
+    """It is `waiting`, and then either `active` while it holds its keys, or refused with an `error`."""
+
+    __slots__ = ("blocks", "convoy", "error", "keys", "lock", "on_decided", "order", "stands_at", "waiting")
+
+    lock: Judge  # once it has waited
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, priority: float = 0) -> None:
+        super().__init__(loop)
+        self.keys: list[Key[Any]] = []
+        self.order: Order = (1, -priority, 0)
+        self.waiting = False
+        self.stands_at: Key[Any] | None = None  # None also while it follows the first of its convoy
+        self.convoy: Convoy[Any] | None = None
+        self.blocks: tuple[Hold, ...] = ()  # the holds that cannot end while it waits
+        self.error: Exception | None = None
+        # Called when a wait ends in a grant or an error. Returning False hands granted keys straight back.
+        self.on_decided: Callable[[], bool] | None = None
+
+    async def decision(self) -> None:
+        """Wait until it is granted, or raise why it was refused. The caller must still release it."""
+        if self.waiting:
+            decided = self.loop.create_future()
+            self.on_decided = partial(_wake, decided)
+            await decided
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # its traceback leads back here
+
+    def lacking(self) -> list[Key[Any]]:
+        return [key for key in self.keys if not key.has_slot_for(self)]
+
+    # What each kind of request may do its own way. The first two are called in the asker's context.
+
+    def is_nested(self) -> bool:
+        """Whether the asker holds something already. It then goes first, since others may wait for that."""
+        return holds_anything()
+
+    def holds_of_asker(self) -> tuple[Hold, ...]:
+        return blocked_holds()
+
+    def on_wait_start(self, lacking: Sequence[Key[Any]]) -> None:
+        return
+
+    def on_wait_end(self, released_by: Request | None) -> None:
+        return
+
+    # In the wait-for graph
+
+    def blockers(self) -> Iterable[Collection[Party]]:
+        if not self.waiting:
+            return super().blockers()
+        return [group for key in self.keys for group in key.blockers_of(self)]
+
+    def delayers(self) -> Iterable[Collection[Party]]:
+        if not self.waiting:
+            return self.blockers()
+        return [group for key in self.keys for group in key.delayers_of(self)]
+
+    def can_jump(self) -> bool:
+        """Whether only the order of a line keeps it waiting."""
+        return self.waiting and not self.blockers()
+
+
+def _wake(decided: asyncio.Future[None]) -> bool:
+    if not decided.cancelled():
+        decided.set_result(None)
+    return True
