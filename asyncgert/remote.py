@@ -11,6 +11,7 @@ import os
 import pickle
 import pkgutil
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -21,7 +22,7 @@ from operator import attrgetter
 from types import CodeType, FunctionType
 from typing import Any
 
-from asyncgert.errors import KernelError
+from asyncgert.errors import EndOfSequence, KernelError
 
 
 class Parcel:
@@ -32,6 +33,7 @@ class Parcel:
 
     def __init__(self, value: Any, what: str, with_code: bool, trace: str = "") -> None:
         self.with_code = with_code
+        self.is_error = bool(trace)
         self.seconds = 0.0  # that the call took, if this is its outcome
         self._value = value
         self._what = what
@@ -136,9 +138,10 @@ def submit(pool: concurrent.futures.Executor, what: str, call: Callable[[], Any]
 
 def unpack(future: Pending | asyncio.Future[Parcel]) -> Any:
     """Return or raise what the call did."""
-    if future.exception() is None:
-        return _outcome(future).take()
-    raise _outcome(future).take()
+    outcome = _outcome(future)
+    if outcome.is_error:
+        raise outcome.take()
+    return outcome.take()
 
 
 def seconds_taken(future: Pending | asyncio.Future[Parcel]) -> float:
@@ -163,17 +166,34 @@ def _serve(call: Parcel, what: str, token: str) -> Parcel:
     except BaseException as error:
         if isinstance(error, getattr(sys.modules.get("distributed"), "Reschedule", ())):
             raise
-        trace, failure = traceback.format_exc().strip(), f"{what} raised {type(error).__name__}"
-        outcome = Parcel(error, f"the exception of {what}", call.with_code, trace)
+        outcome = Parcel(error, f"the exception of {what}", call.with_code, traceback.format_exc().strip())
+        if not isinstance(error, EndOfSequence):  # which is never retried
+            failure = f"{what} raised {type(error).__name__}"
     outcome.seconds = time.perf_counter() - started
     if failure is not None:  # out here it has no `__context__`, which Dask would try to pickle
         raise CallFailedError(outcome, failure)
     return outcome
 
 
-_inherited: dict[Any, object] = {}  # the context variables that this process was forked with
+_inherited: dict[Any, object] = {}  # the context variables of the request that forked this process
+
+
+def _note_inherited() -> None:
+    # A fork at start-up belongs to no request. What it inherits is kept, since the pool's initializer may
+    # set a variable to the very value that it inherited, and nothing could tell.
+    if _is_forking_for_request:
+        _inherited.update(copy_context())
+
+
+def _note_forker() -> None:
+    global _is_forking_for_request
+    is_main = threading.current_thread() is threading.main_thread()
+    _is_forking_for_request = not is_main or asyncio._get_running_loop() is not None
+
+
+_is_forking_for_request = False
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.update(copy_context()))
+    os.register_at_fork(before=_note_forker, after_in_child=_note_inherited)
 
 
 def _own_context() -> Context:

@@ -80,6 +80,23 @@ def nest_runs_under_keys(depth: int) -> None:
     asyncio.run(main())
 
 
+def nest_runs_that_wait(items: int) -> None:
+    g = ag.GraphBuilder()
+    inner = g.build({"out": g.call(suspends_once, 0, keys=["db"])})
+
+    async def request(_):
+        await ag.current_session().run(inner)
+
+    g = ag.GraphBuilder()
+    graph = g.build({"out": g.map(lambda item: g.call(request, item, keys=["requests"]), range(items))})
+
+    async def main():
+        async with ag.Session(limits={"requests": items // 2, "db": items // 8}) as session:
+            await session.run(graph)
+
+    asyncio.run(main())
+
+
 async def bytes_per_loaded_node(shape: Shape) -> float:
     async with ag.Session() as session:
         with traced_memory() as memory:
@@ -121,6 +138,7 @@ def figures() -> Iterator[Figure]:
         ("closing a session, 400 to 4,000 runs", close_with_runs_under_way, 400),
         ("a wide key beside a narrow one, 1,500 to 15,000 items", wide_key_beside_a_narrow_one, 1500),
         ("runs nested under keys, 100 to 1,000 deep", nest_runs_under_keys, 100),
+        ("400 to 4,000 nested runs, which wait under a wide key", nest_runs_that_wait, 400),
     ]:
         yield from growth(what, partial(job, size), partial(job, 10 * size), rounds=9)
     per_node = asyncio.run(bytes_per_loaded_node(layered(10_000)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
@@ -92,7 +92,7 @@ class Loan(Request):
     def holds_of_asker(self) -> tuple[Hold, ...]:
         return blocked_holds() + self.owner.holds()
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         if self.waiting or self.is_entered or not self.is_delivered or self.owner.hold is None:
             return super().blockers()
         return self.owner.hold.blockers()
@@ -130,10 +130,10 @@ class Stock(Key[Loan]):
         """The loans that will give back some of `quota`. An Init that has ended keeps its own."""
         return (loan for loan in self.holders if loan.needs[quota] and not loan.owner.ended)
 
-    def blockers_of(self, loan: Loan) -> Iterable[Collection[Party]]:
+    def blockers_of(self, loan: Loan) -> Sequence[Collection[Party]]:
         return [loans for quota in loan.shortages() if (loans := list(self.returning(quota)))]
 
-    def delayers_of(self, loan: Loan) -> Iterable[Collection[Party]]:
+    def delayers_of(self, loan: Loan) -> Sequence[Collection[Party]]:
         first = self.line.first
         return self.blockers_of(loan) if first is None or first is loan else [(first,)]
 

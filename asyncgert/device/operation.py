@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -176,7 +176,7 @@ class Lane(Party):
         self.blocker = None
         self.engine.begin(self)
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         return () if self.blocker is None else [(self.blocker,)]
 
     def __str__(self) -> str:

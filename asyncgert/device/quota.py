@@ -107,7 +107,7 @@ class EventSlots(Quota, Party):
                 lane.engine.unpark(lane, lane.engine.now)
             record.action = self.take_for(record, lane, record.subject)
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         lanes = [lane for lane in self._lanes if lane.slots]
         return [lanes] if lanes else ()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from asyncgert.device.operation import Lane, LaneCount, Operation
@@ -63,7 +63,7 @@ class Signal(Party):
         if self._wait_clears:
             self._set_by, self._cleared_by = None, wait
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         # With no record queued, a later host call may still supply one: that is no cycle.
         return [self.recording] if self.recording else ()
 

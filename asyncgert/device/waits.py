@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from threading import get_ident
@@ -88,7 +88,7 @@ class HostWait(Party):
             self._driver.wanted.remove(op.stream)
             self._driver.engine.pause()
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         lanes = [op.stream for op in self._pending]
         return [lanes] if self._any_one and lanes else [(lane,) for lane in lanes]
 
@@ -102,7 +102,7 @@ class _AllOf(Party):
     def __init__(self, parties: Iterable[Party]) -> None:
         self._groups = [(party,) for party in parties]
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         return self._groups
 
 

@@ -17,7 +17,7 @@ from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
-from asyncgert.graph.traps import HiddenHolders, warn_of_generator
+from asyncgert.graph.traps import warn_of_generator, warn_of_hidden_holder
 from asyncgert.source import Location, users_line
 
 MAX_NESTING = 100
@@ -45,7 +45,6 @@ class GraphBuilder:
         # By id, as a callable need not be hashable. Holding it keeps its id from being used again.
         self._kernels: dict[int, tuple[object, Kernel[..., Any]]] = {}
         self._names = Names()
-        self._hidden_holders = HiddenHolders()
 
     @property
     def _draft(self) -> DraftFrame:
@@ -59,14 +58,14 @@ class GraphBuilder:
         holder = self._source(Source("feed", name), self._main)
         if name in self._feeds:
             raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
-        self._hidden_holders.warn_of(default)
+        warn_of_hidden_holder(default)
         self._feeds[name] = Feed(default, convert)
         return holder
 
     def const(self, value: T) -> ValueHolder[T]:
         if contains(value, ValueHolder):
             raise mistake("a constant cannot be or contain a holder; make the value with g.call")
-        self._hidden_holders.warn_of(value)
+        warn_of_hidden_holder(value)
         return ValueHolder(self._frame, label="a constant", constant=value)
 
     def const_data(self, name: str) -> Holder:
@@ -288,7 +287,7 @@ class GraphBuilder:
         except GraphError as error:
             label = f"node {name!r}" if name else "the node"
             raise GraphError(f"{node or f'{label} added at {users_line()}'}: {error.problem}") from None
-        self._hidden_holders.warn_of(action.fn, *args, options.get("kwargs"))
+        warn_of_hidden_holder(action.fn, options.get("fallback"), options.get("kwargs"), *args)
         if node.keys or node.key_inputs or node.policy or is_guarder:
             warn_of_generator(node, action.fn)
         return self._attach(node, [options.get("placement", "host")] * outputs)

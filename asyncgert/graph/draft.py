@@ -85,7 +85,7 @@ class ValueHolder(Generic[T_co]):
             source.warn(
                 GraphWarning(
                     f"{self.description} has no value until the graph runs, so this compares the holder "
-                    "itself and never finds it equal. Compare in a kernel: g.call(operator.eq, holder, other)"
+                    "itself, and not that value. Compare in a kernel: g.call(operator.eq, holder, other)"
                 )
             )
         return other is self if isinstance(other, ValueHolder) else NotImplemented

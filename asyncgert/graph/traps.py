@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections import deque
-from collections.abc import Callable
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, ValuesView
 from functools import lru_cache, partial
-from types import MappingProxyType, SimpleNamespace
+from itertools import islice
+from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 from asyncgert import source
@@ -15,66 +17,60 @@ from asyncgert.graph.draft import DraftNode, ValueHolder
 from asyncgert.graph.template import CONTAINERS
 
 _FIELD_LISTS = "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__"
+_MOST_PARTS_SEEN = 200  # a record may lead to all of an app's state, and be given to every node
 
 
-class HiddenHolders:
-    """Finds holders inside records, such as dataclasses. Only those in lists, tuples and dicts get values."""
-
-    def __init__(self) -> None:
-        # One large record may go to every node. Holding it keeps its id from being used again.
-        self._clean: dict[int, object] = {}
-
-    def warn_of(self, *values: Any) -> None:
-        unseen: list[tuple[Any, object]] = [(each, None) for each in values if _opener(type(each))]
-        seen: dict[tuple[int, bool], object] = {}
-        records: dict[int, object] = {}
-        while unseen:
-            value, record = unseen.pop()  # and the record that it is in, if any
-            if isinstance(value, ValueHolder):
-                return source.warn(
-                    GraphWarning(
-                        f"{value.description} is inside a {type(record).__name__}, where it stays a holder "
-                        "and gets no value. Make that object in a kernel, as in g.call(make, holder), or put "
-                        "the holder in a list, a tuple or a dict"
-                    )
+def warn_of_hidden_holder(*values: object) -> None:
+    """A holder gets its value in a list, a tuple or a dict, but not in a record such as a dataclass."""
+    found: list[tuple[object, object]] = [(value, None) for value in values]  # each with the record around it
+    for value, record in found:
+        if isinstance(value, ValueHolder) and record is not None:
+            return source.warn(
+                GraphWarning(
+                    f"{value.description} is inside a {type(record).__name__}, where it stays a holder and "
+                    "gets no value. Make that object in a kernel, as in g.call(make, holder), or put the "
+                    "holder in a list, a tuple or a dict"
                 )
-            if id(value) in self._clean or (id(value), record is None) in seen:
-                continue
-            seen[id(value), record is None] = value
-            if not isinstance(value, CONTAINERS):
-                records[id(value)] = record = value
-            for parts in _opener(type(value))(value):
-                # A large flat constant is passed over at C's speed.
-                kinds = {kind for kind in set(map(type, parts)) if _opener(kind)}
-                if record is not None:
-                    kinds.add(ValueHolder)
-                if not kinds.isdisjoint(map(type, parts)):
-                    unseen += [(part, record) for part in parts if type(part) in kinds]
-        self._clean |= records
-        return None
-
-
-def _find_opener(kind: type) -> Any:
-    """What lists the parts of such a value. None unless it is plain data: other objects may keep holders."""
-    if issubclass(kind, dict | MappingProxyType):
-        return lambda mapping: (mapping, mapping.values())
-    if issubclass(kind, (*CONTAINERS, deque)):
-        return lambda items: (items,)
-    if issubclass(kind, partial):
-        return lambda bound: (bound.args, bound.keywords.values())
-    if issubclass(kind, slice):
-        return lambda span: ((span.start, span.stop, span.step),)
-    if issubclass(kind, SimpleNamespace) or any(hasattr(kind, name) for name in _FIELD_LISTS):
-        return lambda record: ((object.__getstate__(record),),)  # its `__dict__` and its slots
+            )
+        if (list_parts := _lister(type(value))) is not None:
+            # In one step, since another thread may be changing it.
+            parts = list(islice(list_parts(value), max(0, _MOST_PARTS_SEEN - len(found))))
+            found += [(part, record if isinstance(value, CONTAINERS) else value) for part in parts]
     return None
 
 
-_opener: Callable[[type], Any] = lru_cache(1024)(_find_opener)
+def _find_lister(kind: type) -> Callable[[Any], Iterable[object]] | None:
+    """What lists the parts of such a value. None unless it is plain data: other objects may keep holders."""
+    if issubclass(kind, dict | MappingProxyType):
+        return lambda mapping: mapping.values()
+    if issubclass(kind, (*CONTAINERS, deque, ValuesView)):
+        return lambda items: items
+    if issubclass(kind, partial):
+        return lambda bound: (bound.func, bound.args, bound.keywords)
+    if issubclass(kind, MethodType):
+        return lambda method: (method.__self__,)
+    if issubclass(kind, slice):
+        return lambda span: (span.start, span.stop, span.step)
+    if issubclass(kind, SimpleNamespace | UserDict) or any(hasattr(kind, name) for name in _FIELD_LISTS):
+        return _fields
+    return None
+
+
+_lister: Callable[[type], Any] = lru_cache(1024)(_find_lister)
+
+
+def _fields(record: object) -> Iterable[object]:
+    try:
+        return (object.__getstate__(record),)  # its `__dict__` and its slots
+    except TypeError:  # it also has state in C
+        return ()
 
 
 def warn_of_generator(node: DraftNode, fn: Callable[..., Any]) -> None:
     """Calling a generator function runs none of its body, and its node ends there and then."""
-    candidates = fn, fn.__call__  # type: ignore[operator]
+    candidates = [fn, type(fn).__call__]
+    if getattr(getattr(fn, "__code__", None), "co_filename", None) == contextlib.__file__:
+        candidates.append(inspect.unwrap(fn))  # a `@contextmanager`
     if not any(inspect.isasyncgenfunction(each) or _is_plain_generator(each) for each in candidates):
         return
     if node.is_guarder:

@@ -129,7 +129,7 @@ class Executor:
             )
         self._accepts_runs = False
         while self._runner.runs and not self._is_unloading():
-            await self._runner.state.next_end()
+            await self._runner.next_end()
         if self._is_unloading():
             assert self._unloading is not None
             await wait_out(self._unloading)

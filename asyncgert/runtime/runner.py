@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import math
 from numbers import Real
@@ -37,6 +38,7 @@ class Runner:
         self.state = state
         self.graph = graph
         self.runs = 0  # under way
+        self._run_ended = asyncio.Event()
         self._max_workers = max_concurrency or math.inf
         self._takes_device = ("session", "device") in graph.load_sources
         self._init_work: DeviceWork | None = None
@@ -98,7 +100,16 @@ class Runner:
                 state.taps.close(info)
             scope.run = scope.parent = None
             self.runs -= 1
+            self._run_ended.set()
             state.run_ended(scope)
+
+    async def next_end(self) -> None:
+        """Wait until one of its runs ends."""
+        if hasattr(asyncio.get_running_loop(), "asyncgert_chooser"):
+            return await self.state.next_end()  # saved schedules count a wake-up at the end of any run
+        self._run_ended.clear()
+        await self._run_ended.wait()
+        return None
 
     async def run_if_any(self, part: Part, stages: list[Stage]) -> None:
         """Run Init or DeInit, unless it has no nodes."""

@@ -123,7 +123,7 @@ class Session:
         if graph in self._implicit:
             executor = self._implicit[graph]
         elif options.get("detached"):  # in a task, so that the caller itself stays attached
-            executor = await asyncio.create_task(self._load_once(graph, detached=True))
+            executor = await start_hidden(self._load_once(graph, detached=True))
         else:
             executor = await self._load_once(graph, detached=False)
         return await executor.run(feeds, **options)

@@ -41,7 +41,7 @@ class Calls:
         """Store the results in the frame, or raise what the attempt's `call` raised."""
         try:
             if timeout is None:
-                await self._call()
+                await self._call(None)
             else:
                 await self._call_within(timeout)
         except BaseException as error:
@@ -53,7 +53,7 @@ class Calls:
         deadline = Deadline(seconds)
         try:
             async with deadline.timeout:
-                await self._call()
+                await self._call(deadline)
         except (Exception, asyncio.CancelledError) as error:
             # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
             # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
@@ -64,14 +64,14 @@ class Calls:
         finally:
             deadline.end()
 
-    async def _call(self) -> None:
+    async def _call(self, deadline: Deadline | None) -> None:
         call, values = self.attempt.call, self._values
         if call.node.runs_on == "loop":
             self._report_start()
             call.store(values, await call.fn(*call.gather(values)))
         elif call.node.runs_on == "pool":
             self._report_start()
-            await self._call_on_pool()
+            await self._call_on_pool(deadline)
         else:
             await self._call_on_threads()
 
@@ -86,7 +86,7 @@ class Calls:
         if self.run.subscribers is not None and execution.start and execution.end is None:
             self.run.subscribers.end(execution, error)
 
-    async def _call_on_pool(self) -> None:
+    async def _call_on_pool(self, deadline: Deadline | None) -> None:
         call, pool = self.attempt.call, self.run.resources.pool
         assert pool is not None and isinstance(call.node.action, Kernel)
         if self.run.chooser is not None:
@@ -99,11 +99,17 @@ class Calls:
         may_drop = remote.can_call_off(pool) and not call.node.is_guarder
         # A pool does not tell when a call starts, and cannot stop it. So the call is judged at its end,
         # by the time that the worker measured. The explorer's clock is not the worker's.
-        deadline = Deadline.pause_current() if self.run.chooser is None else None
+        if self.run.chooser is not None:
+            deadline = None
         try:
+            if deadline is not None:
+                deadline.count(queued=1)
             await wait_out(future, submitted.cancel if may_drop else None)
-            if deadline is not None and not deadline.resume(remote.seconds_taken(future)):
-                await self.run.loop.create_future()  # until the timeout cancels it
+            if deadline is not None:
+                has_time = deadline.spend(remote.seconds_taken(future))
+                deadline.count(queued=-1)
+                if not has_time:
+                    await self.run.loop.create_future()  # until the timeout cancels it
         except asyncio.CancelledError:
             if inspect.isawaitable(late := _unpacked(future)):
                 await _abandon(late)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from asyncgert import source
-from asyncgert.scheduler.deadline import Deadline
+from asyncgert.scheduler.deadline import CountedJob
 from asyncgert.waiting.outlast import wait_out
 
 
@@ -69,17 +69,17 @@ class Threads:
     async def run(self, job: Job, may_drop: bool = True) -> None:
         """Cancelling drops a job that is still queued, and waits for one that has started."""
         loop = asyncio.get_running_loop()
-        deadline = Deadline.pause_current() if len(self._unfinished) >= self.size else None
-        if deadline is not None:
-            job.on_start = partial(loop.call_soon_threadsafe, deadline.resume)
+        is_queued = len(self._unfinished) >= self.size
+        if (counted := CountedJob.if_timed(loop, is_queued)) and is_queued:
+            job.on_start = partial(loop.call_soon_threadsafe, counted.start)
         future = loop.run_in_executor(self._pool, job)
         self._unfinished.add(future)
         try:
             await wait_out(future, lambda: may_drop and job.take() and future.cancel())
         finally:
             self._unfinished.discard(future)
-            if deadline is not None:
-                deadline.resume()
+            if counted is not None:
+                counted.end()
 
     async def close(self) -> None:
         while running := [future for future in self._unfinished if not future.done()]:

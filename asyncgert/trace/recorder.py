@@ -25,6 +25,7 @@ from asyncgert.hooks import (
     needs_ahead,
     outcome_of,
 )
+from asyncgert.source import Location
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {
@@ -237,7 +238,7 @@ class DeviceRecorder(Observer):
 @lru_cache(maxsize=4096)  # which also lets records share the text
 def source(site: tuple[str, int]) -> str:
     """Without its folder, as traces are made to be passed around."""
-    return file_and_line(os.path.basename(site[0]), site[1])
+    return str(Location(os.path.basename(site[0]), site[1]))
 
 
 def _party(request: KeyRequest) -> Execution | str:

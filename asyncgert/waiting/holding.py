@@ -11,7 +11,7 @@ Nothing is ever taken out of a context: a hold that has ended is no longer `acti
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Coroutine, Iterable, Iterator
+from collections.abc import Collection, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -32,7 +32,7 @@ class Hold(Party):
         self.active = False
         self.waits: dict[Party, None] = {}
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         return [(wait,) for wait in self.waits]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -49,12 +49,12 @@ class Key(Generic[R]):
         """Those who have its slots, with no more than `most` of the holders."""
         return [*itertools.islice(self.holders, most), *filter(None, [self.favoured])]
 
-    def blockers_of(self, request: R) -> Iterable[Collection[Party]]:
+    def blockers_of(self, request: R) -> Sequence[Collection[Party]]:
         """As `Party.blockers`, for one of its waiters."""
         return [self.holders] if len(self.holders) >= self.limit else ()
 
-    def delayers_of(self, request: R) -> Iterable[Collection[Party]]:
-        return () if self.has_slot_for(request) else [self.ahead()]
+    def delayers_of(self, request: R) -> Sequence[Collection[Party]]:
+        return () if self.has_slot_for(request) else [self.holders if self.favoured is None else self.ahead()]
 
 
 class Convoy(Line[R]):
@@ -129,12 +129,12 @@ class Request(Hold):
 
     # In the wait-for graph
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         if not self.waiting:
             return super().blockers()
         return [group for key in self.keys for group in key.blockers_of(self)]
 
-    def delayers(self) -> Iterable[Collection[Party]]:
+    def delayers(self) -> Sequence[Collection[Party]]:
         if not self.waiting:
             return self.blockers()
         return [group for key in self.keys for group in key.delayers_of(self)]

@@ -14,7 +14,7 @@ every party that waits for nothing finish, then those that this frees, and so on
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import methodcaller
 
 from asyncgert.errors import DeadlockError
@@ -25,16 +25,16 @@ class Party:
 
     __slots__ = ()
 
-    def blockers(self) -> Iterable[Collection[Party]]:
+    def blockers(self) -> Sequence[Collection[Party]]:
         """Groups of parties. This one can finish once some member of every group has."""
         return ()
 
-    def delayers(self) -> Iterable[Collection[Party]]:
+    def delayers(self) -> Sequence[Collection[Party]]:
         """As `blockers`, but also counting those who are merely ahead of it in a line."""
         return self.blockers()
 
 
-Blockers = Callable[[Party], Iterable[Collection[Party]]]
+Blockers = Callable[[Party], Sequence[Collection[Party]]]
 _own_blockers: Blockers = methodcaller("blockers")
 delayers: Blockers = methodcaller("delayers")
 
@@ -53,7 +53,7 @@ def reachable(parties: Iterable[Party], blockers: Blockers = _own_blockers) -> d
 
 
 def find_stuck(start: Party, blockers: Blockers = _own_blockers) -> dict[Party, Party]:
-    """Map each party reachable from `start` that can never finish to a stuck party that it waits for.
+    """Map `start`, and the parties that keep it from ever finishing, to a stuck party that each waits for.
 
     Empty if `start` itself can finish. The cost is linear in what `start` reaches.
     """
@@ -63,7 +63,9 @@ def find_stuck(start: Party, blockers: Blockers = _own_blockers) -> dict[Party, 
     while unseen:
         party = unseen.pop()
         if party not in unmet:
-            unmet[party] = dict(enumerate(blockers(party)))
+            # A key may have thousands of holders. It is enough that one of them waits for nothing.
+            groups = [group for group in blockers(party) if len(group) == 1 or all(map(blockers, group))]
+            unmet[party] = dict(enumerate(groups))
             for index, group in unmet[party].items():
                 unseen.extend(group)
                 for member in group:

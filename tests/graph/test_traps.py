@@ -1,6 +1,7 @@
 """Mistakes that build and run. Each warns at the user's line, and the graph stays what it was."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -19,6 +20,9 @@ from tests.helpers import identity, run_once
 @dataclasses.dataclass
 class Request:
     topic: Any
+
+    def send(self):
+        return self.topic
 
 
 @dataclasses.dataclass(slots=True, frozen=True)
@@ -85,6 +89,10 @@ MISTAKES = [
     (HIDDEN, lambda g, h: g.call(identity, collections.deque([h]))),
     (HIDDEN, lambda g, h: g.call(identity, slice(0, h))),
     (HIDDEN, lambda g, h: g.call(functools.partial(identity, h))),
+    (HIDDEN, lambda g, h: g.call(Request(h).send)),
+    (HIDDEN, lambda g, h: g.call(identity, fallback=functools.partial(identity, h))),
+    (HIDDEN, lambda g, h: g.call(identity, collections.UserDict(topic=h))),
+    (HIDDEN, lambda g, h: g.call(identity, {"topic": h}.values())),
     (HIDDEN, lambda g, h: g.const(types.SimpleNamespace(topic=h))),
     (HIDDEN, lambda g, h: g.feed("other", Request(h))),
     (HIDDEN, lambda g, h: g.map(lambda item: item, [Request(h)])),
@@ -94,6 +102,7 @@ MISTAKES = [
     (GENERATOR, lambda g, h: g.call(lines, timeout=1)),
     (GENERATOR, lambda g, h: g.call(Tokens(), retry=ag.Retry())),
     (GENERATOR, lambda g, h: g.call(ag.kernel(keys=["llm"])(functools.partial(tokens, 1)))),
+    (GENERATOR, lambda g, h: g.call(contextlib.asynccontextmanager(tokens), keys=["llm"])),
     (GENERATOR, lambda g, h: g.guard(h, tokens)),
 ]
 
@@ -115,6 +124,7 @@ def test_correct_uses_are_silent():
     assert repr(topic) == "<ValueHolder of feed 'topic'>"
     g.call(identity, Pair(topic), Service(topic), ring, Request, [Request(1), topic])
     g.call(tokens, topic)
+    g.call(Tokens, keys=["gpu"])
     g.call(old_style, keys=["llm"], runs_on="loop")
     g.build()
 
@@ -128,3 +138,15 @@ async def test_the_graph_is_what_it_was_and_the_remedies_work():
     feeds = {"topic": "cats"}
     assert await run_once(g.build(wrong), feeds) == {"text": "about feed 'topic'", "equal": False}
     assert await run_once(g.build(right), feeds) == {"text": "about cats", "equal": True}
+
+
+def test_a_record_that_leads_to_a_large_table_is_not_read_whole():
+    class Table(list):
+        def __iter__(self):
+            for row in super().__iter__():
+                read.append(row)
+                yield row
+
+    read = []
+    ag.GraphBuilder().call(identity, Request(Table(range(100_000))))
+    assert 0 < len(read) < 1000

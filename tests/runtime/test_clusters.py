@@ -219,18 +219,31 @@ def set_precision():
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("forked_by", ["a kernel", "the user"])
 def test_no_request_leaves_its_context_in_a_forked_pool(forked_by):
-    def request(name):
+    async def request(name):
         user.set(name)
         if forked_by == "the user":
             pool.submit(int).result()
         else:
             decimal.getcontext()  # an initializer would change the inherited one in place
-        return run(single(who, name, runs_on="pool"), pool)["out"]
+        return (await run_once(single(who, name, runs_on="pool"), pool=pool))["out"]
 
     with concurrent.futures.ProcessPoolExecutor(
         1, multiprocessing.get_context("fork"), set_precision
     ) as pool:
-        assert [contextvars.Context().run(request, name) for name in "ab"] == [(None, 50)] * 2
+        assert [contextvars.Context().run(asyncio.run, request(name)) for name in "ab"] == [(None, 50)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_pool_that_was_forked_at_start_up_keeps_what_its_initializer_set():
+    def start_up():
+        set_precision()
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("fork"), set_precision
+        ) as pool:
+            pool.submit(int).result()
+            return run(single(who, runs_on="pool"), pool)["out"]
+
+    assert contextvars.Context().run(start_up) == (None, 50)
 
 
 def fails_the_first_time(marker, kind):
@@ -246,5 +259,8 @@ def test_dasks_own_retries_and_rescheduling_work(dask_client, tmp_path):
     for kind, retries in (OSError, 1), (Reschedule, 0):
         graph = single(fails_the_first_time, tmp_path / kind.__name__, kind, runs_on="pool")
         assert run(graph, dask_client.get_executor(retries=retries)) == {"out": "second try"}
+    graph = single(fails_the_first_time, tmp_path / "end", ag.EndOfSequence, runs_on="pool")
+    with pytest.raises(ag.EndOfSequence):
+        run(graph, dask_client.get_executor(retries=1))
     with pytest.raises(KeyError, match="always"):
         run(single(raises, KeyError, "always", runs_on="pool"), dask_client.get_executor(retries=1))

@@ -20,6 +20,13 @@ def graph_with(clean_up, where):
     elif where == "a guarder's nested run":
         inner = graph_with(clean_up, "a guarder")
         g.guard(g.call(identity), lambda _: ag.current_session().run(inner), runs_on="loop")
+    elif where == "the Init that a guarder loads":
+        inner = ag.GraphBuilder()
+        with inner.init():
+            inner.call(clean_up)
+        g.guard(
+            g.call(identity), lambda _: ag.current_session().run(inner.build(), detached=True), runs_on="loop"
+        )
     else:
         resource = g.call(identity)
         g.guard(resource, clean_up, timeout=1000 if where == "a guarder with a timeout" else None)
@@ -36,6 +43,7 @@ def graph_with(clean_up, where):
         "a guarder with a timeout",
         "a guarder of a failed run",
         "a guarder's nested run",
+        "the Init that a guarder loads",
         "DeInit",
         "a guarder of Init",
     ],

@@ -23,13 +23,21 @@ async def work_by_hand(seconds):
     return await ag.to_thread(work, seconds)
 
 
+async def work_in_a_task(seconds):
+    return (await asyncio.gather(ag.to_thread(work, seconds)))[0]
+
+
+async def work_in_a_nested_run(seconds):
+    return (await ag.current_session().run(single(work, seconds)))["out"]
+
+
 async def gave_up(error, *_):
     return type(error).__name__
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(MILLISECOND, "done"), (3 * MILLISECOND, "TimeoutError")])
 @pytest.mark.parametrize("keys", [[], ["wide"]])
-@pytest.mark.parametrize("kernel", [work, work_by_hand])
+@pytest.mark.parametrize("kernel", [work, work_by_hand, work_in_a_task, work_in_a_nested_run])
 def test_the_wait_for_a_thread_never_counts_and_the_work_always_does(kernel, keys, seconds, expected):
     g = ag.GraphBuilder()
     options = {"keys": keys, "timeout": 2 * MILLISECOND, "fallback": gave_up}
@@ -39,6 +47,17 @@ def test_the_wait_for_a_thread_never_counts_and_the_work_always_does(kernel, key
         async with ag.Session(threads=2, limits={"wide": 100}) as session:
             results = await asyncio.gather(*[session.run(graph) for _ in range(3)])
         assert results == [{"out": [expected] * 4}] * 3
+
+    assert ag.explore(scenario, schedules=3).findings == []
+
+
+def test_a_kernel_that_queues_behind_its_own_jobs_still_times_out():
+    async def kernel():
+        await asyncio.gather(*[ag.to_thread(work, MILLISECOND) for _ in range(8)])
+
+    async def scenario(_):
+        graph = single(kernel, timeout=2.5 * MILLISECOND, fallback=gave_up)
+        assert await run_once(graph, threads=2) == {"out": "TimeoutError"}
 
     assert ag.explore(scenario, schedules=3).findings == []
 
