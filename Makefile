@@ -8,7 +8,7 @@ NEED_EXTRAS := frontends ops lowering cli/test_bad_files.py cli/test_check.py cl
 	runtime/test_clusters.py trace/test_browser.py trace/test_otel.py
 CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/test_explore.py::test_a_cluster
 
-.PHONY: demo test test-core test-lowest coverage lint bench models soak installs
+.PHONY: demo test test-core test-lowest coverage lint bench models mutants soak installs
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
@@ -40,6 +40,10 @@ lint: $(VENV)/.has-test
 # The real models on every stream count and many seeds, of which `make test` runs a part.
 models: $(VENV)/.has-test
 	$(BIN)/python -m tests.lowering.sweep
+
+# Bugs that are planted by editing the source. Each must make some test fail.
+mutants: $(VENV)/.has-test
+	$(BIN)/$(PYTEST) -o python_files=mutants.py
 
 # `make bench ONLY=scheduler` runs one suite.
 bench: $(VENV)/.has-bench

@@ -22,8 +22,9 @@ from asyncgert.errors import (
     TraceError,
     UnsupportedError,
 )
-from asyncgert.frontends import load_onnx
-from asyncgert.frontends.torch_streams import check_torch, torch_launch
+from asyncgert.explorer import explore, replay
+from asyncgert.frontends.onnx.loader import load_onnx
+from asyncgert.frontends.torch import check_torch, torch_launch
 from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
 from asyncgert.graph.compute import ComputeGraph
 from asyncgert.graph.kernel import kernel
@@ -34,7 +35,6 @@ from asyncgert.runtime.executor import Executor
 from asyncgert.runtime.in_kernel import current_session, span, to_thread
 from asyncgert.runtime.session import Session
 from asyncgert.runtime.snapshot import Snapshot
-from asyncgert.stress import explore, replay
 from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
 
 __all__ = [

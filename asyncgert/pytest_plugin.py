@@ -14,7 +14,7 @@ import pytest
 import asyncgert as ag
 
 if TYPE_CHECKING:
-    from asyncgert.stress.trial import Scenario
+    from asyncgert.explorer.trial import Scenario
 
 _OPTIONS = ("schedules", "seed", "strategy", "profile", "max_steps", "expect")
 _KINDS = ("race", "use-after-free", "deadlock", "lost-signal", "exception")
@@ -81,7 +81,7 @@ def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if pyfuncitem.get_closest_marker("check_torch"):
-        from asyncgert.frontends.torch_streams.marker import run_marked
+        from asyncgert.frontends.torch.marker import run_marked
 
         if failure := run_marked(pyfuncitem):
             _fail(failure)
@@ -93,9 +93,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def _explore(item: pytest.Function) -> None:
-    from asyncgert.stress.campaign import MAX_STEPS
-    from asyncgert.stress.postmortem import traceback_at
-    from asyncgert.stress.trial import Subject
+    from asyncgert.explorer.campaign import MAX_STEPS
+    from asyncgert.explorer.postmortem import traceback_at
+    from asyncgert.explorer.trial import Subject
 
     marks = list(item.iter_markers("explore"))
     options = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}

@@ -19,8 +19,8 @@ from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.pools import open_pool
 from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
-from asyncgert.stress.campaign import MAX_STEPS
-from asyncgert.stress.trial import Scenario
+from asyncgert.explorer.campaign import MAX_STEPS
+from asyncgert.explorer.trial import Scenario
 
 
 class Strategy(enum.StrEnum):

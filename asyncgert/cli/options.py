@@ -8,7 +8,7 @@ import typer
 import asyncgert as ag
 from asyncgert.cli.terminal import BadInput
 from asyncgert.files import MiB, SizeLimit
-from asyncgert.frontends.onnx_loader import read_model
+from asyncgert.frontends.onnx.loader import read_model
 from asyncgert.source import Location
 
 PYTHON_FILE = SizeLimit("a Python file", 64 * MiB, BadInput, "Keep data in files of its own.")

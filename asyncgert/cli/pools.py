@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 
 from asyncgert.cli.terminal import BadInput
+from asyncgert.explorer.campaign import BATCHES
+from asyncgert.explorer.trial import Scenario
 from asyncgert.extras import require_extra
-from asyncgert.stress.campaign import BATCHES
-from asyncgert.stress.trial import Scenario
 
 _MOST_JOBS = 4096  # more is a slip, on any machine
 _MOST_PROCESSES = 61 if sys.platform == "win32" else BATCHES  # Windows allows no more; others would idle

@@ -1,5 +1,1 @@
-"""Readers of other systems' models."""
-
-from asyncgert.frontends.onnx_loader import load_onnx
-
-__all__ = ["load_onnx"]
+"""Ways in from other systems: ONNX models and PyTorch programs."""

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import asyncgert as ag
 from asyncgert.cli import app
 
-SCENARIOS = (Path(__file__).parents[1] / "stress" / "scenarios.py").read_text()
+SCENARIOS = (Path(__file__).parents[1] / "explorer" / "scenarios.py").read_text()
 
 
 def invoke(command):

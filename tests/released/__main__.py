@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import asyncgert as ag
-from asyncgert.stress.strategies import Priorities, Uniform
-from asyncgert.stress.trial import Subject
+from asyncgert.explorer.strategies import Priorities, Uniform
+from asyncgert.explorer.trial import Subject
 from tests.released.scenarios import SCENARIOS, contents, logged, outcome
 from tests.trace.support import everything
 

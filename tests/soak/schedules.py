@@ -14,11 +14,11 @@ from collections import Counter
 from contextlib import suppress
 
 import asyncgert as ag
-from asyncgert.stress.schedule import Schedule
-from asyncgert.stress.strategies import Uniform
-from asyncgert.stress.trial import Subject
+from asyncgert.explorer.schedule import Schedule
+from asyncgert.explorer.strategies import Uniform
+from asyncgert.explorer.trial import Subject
+from tests.explorer.scenarios import lucky_number, missing_wait, two_delays
 from tests.helpers import add, identity
-from tests.stress.scenarios import lucky_number, missing_wait, two_delays
 
 MAX_STEPS = 2000
 # Each cause, and the remedy that goes with it.

@@ -1,7 +1,7 @@
 import pytest
 
-from asyncgert.stress.choices import Follow
-from asyncgert.stress.schedule import Schedule
+from asyncgert.explorer.choices import Follow
+from asyncgert.explorer.schedule import Schedule
 from tests.helpers import plant
 from tests.soak.schedules import REFUSALS, soak
 

@@ -1,0 +1,302 @@
+"""`explore` and `replay`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import inspect
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any, Literal, NoReturn, get_args
+
+from asyncgert import remote
+from asyncgert.device import DeviceProfile
+from asyncgert.errors import ScenarioError
+from asyncgert.explorer.choices import SEEDS, Follow, Strategy
+from asyncgert.explorer.exhaustive import Exhaustive
+from asyncgert.explorer.exits import raise_if_from_outside
+from asyncgert.explorer.schedule import Schedule, refusal
+from asyncgert.explorer.shrink import Shrinker
+from asyncgert.explorer.strategies import Priorities, Uniform
+from asyncgert.explorer.trial import Outcome, Scenario, Subject
+from asyncgert.ordering.findings import Finding, Report
+from asyncgert.ordering.ledger import NeededWaits
+from asyncgert.trace import Trace
+
+StrategyName = Literal["random", "pct", "exhaustive"]
+MAX_STEPS = 200_000
+BATCHES = 64  # the most that a pool is given at a time
+_CHOICES_IN_A_BATCH = 10_000  # under a second of work
+_SET_UP_IN_CHOICES = 20  # what a run costs besides its choices
+_MOST_SCHEDULES = sys.maxsize  # a longer range has no `len`
+_Found = dict[object, Outcome]  # the first run to show each finding's key, needed wait or unchecked thing
+
+
+def explore(
+    scenario: Scenario,
+    schedules: int = 100,
+    seed: int = 0,
+    strategy: StrategyName = "pct",
+    profile: str | DeviceProfile = "ascend",
+    pool: concurrent.futures.Executor | None = None,
+    *,
+    max_steps: int = MAX_STEPS,
+    progress: Callable[[int], object] | None = None,
+) -> Report:
+    """Run `scenario(device)` under up to `schedules` schedules, and give each finding one that shows it.
+
+    A `pool` shares out the runs and does not change the result. `progress` is told how many have ended.
+
+    Raises:
+        ScenarioError: The scenario is not deterministic, does real I/O or never ends.
+    """
+    subject = _subject(scenario, profile, max_steps)
+    schedules = min(_count("schedules", schedules), _MOST_SCHEDULES)
+    if not hasattr(seed, "__index__"):
+        raise ScenarioError(f"`seed` must be an integer, not {seed!r}")
+    if strategy not in get_args(StrategyName):
+        raise ScenarioError(f"there is no strategy {strategy!r}; use one of {get_args(StrategyName)}")
+    if pool is not None and not hasattr(pool, "submit"):
+        raise ScenarioError(f"`pool` must be a concurrent.futures.Executor, not {pool!r}")
+    campaign = _Campaign(subject, progress or (lambda count: None))
+    if strategy == "exhaustive":
+        return campaign.search(schedules, Exhaustive())
+    return campaign.sample(schedules, int(seed), strategy, pool)
+
+
+def replay(
+    scenario: Scenario,
+    schedule: str,
+    profile: str | DeviceProfile | None = None,
+    *,
+    max_steps: int = MAX_STEPS,
+) -> Report:
+    """Run the one schedule again. The report's `trace` marks its findings.
+
+    The schedule knows a built-in profile, so only one of your own has to be given.
+
+    Raises:
+        ScheduleError: The schedule is garbled, is of another version, or does not fit the scenario.
+    """
+    wanted = Schedule.parse(schedule)
+    if profile is None and wanted.profile == "custom":
+        raise refusal(
+            schedule, "was explored under a DeviceProfile that is not built in; pass that as `profile`"
+        )
+    subject = _subject(scenario, wanted.profile if profile is None else profile, max_steps)
+    trace = Trace()
+    outcome = subject.run(Follow(wanted.departures), trace)
+    if outcome.schedule != wanted:
+        raise refusal(
+            schedule,
+            f"does not fit the scenario {subject.name}: the scenario has changed, is not deterministic, "
+            "or was explored under another profile; explore it again",
+        )
+    findings, warnings = (
+        list({finding.key: _stamped(finding, outcome) for finding in reversed(listed)}.values())[::-1]
+        for listed in (outcome.findings, outcome.warnings)
+    )
+    for finding in findings:
+        trace._mark(finding.op_ids, str(finding))
+    return Report(findings, warnings, trace=trace, unchecked=list(dict.fromkeys(outcome.unchecked)))
+
+
+class _Campaign:
+    def __init__(self, subject: Subject, progress: Callable[[int], object]) -> None:
+        self._subject, self._progress = subject, progress
+        self._found: _Found = {}
+        self._count = 0
+
+    def sample(
+        self, schedules: int, seed: int, strategy: str, pool: concurrent.futures.Executor | None
+    ) -> Report:
+        default = self._subject.run(Strategy())
+        self._add(1, _found_in(default))
+        if schedules > 2:  # the second run is the first again
+            _confirm(self._subject, default)
+            self._add(1, {})
+        sampler = _Sampler(self._subject, default, seed, strategy)
+        numbers = range(self._count, schedules)
+        if pool is None:
+            for number in numbers:
+                self._add(1, sampler.run([number]))
+        else:
+            with closing(_spread(sampler, numbers, pool)) as batches:
+                seen: set[object] = set()
+                for count, found in batches:
+                    # Code that travelled by value has lost its file names, so what is new is run here again.
+                    for outcome in _distinct(first for key, first in found.items() if key not in seen):
+                        self._keep(_found_in(_confirm(self._subject, outcome)))
+                    seen |= found.keys()
+                    self._add(count, {})
+        return self._report(default, exhausted=False)
+
+    def search(self, schedules: int, search: Exhaustive) -> Report:
+        default, is_complete, has_more = None, True, True
+        while has_more and self._count < schedules:
+            outcome = self._subject.run(search)
+            default = default or outcome
+            is_complete &= outcome.is_complete and all(
+                choice.options is not SEEDS for choice in outcome.choices
+            )
+            has_more = search.advance()
+            if search.has_diverged:
+                _refuse_as_not_deterministic(self._subject)
+            self._add(1, _found_in(outcome))
+        assert default is not None
+        if self._count == 1 < schedules:
+            _confirm(self._subject, default)
+        return self._report(default, exhausted=is_complete and not has_more)
+
+    def _keep(self, found: _Found) -> None:
+        for key, first in found.items():
+            self._found.setdefault(key, first)
+
+    def _add(self, count: int, found: _Found) -> None:
+        self._keep(found)
+        self._count += count
+        self._progress(self._count)
+
+    def _report(self, default: Outcome, exhausted: bool) -> Report:
+        report = Report(schedules=self._count, exhausted=exhausted)
+        runs, needed = _distinct(self._found.values()), NeededWaits()
+        report.unchecked = list(dict.fromkeys(what for run in runs for what in run.unchecked))
+        for name, site in (wait for run in runs for wait in run.needed):
+            needed.add(name, site)
+        listed = {each.key: each for run in runs for each in (*run.findings, *run.warnings)}
+        for key in (key for key, each in listed.items() if not needed.refute(each)):
+            outcome = self._found[key]
+            if outcome is not default:
+                outcome = Shrinker(self._subject, default, outcome, key).shrink()
+                _confirm(self._subject, outcome)
+            finding = next(each for each in (*outcome.findings, *outcome.warnings) if each.key == key)
+            is_warning = finding in outcome.warnings
+            (report.warnings if is_warning else report.findings).append(_stamped(finding, outcome))
+        return report
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sampler:
+    """A run depends on its number alone, so it does not matter where it is made."""
+
+    subject: Subject
+    default: Outcome
+    seed: int
+    strategy: str
+
+    def run(self, numbers: Iterable[int]) -> _Found:
+        found: _Found = {}
+        for number in numbers:
+            rng = random.Random((self.seed << 32) + number)
+            strategy = (
+                Uniform(rng) if self.strategy == "random" else Priorities(rng, len(self.default.choices))
+            )
+            outcome = self.subject.run(strategy)
+            if not _starts_alike(outcome, self.default):
+                _refuse_as_not_deterministic(self.subject)
+            for key, first in _found_in(outcome).items():
+                found.setdefault(key, first)
+        return found
+
+
+def _spread(
+    sampler: _Sampler, numbers: range, pool: concurrent.futures.Executor
+) -> Generator[tuple[int, _Found], None, None]:
+    # A pool finishes each batch that it has begun, so long ones would keep it busy after Ctrl-C.
+    most = _CHOICES_IN_A_BATCH // (len(sampler.default.choices) + _SET_UP_IN_CHOICES)
+    size = min(len(numbers) // BATCHES, most) + 1
+    batches = (numbers[start : start + size] for start in range(0, len(numbers), size))
+    pending: deque[tuple[int, remote.Pending]] = deque()
+    what = f"the scenario {sampler.subject.name}"
+    try:
+        while True:
+            for batch in islice(batches, BATCHES - len(pending)):
+                pending.append((len(batch), remote.submit(pool, what, partial(sampler.run, batch))))
+            if not pending:
+                return
+            count, future = pending[0]
+            yield count, remote.unpack(future)
+            pending.popleft()
+    except ScenarioError:
+        raise
+    except Exception as error:
+        raise ScenarioError(f"the pool could not run {what}: {error}") from error
+    except SystemExit as error:
+        raise_if_from_outside(error)
+        raise ScenarioError(
+            f"the pool could not run {what}: a worker called `sys.exit({error.code!r})` while loading it; "
+            'put the code that exits under `if __name__ == "__main__":`'
+        ) from error
+    finally:
+        for _, future in pending:
+            future.cancel()
+
+
+def _found_in(outcome: Outcome) -> _Found:
+    keys = (finding.key for finding in (*outcome.findings, *outcome.warnings))
+    return dict.fromkeys((*keys, *outcome.needed, *outcome.unchecked), outcome)
+
+
+def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return list({id(outcome): outcome for outcome in outcomes}.values())
+
+
+def _stamped(finding: Finding, outcome: Outcome) -> Finding:
+    return dataclasses.replace(finding, schedule=str(outcome.schedule))
+
+
+def _starts_alike(outcome: Outcome, default: Outcome) -> bool:
+    """Up to its first departure, every run must be the default one."""
+    first = next(iter(outcome.schedule.departures), None)
+    if first is None:
+        return _is_same_run(outcome, default)
+    return (
+        first < len(default.choices)
+        and outcome.choices[first].fingerprint == default.choices[first].fingerprint
+    )
+
+
+def _is_same_run(one: Outcome, other: Outcome) -> bool:
+    found = [{(finding.kind, finding.ops) for finding in run.findings} for run in (one, other)]
+    return one.schedule == other.schedule and found[0] == found[1]
+
+
+def _confirm(subject: Subject, outcome: Outcome) -> Outcome:
+    again = subject.run(Follow(outcome.schedule.departures))
+    if not _is_same_run(again, outcome):
+        _refuse_as_not_deterministic(subject)
+    return again
+
+
+def _refuse_as_not_deterministic(subject: Subject) -> NoReturn:
+    raise ScenarioError(
+        f"the scenario {subject.name} is not deterministic: it did something else on the same schedule; "
+        "draw from `device.rng`, read the time from the loop, make its state inside it, and do not let the "
+        "order of a set or an `id` decide anything"
+    )
+
+
+def _subject(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Subject:
+    if inspect.iscoroutine(scenario):
+        scenario.close()
+        raise ScenarioError("the scenario has been called already; pass the function, without parentheses")
+    try:
+        inspect.signature(scenario).bind(None)
+    except TypeError:
+        raise ScenarioError(
+            f"a scenario is an async function of one argument, the device, and {scenario!r} is not; "
+            "write `async def scenario(device)`"
+        ) from None
+    return Subject(scenario, profile, _count("max_steps", max_steps))
+
+
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise ScenarioError(f"`{name}` must be a positive integer, not {value!r}")
+    return int(value)

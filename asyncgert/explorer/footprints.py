@@ -1,0 +1,126 @@
+"""What each step of a run touched, and which steps had to come before it. The reduction works from these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from asyncgert.device import Buffer
+from asyncgert.device.engine import Engine
+from asyncgert.device.operation import Lane, Operation
+from asyncgert.explorer.purity import Variable, variables_if_pure
+from asyncgert.explorer.steps import Footprint, Step
+from asyncgert.hooks import DeviceOperation, Observer
+
+_HOST = "host"  # Python objects, plain arrays and the loop's queue. Every step of the host writes it.
+_EVENT_SLOTS_TO_SPARE = 1024
+_MOST_WATCHED = 64  # variables, since each is looked at after every step
+
+
+class Footprints(Observer):
+    def __init__(self, engine: Engine, steps: list[Step], has_host_work: Callable[[], bool]) -> None:
+        self._engine = engine
+        self._steps = steps
+        self._has_host_work = has_host_work
+        self._enqueued_in: dict[int, int] = {}
+        self._ended_in: dict[int, int] = {}
+        self._awaited: set[Operation] = set()  # by a host that has nothing else to do
+        self._pure: dict[int, list[Variable]] = {}  # what each pure launch reads besides its operands
+        self._watched: dict[tuple[int, str], Variable] = {}  # all of those, by home and name
+
+    def begin(self, actor: int) -> None:
+        if actor >= 0:
+            step = Step(actor, [self._ended_in[op.id] for op in self._awaited if op.id in self._ended_in])
+            step.footprint.add(_HOST, True)
+            self._awaited.clear()
+        else:
+            op = next(op for _, _, op in self._engine.ready if op.stream.id == ~actor)
+            step = Step(actor, [self._enqueued_in[op.id], *(self._ended_in[other.id] for other in op.after)])
+            self._predict(op, step.footprint)
+        self._steps.append(step)
+
+    def end(self) -> None:
+        """Charge the step that is ending with each watched variable that it has assigned."""
+        for key, variable in self._watched.items():
+            if variable.has_changed:
+                self._watched[key] = Variable.look_up(variable.name, variable.home)
+                self._steps[-1].footprint.add(_place_of(variable), True)
+
+    def touch_everything(self) -> None:
+        self._steps[-1].footprint.is_everything = True
+
+    def consulted(self, op: Operation, to_wait: bool) -> None:
+        if to_wait and not self._has_host_work():  # then it makes no difference whether it has to suspend
+            self._awaited.add(op)
+        else:
+            self._steps[-1].footprint.add(op.id, False)
+
+    def submitted(self, op: DeviceOperation) -> None:
+        self._enqueued_in[op.id] = len(self._steps) - 1
+        if op.kind in ("read", "write"):
+            _add_operands(op, self._steps[-1].footprint)
+        elif op.kind == "launch" and (variables := variables_if_pure(op.subject)) is not None:
+            self._pure[op.id] = variables
+            for variable in variables:
+                if len(self._watched) < _MOST_WATCHED:
+                    self._watched.setdefault(_key_of(variable), variable)
+
+    def finished(self, op: DeviceOperation) -> None:
+        self._ended_in[op.id] = len(self._steps) - 1
+        if self._engine.faults.first is not None:
+            self.touch_everything()
+
+    def _predict(self, op: Operation, footprint: Footprint) -> None:
+        engine = self._engine
+        footprint.add(op.id, True)
+        _add_operands(op, footprint)
+        if op.kind in ("callback", "stall") or (
+            op.kind == "launch" and not self._add_variables(op, footprint)
+        ):
+            footprint.add(_HOST, True)
+        elif getattr(op.subject, "_signal", None) is not None:
+            footprint.add(("signal", op.subject.name), True)
+        elif op.kind == "record" and engine.event_slots.limit < engine.count + _EVENT_SLOTS_TO_SPARE:
+            footprint.add(_HOST, True)
+        others = [call for call in op.watchers or () if not isinstance(getattr(call, "__self__", None), Lane)]
+        waits = [call for call in others if isinstance(call, functools.partial)]
+        if len(others) > len(waits) or (waits and len(engine.driver.waits) > 1):
+            footprint.add(_HOST, True)
+        elif waits and op not in self._awaited:  # the operations of one wait may end in any order
+            footprint.add(_HOST, False)
+
+    def _add_variables(self, launch: Operation, footprint: Footprint) -> bool:
+        """Add what the launch's function reads besides its operands. False if that may not be all it does."""
+        variables = self._pure.get(launch.id)
+        if variables is None or any(variable.has_changed for variable in variables):
+            return False
+        for variable in variables:
+            # One that is not watched may have been assigned by any step that runs the user's code.
+            footprint.add(_place_of(variable) if _key_of(variable) in self._watched else _HOST, False)
+        return True
+
+
+def _key_of(variable: Variable) -> tuple[int, str]:
+    return id(variable.home), variable.name
+
+
+def _place_of(variable: Variable) -> tuple[str, str]:
+    """Its name alone, since footprints are compared between runs, and each run has new closures."""
+    return "variable", variable.name
+
+
+def _add_operands(op: DeviceOperation, footprint: Footprint) -> None:
+    for operands, writes in (op.reads, False), (op.writes, True):
+        for operand in operands:
+            if not isinstance(operand, Buffer):
+                # Even a read-only view hands out an array's objects, and a subclass runs its own code.
+                footprint.add(_HOST, writes or type(operand) is not np.ndarray or operand.dtype.hasobject)
+                continue
+            allocation = operand.allocation
+            what, base = (
+                (("pinned", allocation.id), 0) if allocation.pinned else ("memory", allocation.address)
+            )
+            if ranges := operand.byte_ranges():
+                footprint.add(what, writes, base + ranges[0][0], base + ranges[-1][1])

@@ -1,0 +1,45 @@
+"""The two sampling strategies."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+
+from asyncgert.explorer.choices import Kind, Strategy
+
+_DEPTHS = (1, 2, 3, 2, 3, 5)
+
+
+class Uniform(Strategy):
+    """A fair draw at every choice."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self._draw = rng.random
+
+    def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
+        return int(self._draw() * len(options))
+
+
+class Priorities(Uniform):
+    """PCT (Burckhardt et al., ASPLOS 2010): the actor of highest random priority goes.
+
+    At `depth - 1` random choices out of about `length`, the actor that would go drops below all the others.
+    """
+
+    def __init__(self, rng: random.Random, length: int) -> None:
+        super().__init__(rng)
+        self._priority: dict[int, float] = {}
+        self._drops = {rng.randrange(length + 1) for _ in range(rng.choice(_DEPTHS) - 1)}
+
+    def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
+        if kind is not Kind.TURN:
+            if position in self._drops:
+                self._drops.add(position + 1)
+            return super().choose(position, kind, options)
+        priority = self._priority
+        for actor in options:
+            if actor not in priority:
+                priority[actor] = self._draw()
+        if position in self._drops:
+            priority[max(options, key=priority.__getitem__)] = -1 - position
+        return options.index(max(options, key=priority.__getitem__))

@@ -1,0 +1,210 @@
+"""One run of a scenario, from a new loop and device to nothing left behind."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from asyncgert.device import Device, DeviceProfile
+from asyncgert.device.waits import fail_stuck_waits
+from asyncgert.errors import ScenarioError
+from asyncgert.explorer import diagnosis, stalls
+from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
+from asyncgert.explorer.exhaustive import Exhaustive
+from asyncgert.explorer.exits import raise_if_from_outside
+from asyncgert.explorer.footprints import Footprints
+from asyncgert.explorer.loop import DeterministicLoop
+from asyncgert.explorer.schedule import Schedule
+from asyncgert.explorer.turns import Turns
+from asyncgert.ordering.findings import Finding
+from asyncgert.ordering.ledger import NeededWaits
+
+Scenario = Callable[[Device], Awaitable[object]]
+_CLEAN_UP_STEPS = 10_000
+_SECONDS_FOR_OTHER_THREADS = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    schedule: Schedule
+    choices: list[Choice]
+    is_complete: bool
+    findings: list[Finding]
+    warnings: list[Finding]
+    needed: NeededWaits
+    unchecked: list[str]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All that a run depends on besides its choices."""
+
+    scenario: Scenario
+    profile: str | DeviceProfile
+    max_steps: int
+
+    @property
+    def name(self) -> str:
+        return repr(getattr(self.scenario, "__qualname__", self.scenario))
+
+    @cached_property
+    def profile_name(self) -> str:
+        """As a schedule has it."""
+        if not isinstance(self.profile, DeviceProfile):
+            return self.profile
+        return next(
+            (name for name in ("ascend", "cuda") if self.profile == DeviceProfile.named(name)), "custom"
+        )
+
+    def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
+        loop = DeterministicLoop()
+        with loop.running():
+            return _Trial(self, loop, strategy, trace).run()
+
+
+class _Trial:
+    def __init__(self, subject: Subject, loop: DeterministicLoop, strategy: Strategy, trace: Any) -> None:
+        self._subject, self._loop = subject, loop
+        self._choices = Choices(strategy)
+        self._device = device = Device(subject.profile, check=True, trace=trace, wait_timeout=None)
+        device.rng = ChosenRandom(self._choices)
+        self._turns = turns = Turns(loop, device._engine, self._choices, subject.max_steps)
+        if isinstance(strategy, Exhaustive):
+            turns.footprints = Footprints(device._engine, strategy.steps, turns.has_host_work)
+            device.add_observer(turns.footprints)
+        self._hang: Finding | None = None
+        self._ended_in_time: list[asyncio.Task[Any]] = []
+        self._threads_before = threading.enumerate()
+
+    def run(self) -> Outcome:
+        loop, device = self._loop, self._device
+        try:
+            with stalls.watching(self._step, self._give_up):
+                self._run_to_end(loop.create_task(self._main()))
+            self._choices.note(device._engine.count)
+            return self._outcome()
+        except ScenarioError as error:
+            for line in self._state():
+                error.add_note(line)
+            raise
+        finally:
+            self._clean_up()
+
+    def _outcome(self) -> Outcome:
+        device, choices = self._device, self._choices
+        findings, warnings, needed, unchecked = device.findings, device.warnings, device._checker().needed, []
+        for engine in self._turns.other_engines:
+            lacks = "its timing is not varied" if engine.checking else "it is neither checked nor varied"
+            unchecked.append(
+                f"the scenario has a device of its own, and {lacks}; use the one that it is given"
+            )
+            if engine.checking:
+                checker = engine.checking.checker
+                # Their ids would mark the wrong operations in the trace.
+                findings += [replace(finding, op_ids=()) for finding in checker.findings]
+                warnings += [replace(warning, op_ids=()) for warning in checker.warnings]
+                for name, site in checker.needed:
+                    needed.add(name, site)
+        if self._hang is not None:
+            findings.append(self._hang)
+        errors = self._loop.errors
+        unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
+        errors += (error for error in unheard if error is not None)
+        findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
+        schedule = replace(choices.close(), profile=self._subject.profile_name)
+        return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)
+
+    def _state(self) -> list[str]:
+        """What a run that is given up has shown so far. A lost signal may be why it never ends."""
+        lines = [*diagnosis.waiters(self._loop).values(), *diagnosis.stuck_streams(self._device._engine)]
+        if any(choice.taken for choice in self._choices.made):
+            lines.append(
+                "this was not the default schedule, so it may depend on the order; the seed repeats it"
+            )
+        return lines + [f"found before that: {finding}" for finding in self._device.findings]
+
+    def _step(self) -> int | None:
+        return self._turns.steps_left if self._loop.threads.running is None else None
+
+    def _give_up(self, stack: str) -> None:
+        self._loop.refuse(
+            f"the scenario never ends: it blocks the event loop at\n{stack}"
+            "nothing else runs meanwhile, so await what it is waiting for"
+        )
+
+    async def _main(self) -> None:
+        device = self._device
+        try:
+            async with device:
+                try:
+                    await self._start()
+                except SystemExit as error:  # here, or the device would drop its queued work unchecked
+                    raise_if_from_outside(error)
+                    self._loop.errors.append(error)
+                finally:
+                    self._ended_in_time = [task for task in self._loop.tasks if task.done()]
+        except BaseException as error:  # pytest's failures are not Exceptions
+            if isinstance(error, GeneratorExit) and self._loop.is_over:  # clean-up is closing this coroutine
+                raise
+            raise_if_from_outside(error)
+            self._loop.errors.append(error)
+
+    def _start(self) -> Awaitable[object]:
+        started = self._subject.scenario(self._device)
+        if not inspect.isawaitable(started):
+            self._loop.refuse(
+                f"the scenario {self._subject.name} is not async; write `async def scenario(device)`"
+            )
+        return started
+
+    def _run_to_end(self, main: asyncio.Task[None]) -> None:
+        loop = self._loop
+        while not self._turns.run(main.done) and not self._hears_from_another_thread():
+            if not fail_stuck_waits(
+                self._device._engine.driver, "nothing is left to run that could end this wait"
+            ):
+                # A task that died unheard is the likely reason.
+                self._ended_in_time = [task for task in loop.tasks if task.done()]
+                self._hang = diagnosis.from_hang(loop)
+                break
+            if self._turns.footprints is not None:
+                self._turns.footprints.touch_everything()
+        if loop.refusal is not None:
+            raise loop.refusal
+        if self._turns.footprints is not None:
+            self._turns.footprints.end()
+
+    def _hears_from_another_thread(self) -> bool:
+        ours = [*self._threads_before, *(job.thread for job in self._loop.threads.jobs.values())]
+        others = any(thread not in ours for thread in threading.enumerate())
+        return self._loop.disturbed.acquire(timeout=_SECONDS_FOR_OTHER_THREADS if others else 0)
+
+    def _clean_up(self) -> None:
+        """End what is left, as `asyncio.run` would, but never wait for what refuses to end."""
+        loop, turns = self._loop, self._turns
+        self._choices.close()
+        loop.is_over = True
+        refusal, loop.refusal = loop.refusal, None
+        turns.footprints, turns.steps_left = None, _CLEAN_UP_STEPS
+        with suppress(ScenarioError):
+            loop.threads.close(wait=refusal is None)
+            if left := [task for task in loop.tasks if not task.done()]:
+                for task in left:
+                    task.cancel()
+                turns.run(lambda: all(task.done() for task in left))
+            # This also runs the tasks' done callbacks. One stops anyio's threads, or Python could not exit.
+            turns.run(loop.create_task(loop.shutdown_asyncgens()).done)
+        for task in list(loop.tasks):
+            task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
+            if not task.done():
+                with suppress(Exception, asyncio.CancelledError, SystemExit):
+                    task.get_coro().close()
+        loop.threads.close(wait=False)
+        loop.tasks.clear()
+        loop.stepped_by_hand.clear()

@@ -1,0 +1,167 @@
+"""The parts of torch that go round both of its modes, or that take every tensor for the CPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch._dynamo.eval_frame  # now, as on import it keeps parts of torch.cuda for good
+from torch import UntypedStorage
+from torch.autograd.function import _SingleLevelFunction
+
+from asyncgert.frontends.torch.accumulators import next_node_number, note_new_accumulators
+from asyncgert.frontends.torch.backward import run_backward
+from asyncgert.frontends.torch.devices import accelerator, is_accelerator
+from asyncgert.frontends.torch.functions import FunctionMode
+from asyncgert.frontends.torch.patches import Patches
+from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.storages import Block, Place
+
+Original = Callable[..., Any]
+
+
+def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -> None:
+    def backward(engine: Original, *args: Any, **kwargs: Any) -> Any:
+        with functions.for_callbacks():
+            return run_backward(simulation, engine, *args, **kwargs)
+
+    def push_hooks(push: Original, pack: Original, unpack: Original) -> None:
+        push(functions.for_callbacks()(pack), functions.for_callbacks()(unpack))
+
+    wrappers: list[tuple[Any, str, Original]] = [
+        (torch.autograd, "_engine_run_backward", backward),
+        (torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks),
+        (torch._C, "_group_tensors_by_device_and_dtype", partial(_group_tensors, simulation)),
+        (torch._dynamo.eval_frame, "_callback_from_stance", partial(_list_compiled, simulation)),
+        (torch._C, "_set_deterministic_fill_uninitialized_memory", partial(_ask_for_fills, simulation)),
+        (torch.autocast, "__init__", partial(_autocast, simulation)),
+        (torch, "is_autocast_enabled", partial(_ask_autocast, simulation)),
+        (torch, "get_autocast_dtype", partial(_ask_autocast, simulation)),
+        (torch.serialization, "location_tag", partial(_save_storage, simulation)),
+        (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
+        (UntypedStorage, "clone", partial(_clone_storage, simulation)),
+        (UntypedStorage, "cpu", partial(_download_storage, simulation)),
+        (UntypedStorage, "__getitem__", partial(_index_storage, simulation)),
+        (UntypedStorage, "resize_", partial(_resize_storage, simulation)),
+    ]
+    for owner, name, around in wrappers:
+        patches.wrap(owner, name, around)
+    patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.set(torch._C, "_scatter", lambda tensor, devices, *rest: [tensor.to(index) for index in devices])
+    patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
+
+
+def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every custom autograd function passes here, even if its `apply` was looked up before the check."""
+    first_node = next_node_number()
+    result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+    note_new_accumulators(simulation, result, first_node)
+    return result
+
+
+def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> None:
+    set_fills(fills)
+    simulation.asked_for_fills = True
+
+
+def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_indices: bool = False) -> Any:
+    """Optimisers and gradient clipping move their scalars to the device that this names."""
+    groups = {}
+    with torch._C.DisableTorchFunction():
+        for (device, dtype), (columns, indices) in group(lists, True).items():
+            for on_device in True, False:
+                rows = [
+                    row for row, first in enumerate(columns[0]) if simulation.on_device(first) == on_device
+                ]
+                if rows:
+                    groups[accelerator(simulation) if on_device else device, dtype] = (
+                        [[column[row] for row in rows] if column else [] for column in columns],
+                        [indices[row] for row in rows] if with_indices else [],
+                    )
+    return groups
+
+
+def _list_compiled(simulation: Simulation, choose: Original, compiler: Any) -> Any:
+    if compiler not in (None, False):
+        simulation.skip("the kernels of torch.compile; the function ran eagerly in their place")
+    return choose(compiler)
+
+
+def _autocast(
+    simulation: Simulation,
+    init: Original,
+    self: Any,
+    device_type: Any,
+    dtype: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if isinstance(device_type, str) and is_accelerator(simulation, device_type):
+        device_type, dtype = "cpu", dtype or torch.float16
+    init(self, device_type, dtype, *args, **kwargs)
+
+
+def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cuda") -> Any:
+    return ask("cpu" if is_accelerator(simulation, device_type) else device_type)
+
+
+def _block(simulation: Simulation, storage: Any) -> Block | None:
+    return simulation.storages.blocks.get(getattr(storage, "_untyped_storage", storage)._cdata)
+
+
+def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:
+    if block := _block(simulation, storage):
+        with simulation:
+            if block.place is Place.DEVICE:
+                simulation.download("save", block.buffer)
+                return str(accelerator(simulation))
+            simulation.host_touches("save", block.buffer, writes=False)
+    return location_tag(storage)
+
+
+def _load_storage(simulation: Simulation, restore: Original, storage: Any, location: str) -> Any:
+    if not is_accelerator(simulation, location):
+        return restore(storage, location)
+    with simulation:
+        block = simulation.adopt(getattr(storage, "_untyped_storage", storage), Place.DEVICE)
+        if block.nbytes:
+            simulation.launch("load", [], [block.buffer])
+            simulation.synchronize(simulation.stream)
+    return storage
+
+
+def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStorage) -> Any:
+    """`copy.deepcopy` comes this way."""
+    block = _block(simulation, storage)
+    if block is None or block.place is not Place.DEVICE:
+        return clone(storage)
+    copy = UntypedStorage(storage.nbytes())  # type: ignore[no-untyped-call]
+    with simulation:
+        simulation.adopt(copy, Place.DEVICE)
+    return copy.copy_(storage)
+
+
+def _download_storage(simulation: Simulation, cpu: Original, storage: UntypedStorage) -> Any:
+    block = _block(simulation, storage)
+    if block is None or block.place is not Place.DEVICE:
+        return cpu(storage)
+    return UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[no-untyped-call]
+
+
+def _index_storage(simulation: Simulation, index: Original, storage: UntypedStorage, key: Any) -> Any:
+    """A slice is a new storage over the same bytes, which would pass for the host's."""
+    if _block(simulation, storage) and not simulation.thread.in_kernel:
+        simulation.skip("what is done with a part of a storage; use a view of the tensor")
+    return index(storage, key)
+
+
+def _resize_storage(simulation: Simulation, resize: Original, storage: UntypedStorage, nbytes: int) -> Any:
+    """Sharded training frees a parameter by resizing its storage to nothing."""
+    result = resize(storage, nbytes)
+    if (block := _block(simulation, storage)) and block.nbytes != nbytes:
+        with simulation:
+            simulation.resized(storage, block)
+    return result

@@ -1,0 +1,230 @@
+"""`torch.cuda`, `torch.accelerator` and `torch.npu`, as they are during a check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+
+from asyncgert.frontends.torch import streams
+from asyncgert.frontends.torch.devices import (
+    accelerator,
+    is_accelerator,
+    require_accelerator,
+    type_of,
+)
+from asyncgert.frontends.torch.patches import Patches
+from asyncgert.frontends.torch.simulation import Simulation, active
+
+_TorchGenerator = torch.Generator
+
+
+class DeviceContext(nullcontext[None]):
+    """For `torch.cuda.device` and its like. There is only one device to choose."""
+
+    idx = 0
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        _set_device(device)
+
+
+class ExternalStream:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        active().refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
+
+
+class _LikeGenerator(type(_TorchGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _TorchGenerator)
+
+
+class Generator(_TorchGenerator, metaclass=_LikeGenerator):
+    """For `torch.Generator`. The device's generators are the CPU's."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        is_simulated = Simulation.current is not None and is_accelerator(active(), device)
+        return _TorchGenerator("cpu" if is_simulated else device)
+
+
+def _set_device(device: Any) -> None:
+    require_accelerator(active(), device)
+
+
+def _always(value: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _memory(field: str) -> Callable[..., int]:
+    def measure(device: Any = None) -> int:
+        with active():
+            active().spares.free_all()
+            return int(getattr(active().device.usage().memory, field))
+
+    return measure
+
+
+def _total_memory() -> int:
+    return active().device.profile.memory or 1 << 62
+
+
+def _free_and_total_memory(device: Any = None) -> tuple[int, int]:
+    return _total_memory() - _memory("reserved")(), _total_memory()
+
+
+def _properties(device: Any = None) -> SimpleNamespace:
+    profile = active().device.profile
+    name, memory = f"Simulated {profile.name} device", _total_memory()
+    return SimpleNamespace(
+        name=name, major=8, minor=0, total_memory=memory, multi_processor_count=profile.cores
+    )
+
+
+def _sleep(cycles: int) -> None:
+    with active():
+        active().launch("_sleep", (), (), cycles / 1000)
+
+
+def _is_in_use(device_type: str) -> bool:
+    """No device is, in a forked child."""
+    return Simulation.current is not None and Simulation.current.device_type == device_type
+
+
+def _empty_cache() -> None:
+    """CUDA waits only if it happens to have a whole segment to give back, which no program can count on."""
+    if active().vendor.empty_cache_waits:
+        streams.synchronize()
+
+
+def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
+    active().refuse("the capture of a CUDA or NPU graph", "Run the same work eagerly for the check.")
+
+
+def _refuse_real_device() -> NoReturn:
+    """Whatever has no stand-in ends up here, as torch first tries to start CUDA."""
+    active().refuse(
+        "a use of CUDA that is not modelled, or that comes from a thread older than the check",
+        "Leave it out for the check, or start the thread inside the checked code.",
+    )
+
+
+def _to_dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Unlike `Tensor.__dlpack__`, this goes round the function mode."""
+    simulation = Simulation.current
+    if simulation is not None and not simulation.thread.in_kernel and simulation.storages.block(tensor):
+        simulation.skip("what is done with a tensor's `to_dlpack()`; describe it with ag.torch_launch")
+    return torch._C._to_dlpack(tensor, *args, **kwargs)
+
+
+def _device_module(device: Any = None) -> Any:
+    kind = active().device_type if device is None else type_of(active(), device)
+    return getattr(torch, kind)
+
+
+# Each namespace gets the ones that it has.
+_STAND_INS: dict[str, Any] = {
+    "Stream": streams.DeviceStream,
+    "Event": streams.DeviceEvent,
+    "StreamContext": streams.StreamContext,
+    "stream": lambda stream: streams.StreamContext(stream),
+    "current_stream": streams.current_stream,
+    "default_stream": streams.default_stream,
+    "set_stream": streams.set_stream,
+    "synchronize": streams.synchronize,
+    "device": DeviceContext,
+    "device_index": lambda device: DeviceContext(device),
+    "set_device": _set_device,
+    "set_device_index": _set_device,
+    "current_accelerator": lambda check_available=False: accelerator(active(), None),
+    "is_available": _always(True),
+    "is_bf16_supported": _always(True),
+    "is_current_stream_capturing": _always(False),
+    "device_count": _always(1),
+    "current_device": _always(0),
+    "current_device_index": _always(0),
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: _properties().name,
+    "memory_allocated": _memory("allocated"),
+    "max_memory_allocated": _memory("peak_allocated"),
+    "memory_reserved": _memory("reserved"),
+    "max_memory_reserved": _memory("peak_reserved"),
+    "mem_get_info": _free_and_total_memory,
+    "get_memory_info": _free_and_total_memory,
+    # Random numbers come from the CPU's generator, which `torch.manual_seed` seeds.
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+    **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
+    **dict.fromkeys(["init", "ipc_collect", "reset_peak_memory_stats"], _always(None)),
+    "empty_cache": _empty_cache,
+    "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
+    "_sleep": _sleep,
+    "ExternalStream": ExternalStream,
+    "graph_pool_handle": _refuse_graph,
+    "make_graphed_callables": _refuse_graph,
+}
+
+
+def install(patches: Patches, simulation: Simulation) -> None:
+    stand_ins = {
+        vars(module)[name]: stand_in
+        for module in (torch.cuda, torch.accelerator)
+        for name, stand_in in _STAND_INS.items()
+        if name in vars(module)
+    }
+    stand_ins |= dict.fromkeys(
+        [torch.cuda.is_available, torch.cuda.is_initialized], partial(_is_in_use, "cuda")
+    )
+    # torch.cuda's own code must not believe `is_initialized`, or it would go on to the real driver.
+    really_initialized = torch.cuda.is_initialized
+    stand_ins |= {torch.cuda._lazy_init: _refuse_real_device, torch.cuda._lazy_call: _always(None)}
+    stand_ins[torch.get_device_module] = _device_module
+    stand_ins |= {torch.Stream: streams.Stream, torch.Event: streams.Event, torch.Generator: Generator}
+    stand_ins[torch._C._to_dlpack] = _to_dlpack
+    patches.replace_everywhere(stand_ins)
+    patches.set(torch.utils.dlpack, "to_dlpack", vars(torch)["to_dlpack"])
+    for module in torch.cuda.memory, torch.cuda.random:
+        patches.set(module, "is_initialized", really_initialized)
+    for graph in torch.cuda.CUDAGraph, torch.accelerator.Graph, torch.cuda.graph:
+        patches.set(graph, "__init__", _refuse_graph)
+        if "__new__" in vars(graph):
+            patches.set(graph, "__new__", staticmethod(_refuse_graph))
+    markers = ["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"]
+    patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**dict.fromkeys(markers, _always(0))))
+    if simulation.offers_npu:
+        _install_npu(patches, simulation)
+
+
+def _install_npu(patches: Patches, simulation: Simulation) -> None:
+    amp = SimpleNamespace(autocast=partial(torch.autocast, "npu"), GradScaler=torch.amp.GradScaler)
+    graphs = dict.fromkeys(["NPUGraph", "graph"], _refuse_graph)
+    questions = dict.fromkeys(["is_available", "is_initialized"], partial(_is_in_use, "npu"))
+    contents = {**_STAND_INS, **graphs, **questions, "amp": amp}
+
+    def look_up(name: str) -> Any:
+        if name not in contents:
+            raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
+        simulation.choose_npu()
+        return contents[name]
+
+    def to_npu(movable: Any, *args: Any, **kwargs: Any) -> Any:
+        type_of(simulation, "npu")
+        return movable.cuda(*args, **kwargs)
+
+    npu = _module("torch.npu", {"__getattr__": look_up, "__all__": list(contents)})
+    patches.set(torch, "npu", npu)
+    patches.add_module(npu)
+    patches.add_module(_module("torch_npu", {"npu": npu, "_C": torch._C, "__version__": torch.__version__}))
+    patches.set(torch.Tensor, "npu", to_npu)
+    patches.set(torch.Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu"))
+    patches.set(torch.nn.Module, "npu", to_npu)
+
+
+def _module(name: str, contents: dict[str, Any]) -> ModuleType:
+    module = ModuleType(name)
+    vars(module).update(contents, __spec__=ModuleSpec(name, None))
+    return module

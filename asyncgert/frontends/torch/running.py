@@ -1,0 +1,142 @@
+"""One check from start to end: torch is changed, the program runs, and torch is put back."""
+
+from __future__ import annotations
+
+import _thread
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils import _device as default_device
+
+from asyncgert.device import DeviceProfile
+from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
+from asyncgert.frontends.torch import internals, namespaces
+from asyncgert.frontends.torch.backward import ENGINE_EVENT
+from asyncgert.frontends.torch.functions import FunctionMode
+from asyncgert.frontends.torch.operators import OperatorMode
+from asyncgert.frontends.torch.patches import Patches
+from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.source import is_library
+from asyncgert.frontends.torch.wording import reworded
+from asyncgert.ordering.findings import Report
+from asyncgert.trace import Trace
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: Trace) -> Report:
+    simulation = Simulation(profile, trace)
+    try:
+        with _installed(simulation):
+            result = fn()
+    except BaseException as error:
+        if Simulation.current is None:
+            for finding in _report(simulation, trace).findings:
+                error.add_note(f"Before this, check_torch found a {finding}")
+        raise
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise DeviceArgumentError(
+            "`check_torch` needs a plain function; for a coroutine, pass `lambda: asyncio.run(main())`"
+        )
+    return _report(simulation, trace)
+
+
+@contextmanager
+def _installed(simulation: Simulation) -> Iterator[None]:
+    if not _ONE_AT_A_TIME.acquire(blocking=False):
+        raise StateError(
+            "a check is already running, and there is only one torch; run them one after another"
+        )
+    with Patches() as patches:
+        patches.callback(_ONE_AT_A_TIME.release)
+        patches.set(Simulation, "current", simulation)
+        functions, operators = FunctionMode(simulation), OperatorMode(simulation)
+
+        @contextmanager
+        def modes() -> Iterator[None]:
+            if functions.is_on():
+                yield
+            else:
+                with functions, operators.on_this_thread():
+                    yield
+
+        try:
+            namespaces.install(patches, simulation)
+            internals.install(patches, simulation, functions)
+        except AttributeError as error:
+            raise UnsupportedError(
+                f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."
+            ) from error
+        _follow_threads(patches, simulation, lambda work: modes()(work))
+        patches.callback(_restore_default_device, default_device.CURRENT_DEVICE)
+        patches.enter_context(modes())
+        yield
+
+
+def _restore_default_device(device: torch.device | None) -> None:
+    if default_device.CURRENT_DEVICE != device:  # noqa: SIM300
+        torch.set_default_device(device)
+
+
+def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable[[Any], Any]) -> None:
+    """torch's modes hold for one thread. A pool's threads may be older than the check."""
+
+    def start_thread(start: Callable[..., None], thread: Any) -> None:
+        thread.run = in_modes(thread.run)
+        start(thread)
+
+    def start_bare_thread(start: Callable[..., int], work: Any, *args: Any) -> int:
+        return start(in_modes(work), *args)
+
+    def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return submit(pool, in_modes(work), *args, **kwargs)
+
+    def start_process(start: Callable[..., None], process: Any) -> None:
+        if not str(getattr(process._target, "__module__", "")).startswith("torch.utils.data."):
+            simulation.skip("what another process does")
+        start(process)
+
+    for thread in _older_threads_of_torch_code():
+        simulation.skip(f"what the thread {thread.name!r} does, as it is older than the check", False)
+    patches.wrap(threading.Thread, "start", start_thread)
+    patches.wrap(_thread, "start_new_thread", start_bare_thread)
+    patches.wrap(ThreadPoolExecutor, "submit", submit)
+    patches.wrap(BaseProcess, "start", start_process)
+
+
+def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
+    """Modes cannot be put on a running thread. Most are harmless, such as a notebook's or a test runner's."""
+    frames = sys._current_frames()
+    for thread in set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}:
+        frame = frames.get(thread.ident or 0)
+        if frame is not None and any(
+            not is_library(caller.f_code.co_filename) and caller.f_globals.get("torch") is torch
+            for caller, _ in traceback.walk_stack(frame)
+        ):
+            yield thread
+
+
+def _report(simulation: Simulation, trace: Trace) -> Report:
+    device, kind = simulation.device, simulation.device_type
+    with simulation, torch._C.DisableTorchFunction():
+        simulation.look_at_aliases()
+        simulation.catch_up()
+        simulation.aliases.clear()
+        simulation.storages.blocks.clear()
+    findings = [reworded(finding, kind) for finding in device.findings]
+    warnings = [reworded(warning, kind) for warning in device.warnings if ENGINE_EVENT not in warning.ops[0]]
+    for finding in findings:
+        trace._mark(finding.op_ids, str(finding))
+    unchecked = list(simulation.unchecked)
+    if not simulation.has_launched:
+        unchecked.append(f"everything, as the program never put work on the {kind!r} device")
+    return Report(findings, warnings, trace=trace, unchecked=unchecked)

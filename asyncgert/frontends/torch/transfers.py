@@ -1,0 +1,70 @@
+"""Copies of a tensor to the device, to the host and to pinned memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.storages import Place, storage_of
+
+
+def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
+    """Pinned memory counts as the host's."""
+    source = simulation.storages.place(tensor)
+    return source is place or (source is Place.PINNED and place is Place.HOST)
+
+
+def move(
+    simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool = False, **layout: Any
+) -> Tensor:
+    """`tensor` itself if it is there already. `layout` is the copy's `dtype` and `memory_format`."""
+    if is_there(simulation, tensor, place):
+        return tensor
+    if place is Place.HOST and non_blocking:
+        place = Place.PINNED
+
+    def copy() -> Tensor:
+        target = _empty_like(simulation, tensor, place, layout)
+        return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
+
+    if tensor.requires_grad and torch.is_grad_enabled():
+        source = 0 if simulation.on_device(tensor) else "cpu"
+        moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
+        return moved
+    return copy()
+
+
+def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or simulation.fills_empty:
+        simulation.thread.target = place
+        try:
+            return torch.empty_like(tensor, device="cpu", **layout)
+        finally:
+            simulation.thread.target = None
+    # The common case has only an allocation to report, and going through our mode would double its cost.
+    with torch._C._DisableTorchDispatch():
+        target = torch.empty_like(tensor, device="cpu", **layout)
+    if place is not Place.HOST and (storage := storage_of(target)) is not None:
+        with simulation:
+            simulation.adopt(storage, place)
+    return target
+
+
+class Transfer(torch.autograd.Function):
+    """To torch both ends are the CPU, so its own derivative would not carry the gradient back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, source: int | str, copy: Callable[[], Tensor]) -> Tensor:
+        ctx.source, ctx.dtype = source, tensor.dtype
+        return copy()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if gradient.is_complex() and not ctx.dtype.is_complex:
+            gradient = gradient.real
+        is_checked = Simulation.current is not None
+        return gradient.to(ctx.source if is_checked else "cpu", ctx.dtype), None, None

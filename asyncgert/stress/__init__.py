@@ -1,5 +1,0 @@
-"""Running a scenario under many schedules, on a deterministic event loop."""
-
-from asyncgert.stress.campaign import explore, replay
-
-__all__ = ["explore", "replay"]

@@ -1,0 +1,181 @@
+import asyncio
+import io
+import pdb
+import queue
+import threading
+import time
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import anyio
+import pytest
+
+import asyncgert as ag
+from asyncgert.explorer import stalls
+from tests.explorer.test_loop import outcomes
+
+
+def in_threads(*functions):
+    return asyncio.gather(*map(asyncio.to_thread, functions))
+
+
+def test_threads_run_in_either_order_and_overlap_where_they_sleep():
+    async def program(log):
+        def work(name):
+            log.append(name)
+            time.sleep(0)
+            log.append(name.upper())
+
+        await in_threads(lambda: work("a"), lambda: work("b"))
+
+    assert outcomes(program, 80, "random") == {"aAbB", "abAB", "abBA", "baAB", "baBA", "bBaA"}
+
+
+def test_a_pool_starts_its_jobs_in_order_and_within_its_size():
+    async def program(log):
+        with ThreadPoolExecutor(1) as pool:
+            run = asyncio.get_running_loop().run_in_executor
+            await asyncio.gather(*(run(pool, log.append, name) for name in "abc"))
+
+    assert outcomes(program, 20, "random") == {"abc"}
+
+
+def test_threads_may_wait_for_each_other_and_for_the_loop():
+    async def program(log):
+        loop, items, barrier, flag = asyncio.get_running_loop(), queue.Queue(1), threading.Barrier(2), []
+
+        def produce():
+            barrier.wait(30)
+            for item in "xy":
+                items.put(asyncio.run_coroutine_threadsafe(asyncio.sleep(60, item), loop).result())
+            while not flag:
+                time.sleep(0)
+
+        def consume():
+            barrier.wait(30)
+            log.extend([items.get(), items.get()])
+            assert not threading.Event().wait(1e-6)
+            flag.append(True)
+
+        await in_threads(produce, consume)
+
+    assert outcomes(program, 10, "pct") == {"xy"}
+
+
+def test_a_thread_keeps_its_turn_while_it_sleeps_under_a_lock():
+    async def program(log):
+        lock = threading.Lock()
+
+        def work():
+            with lock:
+                try:
+                    log.append("(")
+                    time.sleep(0)
+                finally:
+                    log.append(")")
+
+        await in_threads(work, work)
+
+    assert outcomes(program, 20, "random") == {"()()"}
+
+
+def test_a_cancellation_comes_before_during_or_after_a_thread():
+    async def program(log):
+        def work():
+            log.append("(")
+            time.sleep(0)
+            log.append(")")
+
+        task = asyncio.create_task(asyncio.to_thread(work))
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        log.append("x")
+        await asyncio.sleep(1)
+
+    assert {"x", "(x)", "()x"} <= outcomes(program, 150, "random")
+
+
+def test_pool_kernels_and_to_thread_are_explored_without_the_pool():
+    async def program(log):
+        async def offload():
+            await ag.to_thread(log.append, "t")
+
+        g = ag.GraphBuilder()
+        g.call(log.append, "p", runs_on="pool"), g.call(offload)
+        async with ag.Session(pool=Executor()) as session:
+            await session.run(g.build({}))
+
+    assert outcomes(program, 20, "random") == {"pt", "tp"}
+
+
+def test_threads_that_wait_for_each_other_for_ever_are_a_deadlock():
+    async def scenario(device):
+        first, second = threading.Event(), threading.Event()
+        await in_threads(lambda: first.wait() and second.set(), lambda: second.wait() and first.set())
+
+    before = threading.enumerate()
+    [finding] = ag.explore(scenario, 5).findings
+    assert finding.kind == "deadlock" and "a thread waits at" in finding.message
+    assert threading.enumerate() == before
+
+
+def test_a_wait_that_cannot_be_seen_is_refused(monkeypatch):
+    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0.2)
+    lock = threading.Lock()
+
+    def blocked():
+        with lock:
+            pass
+
+    with lock, pytest.raises(ag.ScenarioError, match=r"(?s)neither ends nor waits.*with lock"):
+        ag.explore(lambda device: asyncio.to_thread(blocked))
+
+
+def test_a_thread_at_a_breakpoint_is_waited_for(monkeypatch):
+    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
+    is_hopeless, at_prompt, answers = stalls.Stall.is_hopeless, threading.Event(), queue.SimpleQueue()
+
+    def look(stall):
+        if not at_prompt.is_set():
+            return False
+        verdict = is_hopeless(stall)
+        at_prompt.clear()
+        answers.put("continue")
+        return verdict
+
+    class Keyboard:
+        def readline(self):
+            at_prompt.set()
+            return answers.get()
+
+    def stops():
+        pdb.Pdb(stdin=Keyboard(), stdout=io.StringIO(), nosigint=True, readrc=False).runcall(lambda: None)
+
+    monkeypatch.setattr(stalls.Stall, "is_hopeless", look)
+    assert not ag.explore(lambda device: asyncio.to_thread(stops), 1).findings
+
+
+def test_a_thread_that_polls_for_ever_is_refused(monkeypatch):
+    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
+
+    def poll():
+        while True:
+            time.sleep(0)
+
+    with pytest.raises(ag.ScenarioError, match="neither ends nor waits"):
+        ag.explore(lambda device: asyncio.to_thread(poll))
+
+
+def test_threads_of_the_scenarios_own_are_refused_and_let_go():
+    before = set(threading.enumerate())
+
+    async def scenario(device):
+        await anyio.to_thread.run_sync(int)
+
+    with pytest.raises(ag.ScenarioError, match=r"'AnyIO worker thread'.*asyncio\.to_thread"):
+        ag.explore(scenario)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(30)
+        assert not thread.is_alive()
