@@ -1,11 +1,19 @@
-"""Write docs/api.md from the package's signatures and docstrings."""
+"""Write docs/api.md from the package's signatures and docstrings.
 
-import dataclasses
+An attribute's docstring is the string below its assignment, which is also where editors look.
+"""
+
+import ast
+import functools
 import inspect
+import itertools
+import textwrap
 from pathlib import Path
 
 import asyncgert as ag
-from asyncgert import lowering, ops
+from asyncgert import hooks, lowering, ops
+from asyncgert.graph import compute
+from asyncgert.runtime import snapshot
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 HEAD = """# API
@@ -25,13 +33,30 @@ OPS = [
     "Work",
 ]
 LOWERING = ["assign_attached_events", "PassDump"]
+# Classes that users get from a call or an attribute, and never import.
+_device = ag.Device()
+HANDED_OUT = [
+    type(_device.inject),
+    type(_device.inject.stall(_device.default_stream)),
+    type(_device.usage()),
+    type(_device.usage().memory),
+    type(ag.Session().variables),
+    *[compute.Operator, compute.Value],
+    *[snapshot.LiveRun, snapshot.RunningKernel, snapshot.WaitingKernel, snapshot.KeyState],
+    *[hooks.NodeInfo, hooks.UserSpan, hooks.KeyRequest],
+    *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
+]
 # What one folder of the package uses of another's public class.
 INTERNAL = {
+    "Buffer": ["allocation"],
     "ComputeGraph": ["captures", "unused_name"],
     "ExecuteGraph": ["init", "main", "deinit", "load_sources", "run_sources"],
+    "HostBuffer": ["allocation"],
     "Kernel": ["check_call", "checked_runs_on"],
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
+    "ValueHolder": ["constant", "frame", "has_value", "is_guarded", "label", "node"],
 }
+MISSING = "(no description)"
 
 
 def signature(fn):
@@ -57,9 +82,33 @@ def unpacked(fn, parameter):
     return list(options.__annotations__) if hasattr(options, "__optional_keys__") else []
 
 
+def first_paragraph(text):
+    return " ".join((text or MISSING).split("\n\n")[0].split()).replace("|", r"\|")
+
+
 def purpose(thing):
-    text = " ".join((thing.__doc__ or "").split("\n\n")[0].split())
-    return "" if text.startswith(f"{getattr(thing, '__name__', '')}(") else text.replace("|", r"\|")
+    is_made_up = (thing.__doc__ or "").startswith(f"{getattr(thing, '__name__', '')}(")  # by dataclasses
+    return first_paragraph(None if is_made_up else thing.__doc__)
+
+
+def assigned(tree):
+    """The fields and constants of a class or module, and what `__init__` sets, with their docstrings."""
+    bodies = [tree.body, *(each.body for each in tree.body if getattr(each, "name", "") == "__init__")]
+    for body in bodies:
+        for statement, following in itertools.pairwise([*body, None]):
+            text = getattr(getattr(following, "value", None), "value", None)
+            text = text if isinstance(following, ast.Expr) and isinstance(text, str) else None
+            targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
+            for node in (node for target in targets if target for node in ast.walk(target)):
+                if isinstance(node, ast.Name) and body is tree.body:
+                    yield node.id, text
+                elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+                    yield node.attr, text
+
+
+def parsed(thing):
+    tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
+    return tree.body[0] if inspect.isclass(thing) else tree
 
 
 def entry(name, fn):
@@ -68,28 +117,29 @@ def entry(name, fn):
 
 
 def members(kind):
-    own = [base for base in reversed(kind.__mro__) if base.__module__.startswith("asyncgert")]
-    found = {name: value for base in own for name, value in vars(base).items() if not name.startswith("_")}
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    attributes = [name for name in [*fields, *getattr(kind, "_fields", ())] if not name.startswith("_")]
-    attributes += [name for name, value in found.items() if isinstance(value, property)]
-    methods = [name for name, value in found.items() if inspect.isfunction(getattr(value, "__func__", value))]
+    """The rows of its attributes, and then of its methods."""
+    attributes, methods = {}, {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("asyncgert"):
+            attributes |= {name: text or attributes.get(name) for name, text in assigned(parsed(base))}
+            for name, value in vars(base).items():
+                if isinstance(value, property | functools.cached_property):
+                    attributes[name] = value.__doc__
+                elif inspect.isfunction(getattr(value, "__func__", value)):
+                    methods[name] = getattr(kind, name)
+    rows = {name: f"| `.{name}` | {first_paragraph(text)} |" for name, text in attributes.items()}
+    rows |= {name: entry(f".{name}", methods[name]) for name in sorted(methods)}
     internal = INTERNAL.get(kind.__name__, ())
-    return (
-        [name for name in attributes if name not in internal],
-        [entry(f".{name}", getattr(kind, name)) for name in sorted(methods) if name not in internal],
-    )
+    return [row for name, row in rows.items() if not name.startswith("_") and name not in internal]
 
 
-def section(name, kind, is_made_by_users):
-    attributes, methods = members(kind)
+def section(name, kind):
     lines = [
         f"\n### {name}\n",
-        *([f"`{name}{signature(kind)}`\n"] if is_made_by_users else []),
+        *[f"`{name}{signature(kind)}`\n"] * (kind.__name__ in MADE_BY_USERS),
         purpose(kind),
     ]
-    lines += ["\nAttributes: " + ", ".join(f"`{each}`" for each in attributes)] if attributes else []
-    return lines + (["\n| Method | |", "|---|---|", *methods] if methods else [])
+    return lines + (["\n| Member | |", "|---|---|", *rows] if (rows := members(kind)) else [])
 
 
 MADE_BY_USERS = {
@@ -105,10 +155,14 @@ def render():
     classes = {name: thing for name, thing in things.items() if inspect.isclass(thing)}
     errors = {name: kind for name, kind in classes.items() if issubclass(kind, BaseException)}
 
+    constants = dict(assigned(parsed(inspect.getmodule(ag.Kernel))))
     lines = [HEAD, "## Functions and constants\n", "| Name | |", "|---|---|"]
     for name, thing in things.items():
         if name not in classes:
-            lines.append(entry(name, thing) if callable(thing) else f"| `{name}` | `{thing!r}` |")
+            constant = (
+                f"| `{name} = {thing!r}` | {first_paragraph(constants.get(name.removeprefix('ag.')))} |"
+            )
+            lines.append(entry(name, thing) if callable(thing) else constant)
     lines += ["\n## Errors\n", "| Error | Is a | |", "|---|---|---|"]
     for name, kind in errors.items():
         lines.append(
@@ -116,8 +170,11 @@ def render():
         )
     lines.append("\n## Classes")
     for name, kind in classes.items():
-        if name not in errors:
-            lines += section(name, kind, kind.__name__ in MADE_BY_USERS)
+        if name not in errors or (members(kind) and kind is not ag.ModelError):
+            lines += section(name, kind)
+    lines.append("\n## Classes that you get but do not import")
+    for kind in HANDED_OUT:
+        lines += section(kind.__name__, kind)
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
 
 
