@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import statistics
 import sys
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -12,7 +10,7 @@ from torch.cuda._sanitizer import EventHandler
 
 import asyncgert as ag
 from benchmarks.bench_device import crowd_growth
-from benchmarks.harness import Figure, interleave, ratio, timed
+from benchmarks.harness import Figure, cpu_growth, growth_without_collector, interleave, ratio, timed
 
 STREAMS = 4
 LAUNCHES = 4000
@@ -112,36 +110,22 @@ async def lease_ahead(device: ag.Device, leases: int) -> None:
             last.wait_stream(stream)
 
 
-def measure(program: Callable[[ag.Device], Awaitable[None]]) -> tuple[float, int]:
-    """The processor's seconds, and the memory blocks that the open device still holds at the end."""
-
-    async def main() -> tuple[float, int]:
-        gc.collect()
-        blocks, start = sys.getallocatedblocks(), time.process_time()
+def run_checked(
+    program: Callable[..., Awaitable[None]], size: int, at_the_end: Callable[[], int] = int
+) -> int:
+    async def main() -> int:
         async with ag.Device(check=True) as device:
-            await program(device)
+            await program(device, size)
             await device.synchronize()
-            seconds = time.process_time() - start
-            gc.collect()
             assert not device.findings
-            return seconds, sys.getallocatedblocks() - blocks
+            return at_the_end()
 
     return asyncio.run(main())
 
 
-def growth(program: Callable[..., Awaitable[None]], size: int) -> tuple[float, float]:
-    """The large run lies between small ones, so that the machine's drift hits both."""
-    small, large = (
-        partial(measure, lambda d: program(d, size)),
-        partial(measure, lambda d: program(d, 10 * size)),
-    )
-    before, (seconds, blocks), after = [small(), small()], large(), [small(), small()]
-    small_seconds, small_blocks = (sum(column) / 4 for column in zip(*before, *after, strict=True))
-    return seconds / small_seconds, blocks - small_blocks
-
-
-def lease_growth() -> float:
-    return statistics.median(growth(lease_ahead, 500)[0] for _ in range(7))
+def live_blocks() -> int:
+    gc.collect()
+    return sys.getallocatedblocks()
 
 
 def figures() -> Iterator[Figure]:
@@ -149,16 +133,11 @@ def figures() -> Iterator[Figure]:
     yield from crowd_growth(check=True)
     for what, sliced in ("whole buffer", False), ("a new slice each time", True):
         title = f"1,000,000 operations / 100,000, {what}"
-        cost, more_blocks = growth(partial(hand_over, sliced=sliced), 100_000)
-        yield Figure(f"{title}: time", cost, at_most=12)
+        small, large = (partial(run_checked, partial(hand_over, sliced=sliced), n) for n in (10**5, 10**6))
+        yield cpu_growth(title, small, large, rounds=1)
         # What is kept between two sweeps comes to some thousands of blocks. A leak would be 150,000 or more.
-        yield Figure(f"{title}: more memory", more_blocks, "blocks", at_most=5000)
-    # All of this work stays queued, so the cycle collector has ever more to walk.
+        yield Figure(f"{title}: more memory", large(live_blocks) - small(live_blocks), "blocks", at_most=5000)
     title = "5,000 leases / 500, the host running ahead"
-    yield Figure(f"{title}: time", lease_growth())
-    gc.disable()
-    try:
-        without_collector = lease_growth()
-    finally:
-        gc.enable()
-    yield Figure(f"{title}, cycle collector off: time", without_collector, at_most=12)
+    small, large = (partial(run_checked, lease_ahead, size) for size in (500, 5000))
+    yield cpu_growth(title, small, large, rounds=7, at_most=None)
+    yield growth_without_collector(title, small, large)

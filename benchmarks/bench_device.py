@@ -1,9 +1,7 @@
 """The device against SimPy, and how its cost grows with the number of operations and of streams."""
 
 import asyncio
-import gc
 import random
-import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -12,8 +10,7 @@ from functools import partial
 import simpy
 
 import asyncgert as ag
-from benchmarks import harness
-from benchmarks.harness import Figure, interleave, ratio, timed
+from benchmarks.harness import Figure, cpu_growth, growth, growth_without_collector, interleave, ratio, timed
 from tests.device.crowds import CROWDS, run_crowd
 
 STREAMS = 4
@@ -128,24 +125,13 @@ def against_simpy(steps: Program, body: Callable[[], None] | None, rounds: int) 
     return ratio(samples, "simpy", "device")
 
 
-def growth(small: Callable[[], object], large: Callable[[], object]) -> float:
-    """Each large job against the small ones just before and after it. The code is warm by now."""
-
-    def seconds(work: Callable[[], object]) -> float:
-        gc.collect()
-        return timed(work)()
-
-    times = [seconds(work) for work in (*[small, large] * 9, small)]
-    return statistics.median(2 * times[i] / (times[i - 1] + times[i + 1]) for i in range(1, len(times), 2))
-
-
 def crowd_growth(check: bool) -> Iterator[Figure]:
     for crowd in CROWDS:
         job = partial(run_crowd, crowd, check=check)
         what = f"5,000 / 500, {crowd.__name__.replace('_', ' ')}"
         jobs = partial(job, 500), partial(job, 5000)
-        yield from harness.growth(what, *jobs)
-        yield harness.growth_without_collector(what, *jobs)
+        yield from growth(what, *jobs)
+        yield growth_without_collector(what, *jobs)
 
 
 def figures() -> Iterator[Figure]:
@@ -158,11 +144,10 @@ def figures() -> Iterator[Figure]:
     yield Figure("the same for 30,000 operations, with each launch calling a function", gain)
 
     batch = steps[:10_000]
-    cost = growth(lambda: in_batches(batch, 10), lambda: in_batches(batch, 100))
-    yield Figure("a million operations over 100,000, synchronising every 10,000", cost, at_most=12)
-    million = steps * 10
-    cost = growth(lambda: on_device(steps), lambda: on_device(million))
-    yield Figure("the same, with all of them queued at once", cost, at_most=12)
+    small, large = (partial(in_batches, batch, count) for count in (10, 100))
+    yield cpu_growth("a million operations over 100,000, synchronising every 10,000", small, large)
+    small, large = (partial(on_device, each) for each in (steps, steps * 10))
+    yield cpu_growth("the same, with all of them queued at once", small, large)
     yield Figure(
         "memory kept for each finished operation", bytes_kept(steps) / len(steps), "bytes", at_most=1
     )

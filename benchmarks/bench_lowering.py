@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
+from functools import partial
 
 from threadpoolctl import threadpool_limits
 
 import asyncgert as ag
-from benchmarks.harness import Figure, interleave, ratio, timed
+from benchmarks.harness import Figure, cpu_growth, interleave, ratio, timed
 from tests import models
 from tests.lowering.support import Watcher, random_model, types
 
@@ -92,9 +93,7 @@ def wall_time(name, model, feeds, rounds: int, target: float) -> Iterator[Figure
 
 
 def lowering_growth() -> Iterator[Figure]:
-    """The large model once, between two halves of as much work in small ones, to cancel drift."""
-    small, large = (random_model(0, operators)[0] for operators in (1000, 10_000))
-    five_small = timed(lambda: [ag.lower(small, "device", streams=4) for _ in range(5)])
-    before, took, after = five_small(), timed(lambda: ag.lower(large, "device", streams=4))(), five_small()
-    yield Figure("Lowering 10,000 operators, over 1,000: time", 10 * took / (before + after), at_most=12)
-    yield Figure("Lowering 10,000 operators", took, "s")
+    models = (random_model(0, operators)[0] for operators in (1000, 10_000))
+    small, large = (partial(ag.lower, model, "device", streams=4) for model in models)
+    yield cpu_growth("Lowering 10,000 operators, over 1,000", small, large, rounds=1)
+    yield Figure("Lowering 10,000 operators", timed(large)(), "s")

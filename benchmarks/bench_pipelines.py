@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import asyncgert as ag
 from benchmarks.bench_scheduler import open_session
-from benchmarks.harness import Figure, interleave, ratio, timed
+from benchmarks.harness import Figure, cpu_growth, interleave, ratio, timed
 from benchmarks.shapes import never_suspends, suspends_once
 
 ITEMS = 10_000
@@ -59,14 +59,7 @@ def figures() -> Iterator[Figure]:
             yield Figure(f"map over 10,000 items, limit {limit:,}: time of gather", slowdown, at_most=1)
 
         executor = runner.run(session.load(mapping(100)))
-        engines = {
-            "small": engine(with_map, executor, ITEMS, 10),
-            "large": engine(with_map, executor, 10 * ITEMS),
-        }
-        yield Figure(
-            "map, 10,000 to 100,000 items: time",
-            10 * ratio(interleave(engines, 3), "large", "small"),
-            at_most=12,
-        )
+        small, large = (engine(with_map, executor, count) for count in (ITEMS, 10 * ITEMS))
+        yield cpu_growth("map, 10,000 to 100,000 items", small, large, rounds=3)
         gained = runner.run(blocks_gained_over_keys(session, 1_000_000))
         yield Figure("memory gained over a million distinct run-time keys", gained, "objects", at_most=1000)

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 
 import asyncgert as ag
-from benchmarks.harness import Figure, growth, interleave, ratio, timed, traced_memory
+from benchmarks.harness import (
+    Figure,
+    growth,
+    growth_without_collector,
+    traced_memory,
+)
 from benchmarks.shapes import SHAPES, Shape, build, layered, never_suspends, suspends_once
 
 
@@ -130,10 +135,7 @@ def figures() -> Iterator[Figure]:
         yield from growth(f"{name}, 10,000 to 100,000 nodes, build + load + run", small, large)
     small, large = (partial(overlap_on_one_key, runs) for runs in (1_000, 10_000))
     yield from growth("1,000 to 10,000 overlapping runs on one key", small, large, rounds=9)
-    gc.disable()  # it makes several full passes over 10,000 waiting runs, and at most one over 1,000
-    samples = interleave({"small": timed(lambda: [small() for _ in range(10)]), "large": timed(large)}, 5)
-    gc.enable()
-    yield Figure("the same time, with the cycle collector off", 10 * ratio(samples, "large", "small"))
+    yield growth_without_collector("the same", small, large)
     for what, job, size in [
         ("closing a session, 400 to 4,000 runs", close_with_runs_under_way, 400),
         ("a wide key beside a narrow one, 1,500 to 15,000 items", wide_key_beside_a_narrow_one, 1500),

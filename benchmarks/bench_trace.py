@@ -9,7 +9,15 @@ from pathlib import Path
 
 import asyncgert as ag
 from benchmarks.bench_scheduler import SIZE, checked_engine, open_session, plain_loop
-from benchmarks.harness import Figure, growth, growth_without_collector, interleave, timed, traced_memory
+from benchmarks.harness import (
+    Figure,
+    cpu_growth,
+    growth,
+    growth_without_collector,
+    interleave,
+    timed,
+    traced_memory,
+)
 from benchmarks.shapes import SHAPES, build, never_suspends
 from tests.device.crowds import run_with_a_trace_each
 
@@ -83,14 +91,11 @@ def figures() -> Iterator[Figure]:
             runner.run(record_kernels(session, trace, count * 4 // 5, graph))
             runner.run(record_launches(trace, count // 5))
 
-    # No warming up, and a small sample on each side of a large one, since those take many seconds.
     with tempfile.TemporaryDirectory() as folder:
         for what, work, rounds in [
             ("saving", lambda trace: trace.save(Path(folder, "run.json")), 1),
             ("the summary, with both critical paths", ag.Trace.summary, 3),
         ]:
-            small, large = (timed(lambda trace=trace, work=work: work(trace)) for trace in traces.values())
-            samples = [(small(), large(), small()) for _ in range(rounds)]
-            yield Figure(f"{what}: a span", statistics.median(seconds for _, seconds, _ in samples), "us")
-            cost = statistics.median(2 * seconds / (before + after) for before, seconds, after in samples)
-            yield Figure(f"{what}: time from 100,000 to a million spans", cost, at_most=12)
+            small, large = (partial(work, trace) for trace in traces.values())
+            yield cpu_growth(f"{what}, 100,000 to a million spans", small, large, rounds)
+            yield Figure(f"{what}: a span", 10 * timed(small)(), "us")

@@ -6,7 +6,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 Samples = dict[str, list[float]]
 
@@ -75,25 +75,40 @@ def traced_memory() -> Iterator[Callable[[], tuple[int, int]]]:
         tracemalloc.stop()
 
 
-def growth(
-    what: str, small: Callable[[], object], large: Callable[[], object], rounds: int = 5
-) -> Iterator[Figure]:
-    """Compare a job with one ten times its size. The small one is timed ten times over, to be as long."""
-    jobs = {"small": lambda: [small() for _ in range(10)], "large": large}
-    samples = interleave({name: timed(job, time.process_time) for name, job in jobs.items()}, rounds)
-    yield Figure(f"{what}: CPU", 10 * ratio(samples, "large", "small"), at_most=12)
-    peaks = []
-    for work in small, large:
-        with traced_memory() as memory:
-            work()
-            peaks.append(memory()[1])
-    yield Figure(f"{what}: memory", peaks[1] / peaks[0], at_most=12)
+Job = Callable[[], object]
 
 
-def growth_without_collector(what: str, small: Callable[[], object], large: Callable[[], object]) -> Figure:
+def cpu_growth(what: str, small: Job, large: Job, rounds: int = 5, at_most: float | None = 12) -> Figure:
+    """Compare a job with one ten times its size, which runs between two batches of five small ones."""
+
+    def seconds(job: Job, times: int) -> float:
+        gc.collect()
+        return timed(lambda: [job() for _ in range(times)], time.process_time)()
+
+    small()
+    before, ratios = seconds(small, 5), []
+    for _ in range(rounds):
+        took, after = seconds(large, 1), seconds(small, 5)
+        ratios.append(10 * took / (before + after))
+        before = after
+    return Figure(f"{what}: CPU", statistics.median(ratios), at_most=at_most)
+
+
+def growth_without_collector(what: str, small: Job, large: Job) -> Figure:
     """For work that is all alive at once, which each full pass of the cycle collector walks."""
     gc.disable()
     try:
-        return replace(next(growth(what, small, large)), what=f"{what}: CPU, cycle collector off")
+        return cpu_growth(f"{what}, cycle collector off", small, large)
     finally:
         gc.enable()
+
+
+def growth(what: str, small: Job, large: Job, rounds: int = 5) -> Iterator[Figure]:
+    """Of CPU time, and of the peak of memory."""
+    yield cpu_growth(what, small, large, rounds)
+    peaks = []
+    for job in small, large:
+        with traced_memory() as memory:
+            job()
+            peaks.append(memory()[1])
+    yield Figure(f"{what}: memory", peaks[1] / peaks[0], at_most=12)
