@@ -13,6 +13,7 @@ class GraphError(Error):
     def __init__(self, problem: str, location: object = None) -> None:
         super().__init__(problem if location is None else f"{problem} (at {location})")
         self.problem = problem
+        """The message, without the line that it cites."""
 
 
 class GraphWarning(UserWarning):
@@ -40,13 +41,18 @@ class InputError(KernelError, TypeError):
 
 
 class DeadlockError(Error):
-    """A wait can never end. `cycle` describes each party, which waits for the next."""
+    """A wait can never end."""
 
     def __init__(self, message: str, cycle: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.cycle = cycle
-        self.problem, self.remedy = message, ""  # the two parts of the message, where it has them
-        self.finding: Any = None  # the `ag.Finding` that a checked device lists for it
+        """A line for each party, which waits for the next."""
+        self.problem = message
+        """Who waits for whom, in words."""
+        self.remedy = ""
+        """What to change. The message has both."""
+        self.finding: Any = None
+        """The `ag.Finding` that a checked device lists for it, or None."""
 
 
 class StateError(Error, RuntimeError):

@@ -22,28 +22,44 @@ def outcome_of(error: BaseException | None) -> Outcome:
 class RunInfo:
     """One execution of a graph's Init, main graph or DeInit."""
 
-    number: int  # counts up within a session
+    number: int
+    """Counts up within a session."""
     graph: str
+    """The graph's name."""
     part: Literal["init", "main", "deinit"]
+    """Which part of the graph runs."""
     label: str | None
-    parent: Execution | None = None  # the kernel that waits for it, if subscribers hear of that one's run
+    """The `label` that the run was given."""
+    parent: Execution | None = None
+    """The kernel that waits for it, if subscribers hear of that one's run."""
 
 
 class NodeInfo(Protocol):
     """A node, as listeners see it. Its `str` says where it was added."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Unique within its graph."""
+
     @property
-    def type(self) -> str: ...
+    def type(self) -> str:
+        """Its kernel's name."""
+
     @property
-    def compute_node(self) -> str | None: ...
+    def compute_node(self) -> str | None:
+        """The operator that it belongs to."""
+
     @property
-    def keys(self) -> tuple[str, ...]: ...
+    def keys(self) -> tuple[str, ...]:
+        """Those that were known when the graph was built."""
+
     @property
-    def runs_on(self) -> str: ...
+    def runs_on(self) -> str:
+        """ "loop", "thread", "compute" or "pool"."""
+
     @property
-    def location(self) -> tuple[str, int]: ...
+    def location(self) -> tuple[str, int]:
+        """The file and line that added it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -51,15 +67,25 @@ class Execution:
     """One call of one kernel. The scheduler fills it in as it goes, and it holds no values."""
 
     run: RunInfo
+    """The run that it is part of."""
     node: NodeInfo
-    number: int  # counts up from 1 within the run
-    cause: int  # the number of the execution whose end made this one ready; 0 for the start of the run
-    position: tuple[int, ...] = ()  # its item in each enclosing map
-    attempt: int = 1  # a fallback counts as one more
-    start: float = 0.0  # by time.perf_counter; 0 until it has its keys and its thread
-    thread: int = 0  # as threading.get_ident gives it
+    """The node whose kernel is called."""
+    number: int
+    """Counts up from 1 within the run."""
+    cause: int
+    """The number of the execution whose end made this one ready; 0 for the start of the run."""
+    position: tuple[int, ...] = ()
+    """Its item in each enclosing map."""
+    attempt: int = 1
+    """Counts from 1. A fallback counts as one more."""
+    start: float = 0.0
+    """By `time.perf_counter`; 0 until it has its keys and its thread."""
+    thread: int = 0
+    """Where it runs, as `threading.get_ident` gives it."""
     end: float | None = None
+    """By `time.perf_counter`; None until then."""
     outcome: Outcome = "unfinished"
+    """"unfinished", "ok", "failed" or "cancelled"."""
 
 
 @dataclass(slots=True, eq=False)
@@ -67,17 +93,24 @@ class UserSpan:
     """One `with ag.span(name):` inside a kernel. It is filled in like an Execution."""
 
     name: str
+    """As given to `ag.span`."""
     execution: Execution
+    """The kernel around it."""
     start: float
+    """By `time.perf_counter`."""
     end: float | None = None
+    """None until the block is left."""
     outcome: Outcome = "unfinished"
+    """"unfinished", "ok", "failed" or "cancelled"."""
 
 
 class KeyRequest(Protocol):
     """A node's or a critical section's request for keys."""
 
     @property
-    def names(self) -> tuple[str, ...]: ...
+    def names(self) -> tuple[str, ...]:
+        """The keys that it asks for."""
+
     @property
     def owner(self) -> NodeInfo | str:
         """The node, or where the critical section is."""
@@ -117,6 +150,7 @@ class Subscriber(Protocol):
         return
 
     def model_end(self, run: RunInfo, error: BaseException | None) -> None:
+        """The run has ended, and so have its guarders and its device work."""
         return
 
     def execute_start(self, execution: Execution) -> None:
@@ -124,6 +158,7 @@ class Subscriber(Protocol):
         return
 
     def execute_end(self, execution: Execution, error: BaseException | None) -> None:
+        """A kernel has returned, or raised `error`."""
         return
 
     def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
@@ -135,9 +170,11 @@ class Subscriber(Protocol):
         return
 
     def span_start(self, span: UserSpan) -> None:
+        """A kernel has entered `with ag.span(name):`."""
         return
 
     def span_end(self, span: UserSpan, error: BaseException | None) -> None:
+        """The kernel has left that block."""
         return
 
     def loop_blocked(self, execution: Execution, seconds: float) -> None:

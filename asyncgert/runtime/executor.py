@@ -62,6 +62,7 @@ class Executor:
 
     def __init__(self, runner: Runner, loaded: _Loaded) -> None:
         self.graph = runner.graph
+        """The graph that it runs."""
         self._runner = runner
         self._loaded: _Loaded | None = loaded  # until DeInit begins
         self._accepts_runs = True

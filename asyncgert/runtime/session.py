@@ -59,7 +59,9 @@ class Session:
             raise ArgumentError(f"pool must be an executor, such as ProcessPoolExecutor(), not {pool!r}")
         threads = DEFAULT_THREADS if threads is None else checked_count(threads, "threads", ArgumentError)
         self.device = device
+        """The device that it was given, or None."""
         self.variables = Variables()
+        """The arrays that `g.variable` binds, by name."""
         shared, taps = None if device is None else SharedDevice(device), DeviceTaps(device)
         if trace is not None:
             subscribers = [*subscribers, recorder_of(trace)]

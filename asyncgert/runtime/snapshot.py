@@ -29,11 +29,18 @@ _PLUMBING = ("asyncgert.scheduler.", "asyncgert.waiting.", __name__)
 
 @dataclass(frozen=True)
 class LiveRun:
+    """A run that is under way."""
+
     number: int
+    """As in `RunInfo`."""
     graph: str
+    """The graph's name."""
     label: str | None
-    elapsed: float  # seconds
+    """The `label` that the run was given."""
+    elapsed: float
+    """Seconds since it began."""
     state: RunState
+    """"running", "stopping" or "waiting for the device"."""
 
     def __str__(self) -> str:
         return f"run {self.number} of {self.graph!r}" + ("" if self.label is None else f" ({self.label})")
@@ -41,19 +48,32 @@ class LiveRun:
 
 @dataclass(frozen=True)
 class RunningKernel:
+    """A kernel that has started and not ended."""
+
     node: str
+    """Its node's name."""
     run: LiveRun
-    elapsed: float  # seconds
-    keys: list[str]  # those that the node holds
-    stack: list[str]  # its awaits, or its thread's calls, from the kernel inwards
+    """The run that it is part of."""
+    elapsed: float
+    """Seconds since it started."""
+    keys: list[str]
+    """Those that the node holds."""
+    stack: list[str]
+    """Its awaits, or its thread's calls, from the kernel inwards."""
 
 
 @dataclass(frozen=True)
 class WaitingKernel:
+    """A kernel that has its inputs, but cannot start yet."""
+
     node: str
+    """Its node's name."""
     run: LiveRun
-    keys: list[str]  # empty unless they are the reason
+    """The run that it is part of."""
+    keys: list[str]
+    """Those that it asks for, if they are the reason."""
     reason: Reason
+    """"keys", "a thread", "a worker" or "its next attempt"."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +81,25 @@ class KeyState:
     """Nodes are given by name, and critical sections by their file and line."""
 
     limit: int
+    """How many may hold it at once."""
     holders: list[str]
-    waiters: list[str]  # in the order in which they will be served
+    """Those that hold it, the earliest first."""
+    waiters: list[str]
+    """Those that want it, in the order of their turns."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    runs: list[LiveRun]  # the oldest first
+    """What a session is doing at one moment. Print it for a report."""
+
+    runs: list[LiveRun]
+    """The runs under way, the oldest first."""
     running: list[RunningKernel]
+    """The kernels that have started."""
     waiting: list[WaitingKernel]
-    keys: dict[str, KeyState]  # those in use
+    """The kernels that have their inputs, but cannot start yet."""
+    keys: dict[str, KeyState]
+    """The state of each key that is in use."""
 
     def __str__(self) -> str:
         doing: dict[LiveRun, list[str]] = {run: [] for run in self.runs}

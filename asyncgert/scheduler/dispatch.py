@@ -1,21 +1,24 @@
-"""Every step that is more than a bare await: keys, threads, guarders, retries and containers."""
+"""Every step that is more than a bare await: a container, or a kernel with keys, a thread or a policy.
+
+A worker may come here several times with one step. Whenever the attempt lacks its keys or a thread, it is
+parked and the worker goes on to other steps. The next worker starts again from the top, and passes through
+whatever the attempt has got by then.
+"""
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 from asyncgert.errors import EndOfSequence, InputError
-from asyncgert.graph import MISSING, Kernel, Node, Phase
+from asyncgert.graph import Kernel, Node
 from asyncgert.scheduler import control
 from asyncgert.scheduler.attempt import Attempt, State
 from asyncgert.scheduler.calls import Calls
-from asyncgert.scheduler.failure import add_note, summary
-from asyncgert.scheduler.plan import Activation, Call, Item, Plan
+from asyncgert.scheduler.failure import add_note
+from asyncgert.scheduler.plan import Activation, Item
 from asyncgert.scheduler.ready import WorkerState
+from asyncgert.scheduler.recovery import is_recoverable, prepare_next_attempt
 from asyncgert.scheduler.run import Run
 from asyncgert.waiting import holding
 
@@ -38,7 +41,7 @@ async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
         if not await _make(run, worker, attempt):
             return None
     except Exception as error:
-        if await _prepare_next_attempt(run, attempt, error):
+        if await prepare_next_attempt(run, attempt, error):
             return None
     finally:
         worker.attempt = None
@@ -73,14 +76,14 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
         attempt.state = State.RUNNING
         making = Calls(run, attempt).make(node.policy.timeout if node.policy else None)
         if node.policy and run.queued is not None:
-            await run.queued.isolate(making, partial(_is_recoverable, attempt))
+            await run.queued.isolate(making, partial(is_recoverable, attempt))
         else:
             await making
     except BaseException as error:
         if worker.is_suspended:  # it is being closed, along with the loop
             request = None
             raise
-        if not run.should_skip(step, activation) and _is_recoverable(attempt, error):
+        if not run.should_skip(step, activation) and is_recoverable(attempt, error):
             raise
         if attempt.note is not None and not isinstance(error, EndOfSequence):
             add_note(error, attempt.note)
@@ -106,70 +109,3 @@ def _keys(node: Node, activation: Activation) -> tuple[str, ...]:
                 raise InputError(f"a key of {node} is {key!r}; it must be a string or a list of strings")
             keys.append(key)
     return tuple(dict.fromkeys(keys))
-
-
-def _is_recoverable(failed: Attempt, error: BaseException) -> bool:
-    policy = failed.call.node.policy
-    if policy is None or failed.state is not State.RUNNING:
-        return False
-    if not isinstance(error, Exception) or isinstance(error, EndOfSequence):
-        return False
-    return policy.fallback is not None or policy.pause_after(failed.execution.attempt, error) is not None
-
-
-async def _prepare_next_attempt(run: Run, failed: Attempt, error: Exception) -> bool:
-    """Line up the retry, after its pause, or else the fallback. False if the run has stopped meanwhile."""
-    step, activation, _ = failed.item
-    node, number = step.node, failed.execution.attempt
-    assert node.policy is not None
-    pause = node.policy.pause_after(number, error)
-    try:
-        await _release_late_result(run, node, activation)
-    except (Exception, asyncio.CancelledError) as interruption:
-        run.fail(node, interruption, activation.position)
-        return False
-    call = _fallback(node, error) if pause is None else step
-    execution = run.new_execution(call, failed.execution.number, activation.position, number + 1)
-    attempt = Attempt(failed.item, call, execution)
-    attempt.note = (
-        f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
-    )
-    if pause and not run.should_skip(step, activation):
-        run.parking.retry_after(pause, attempt)
-    else:  # one that keeps failing may do so for want of a node that is ready too
-        run.parking.retry_now(attempt, last=pause == 0 and number > 1)
-    return True
-
-
-def _fallback(node: Node, error: BaseException) -> Call:
-    """The node with its fallback for a kernel, which has its own keys and place to run."""
-    assert node.policy and node.policy.fallback
-    kernel = node.policy.fallback
-    changes: dict[str, Any] = {
-        "keys": kernel.keys,
-        "runs_on": kernel.runs_on,
-        "key_inputs": 0,
-        "policy": None,
-    }
-    action = Kernel(partial(kernel.fn, error))
-    return Call(
-        dataclasses.replace(node, action=action, type=kernel.type, inputs=node.arguments, **changes), -1
-    )
-
-
-async def _release_late_result(run: Run, node: Node, activation: Activation) -> None:
-    """A thread may return a resource after its timeout. Its guarders run before another takes its slot."""
-    late = [slot for slot in node.outputs if activation.values[slot] is not MISSING]
-    if not late:
-        return
-    frame = activation.plan.frame
-    guarders = [other for other in frame.nodes if other.is_guarder and other.inputs[0] in late]
-    in_turn = [
-        dataclasses.replace(guarder, after=(index - 1,) if index else (), phase=Phase.BODY)
-        for index, guarder in enumerate(guarders)
-    ]
-    scratch = Activation(Plan(dataclasses.replace(frame, nodes=tuple(in_turn), parameters=())))
-    scratch.values[:], scratch.position = activation.values, activation.position
-    for slot in late:
-        activation.values[slot] = MISSING
-    await run.aside().execute([(scratch, Phase.BODY)])

@@ -1,9 +1,16 @@
-"""Which nodes share a thread hop. A hop costs as much as a hundred small kernels."""
+"""Which nodes share a hop: one trip to a thread and back, which costs as much as a hundred small kernels.
+
+A "thread" kernel may block, so it shares only with its sole predecessor, when it is that one's sole consumer.
+A "compute" kernel does not block, so branches may share too, and then run one after another:
+
+    a -> b -> d      as "thread" kernels: four hops, with b and c at the same time
+    a -> c -> d      as "compute" kernels: one hop
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from asyncgert.graph import Node
 
@@ -12,7 +19,7 @@ from asyncgert.graph import Node
 class _Hop:
     members: list[int]
     needs: frozenset[int]  # the first members of the hops that it waits for
-    is_open: bool = field(default=True, init=False)
+    is_open: bool = True  # False once a kernel of another kind needs one of its results
 
 
 def group(nodes: Sequence[Node], before: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:

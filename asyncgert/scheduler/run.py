@@ -109,6 +109,7 @@ class Run:
                 del error
 
     async def _wind_down(self, cancelled: asyncio.CancelledError) -> None:
+        """The caller was cancelled. It hears of that only when the clean-up is over."""
         self.stop()
         self._finished = self.loop.create_future()  # the first was cancelled with its waiter
         self._finish_if_idle()
@@ -121,6 +122,7 @@ class Run:
             del cancelled  # its traceback holds this frame
 
     def fail(self, node: Node | None, error: BaseException, position: tuple[int, ...] = ()) -> None:
+        """Stop the run, and keep the error, unless it is only a kernel's answer to being stopped."""
         is_expected = self.is_stopping and isinstance(error, asyncio.CancelledError)
         self.stop()
         if not is_expected or (node is not None and node.is_guarder):
@@ -132,6 +134,7 @@ class Run:
             self.fail(None, error)
 
     def stop(self) -> None:
+        """Cancel the kernels under way, and skip all later ones but guarders."""
         if self.is_stopping:
             return
         self.is_stopping = True

@@ -1,4 +1,8 @@
-"""Work that leaves the loop, and is never abandoned while it runs."""
+"""A session's threads. Work that has started on one is never abandoned.
+
+anyio's thread helper would not do: it returns early under asyncio's own cancellation, shares its threads with
+the web framework, and is hidden from the explorer, which sees `loop.run_in_executor`.
+"""
 
 from __future__ import annotations
 

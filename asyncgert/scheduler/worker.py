@@ -11,6 +11,9 @@ was meant for another. So the work is split between two generators:
 
 When a kernel awaits a future, that future comes up through `_consume`, and `_drive` passes it on to the event
 loop as any task would. Once a millisecond, `_drive` also lets the loop turn between two steps.
+
+Following an order that was worked out at load would be faster than the ready list, but only until a kernel
+suspends. It would be a second scheduler for traces and the explorer to agree with, so there is none.
 """
 
 from __future__ import annotations

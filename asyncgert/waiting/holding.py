@@ -95,7 +95,7 @@ def blocked_holds() -> tuple[Hold, ...]:
 
 
 def delegate() -> None:
-    """Make whatever inherits this context block the same holds as the current task does."""
+    """For a context that the current task will wait for: what only this task holds, that code holds too."""
     if _personal.get() is not None:
         for hold in reversed(_held_by_this_task()):
             enter(hold)

@@ -1,4 +1,9 @@
-"""Waiting that cancellation cannot cut short."""
+"""Waiting that cancellation cannot cut short.
+
+A run that is cancelled must still wait for its threads and its guarders, or their keys would be freed too
+early. So `wait_out` notes a cancellation, goes on waiting, and raises it at the end. That also holds when
+asyncio's and anyio's cancellations come together, and however often they come.
+"""
 
 from __future__ import annotations
 
