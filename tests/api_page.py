@@ -54,6 +54,7 @@ INTERNAL = {
     "HostBuffer": ["allocation"],
     "Kernel": ["check_call", "checked_runs_on"],
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
+    "Trace": ["add_finding", "device_observer", "recorder"],
     "ValueHolder": ["constant", "frame", "has_value", "is_guarded", "label", "node"],
 }
 MISSING = "(no description)"

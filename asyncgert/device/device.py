@@ -49,7 +49,7 @@ class Usage:
 class Traced(Protocol):
     """An `ag.Trace`."""
 
-    def _observer(self) -> Observer: ...
+    def device_observer(self) -> Observer: ...
 
 
 class Device:
@@ -77,7 +77,7 @@ class Device:
             raise DeviceArgumentError(f"`seed` must be an integer or None, not {seed!r}")
         if not isinstance(check, bool):
             raise DeviceArgumentError(f"`check` must be True or False, not {check!r}")
-        if trace is not None and not hasattr(trace, "_observer"):
+        if trace is not None and not hasattr(trace, "device_observer"):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
         self._seed = None if seed is None else index(seed)
         self._engine = engine = Engine(
@@ -95,7 +95,7 @@ class Device:
             self.add_observer(engine.checking)
         self.default_stream = self._add_stream("default", engine.host_call("create"))
         if trace is not None:
-            self.add_observer(trace._observer())
+            self.add_observer(trace.device_observer())
         engine.bind()
 
     @cached_property

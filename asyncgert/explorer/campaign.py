@@ -103,7 +103,7 @@ def replay(
         for listed in (outcome.findings, outcome.warnings)
     )
     for finding in findings:
-        trace._mark(finding.op_ids, str(finding))
+        trace.add_finding(finding.op_ids, str(finding))
     return Report(findings, warnings, trace=trace, unchecked=list(dict.fromkeys(outcome.unchecked)))
 
 

@@ -15,7 +15,7 @@ from asyncgert.trace.recorder import DeviceLog, DeviceRecorder, Recorder
 def recorder_of(trace: Trace) -> Recorder:
     if not isinstance(trace, Trace):
         raise TraceError(f"trace must be an ag.Trace(), not {trace!r}; afterwards call its `save(path)`")
-    return trace._subscriber()
+    return trace.recorder()
 
 
 class DeviceTaps:

@@ -76,6 +76,23 @@ class Trace:
         with storage.writing(path) as file:
             write(self._timeline(), file)
 
+    # The next three are for the package's other folders, and not for users.
+
+    def recorder(self) -> Recorder:
+        """The subscriber that fills this trace."""
+        if not isinstance(self._source, Recorder):
+            raise TraceError("a loaded trace cannot record more; pass a new ag.Trace()")
+        return self._source
+
+    def device_observer(self) -> DeviceRecorder:
+        """A new observer, for all the operations of one device."""
+        return DeviceRecorder(self.recorder())
+
+    def add_finding(self, op_ids: Iterable[int], text: str) -> None:
+        """Show a finding, and mark these operations of the device that was observed last."""
+        recorder = self.recorder()
+        recorder.findings.append((recorder.devices, tuple(op_ids), text))
+
     def _repr_html_(self) -> str:
         return page.inline(self._timeline())
 
@@ -85,17 +102,3 @@ class Trace:
 
     def _timeline(self) -> Timeline:
         return assemble(self._source) if isinstance(self._source, Recorder) else self._source
-
-    def _subscriber(self) -> Recorder:
-        if not isinstance(self._source, Recorder):
-            raise TraceError("a loaded trace cannot record more; pass a new ag.Trace()")
-        return self._source
-
-    def _observer(self) -> DeviceRecorder:
-        """A new observer, for all the operations of one device."""
-        return DeviceRecorder(self._subscriber())
-
-    def _mark(self, op_ids: Iterable[int], text: str) -> None:
-        """Show a finding, and mark these operations of the device that was observed last."""
-        recorder = self._subscriber()
-        recorder.findings.append((recorder.devices, tuple(op_ids), text))

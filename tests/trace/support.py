@@ -90,7 +90,7 @@ async def hostile():
         g.call(kernel, g.device(), keys=[HOSTILE], name=name)
     async with ag.Session(device=ag.Device()) as session:
         await session.run(g.build(), trace=trace, label=HOSTILE)
-    trace._mark([], HOSTILE)
+    trace.add_finding([], HOSTILE)
     return trace
 
 

@@ -47,7 +47,7 @@ def traces():
         async with ag.Device(trace=trace) as device:
             for _ in range(50):
                 device.default_stream.launch(None, duration=1 / 7)
-        trace._mark([3], "a finding")
+        trace.add_finding([3], "a finding")
         return trace
 
     async def late():

@@ -188,7 +188,7 @@ async def test_a_finding_is_marked_and_kept(tmp_path):
             device.add_observer(ids)
             for name in names_used:
                 device.default_stream.launch(None, name=name)
-    trace._mark([ids["write"], ids["read"], 999], "race on 'x'")
+    trace.add_finding([ids["write"], ids["read"], 999], "race on 'x'")
     loaded = reloaded(trace, tmp_path)
     assert names(span for span in loaded.spans if span.details.get("finding")) == ["write", "read"]
     assert "Finding: race on 'x'" in loaded.summary()

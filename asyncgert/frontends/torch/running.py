@@ -135,7 +135,7 @@ def _report(simulation: Simulation, trace: Trace) -> Report:
     findings = [reworded(finding, kind) for finding in device.findings]
     warnings = [reworded(warning, kind) for warning in device.warnings if ENGINE_EVENT not in warning.ops[0]]
     for finding in findings:
-        trace._mark(finding.op_ids, str(finding))
+        trace.add_finding(finding.op_ids, str(finding))
     unchecked = list(simulation.unchecked)
     if not simulation.has_launched:
         unchecked.append(f"everything, as the program never put work on the {kind!r} device")
