@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from asyncgert.device.callback import running_callback
-from asyncgert.device.layout import Layout, Ranges
+from asyncgert.device.layout import Layout
 from asyncgert.device.spoilage import Spoilage
 from asyncgert.errors import DeviceArgumentError
+from asyncgert.ranges import Ranges
 
 if TYPE_CHECKING:
     from asyncgert.device.faults import Fault

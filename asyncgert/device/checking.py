@@ -10,13 +10,14 @@ import numpy as np
 
 from asyncgert.device.buffer import Array, Buffer
 from asyncgert.device.events import Marker
-from asyncgert.device.layout import Ranges, Strided
+from asyncgert.device.layout import Strided
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import Observer
 from asyncgert.ordering import bits
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.reuse import Memory
+from asyncgert.ranges import Ranges
 
 if TYPE_CHECKING:
     from asyncgert.device.memory import Allocation

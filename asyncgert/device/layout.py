@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Ranges = list[tuple[int, int]]
+from asyncgert.ranges import Ranges, merged_runs
 
 
 @dataclass(slots=True)
@@ -101,7 +101,7 @@ class Strided:
             starts = range(first * itemsize, (first + stride * length) * itemsize, stride * itemsize)
             return [(start, start + run * itemsize) for start in starts]
         steps = np.ix_(*(np.arange(length) * stride for stride, length in outer))
-        return _merge(np.ravel(first + sum(steps)), run, itemsize)
+        return merged_runs(np.ravel(first + sum(steps)) * itemsize, run * itemsize)
 
 
 @dataclass(slots=True)
@@ -127,7 +127,7 @@ class Gathered:
         flat[self.elements] = array
 
     def ranges(self, itemsize: int) -> Ranges:
-        return _merge(self.elements.ravel(), 1, itemsize) if self.elements.size else []
+        return merged_runs(self.elements * itemsize, itemsize)
 
 
 Layout = Strided | Gathered
@@ -142,12 +142,3 @@ def _is_basic(part: object) -> bool:
     if isinstance(part, bool):
         return False
     return part is None or part is ... or isinstance(part, slice | int | np.integer)
-
-
-def _merge(starts: NDArray[Any], run: int, itemsize: int) -> Ranges:
-    """The byte ranges that runs of `run` elements cover, sorted, with those that touch joined."""
-    starts = np.sort(starts)
-    gaps = np.flatnonzero(starts[1:] > starts[:-1] + run)
-    begins = starts[np.append(0, gaps + 1)] * itemsize
-    ends = (starts[np.append(gaps, -1)] + run) * itemsize
-    return list(zip(begins.tolist(), ends.tolist(), strict=True))

@@ -10,10 +10,11 @@ from asyncgert.ordering import wording
 from asyncgert.ordering.bits import Bits
 from asyncgert.ordering.clocks import Step, Track
 from asyncgert.ordering.findings import Finding
-from asyncgert.ordering.history import Conflict, Ranges
+from asyncgert.ordering.history import Conflict
 from asyncgert.ordering.ledger import Ledger, NeededWaits
 from asyncgert.ordering.reuse import Leftover, Memory, Pools
 from asyncgert.ordering.timeline import Timeline
+from asyncgert.ranges import Ranges
 
 # The memory, its bytes, whether they are written, and whether this may be their track's first use of it.
 Access = tuple[Memory, Ranges, bool, bool]

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Sequence
-
 from asyncgert.ordering.clocks import Step, Track
+from asyncgert.ranges import RangeMap, Ranges
 
-Ranges = Sequence[tuple[int, int]]  # sorted, separate and not empty
-Span = tuple[int, int, Step]
 Conflict = tuple[int, int, Step, bool]  # the bytes, the other step, and whether that one wrote them
 
 _FEW_WRITERS = 64
 _SWEEP_EVERY = 64  # ranges, at least
 
 
-class Spans(list[Span]):
+class Spans(RangeMap[Step]):
     """Sorted, separate byte ranges, each with the step that read it, or that wrote it."""
 
     __slots__ = ("written",)
@@ -23,50 +19,16 @@ class Spans(list[Span]):
     def __init__(self, written: bool = False) -> None:
         self.written = written
 
-    def window(self, start: int, stop: int, low: int = 0) -> tuple[int, int]:
-        """The slice of the spans that overlap `start:stop`."""
-        first = bisect_left(self, (start,), low)
-        if first > low and self[first - 1][1] > start:
-            first -= 1
-        return first, bisect_left(self, (stop,), first)
-
     def unordered(self, ranges: Ranges, step: Step) -> list[Conflict]:
         """The parts of `ranges` whose step does not happen before `step`."""
         found: list[Conflict] = []
         if not self or (len(self) == 1 and step.follows(self[0][2])):
             return found
         for start, stop in ranges:
-            first, end = self.window(start, stop)
-            for low, high, other in self[first:end]:
+            for low, high, other in self.overlapping(start, stop):
                 if not step.follows(other):
                     found.append((max(low, start), min(high, stop), other, self.written))
         return found
-
-    def assign(self, ranges: Ranges, step: Step | None) -> None:
-        """Give `ranges` to `step`, or to nobody. It splices once, as a strided view has many ranges."""
-        start, stop = ranges[0]
-        if len(ranges) == 1 and (not self or (start <= self[0][0] and self[-1][1] <= stop)):
-            self[:] = () if step is None else ((start, stop, step),)
-            return
-        rebuilt: list[Span] = []
-        begin = done = -1
-        for start, stop in ranges:
-            first, end = self.window(start, stop, max(done, 0))
-            if begin < 0:
-                begin = done = first
-            rebuilt += self[done:first]
-            done = end
-            if first < end:
-                low, _, other = self[first]
-                if low < start:
-                    rebuilt.append((low, start, other))
-                _, high, other = self[end - 1]
-                if high > stop:
-                    done -= 1
-                    self[done] = stop, high, other
-            if step is not None:
-                rebuilt.append((start, stop, step))
-        self[begin:done] = rebuilt
 
 
 class History:

@@ -10,6 +10,7 @@ from asyncgert.ordering.edits import Edit, Place
 from asyncgert.ordering.findings import Finding, quote
 from asyncgert.ordering.history import Conflict
 from asyncgert.ordering.reuse import Leftover, Memory
+from asyncgert.ranges import merged
 
 _RANGES_SHOWN = 3
 
@@ -134,12 +135,7 @@ def _place(step: Step) -> Place:
 
 
 def _bytes(ranges: list[tuple[int, int]]) -> str:
-    merged: list[tuple[int, int]] = []
-    for start, stop in sorted(ranges):
-        if merged and start <= merged[-1][1]:
-            start, earlier_stop = merged.pop()
-            stop = max(stop, earlier_stop)
-        merged.append((start, stop))
-    shown = ", ".join(f"{start}:{stop}" for start, stop in merged[:_RANGES_SHOWN])
-    more = len(merged) - _RANGES_SHOWN
+    joined = merged(ranges)
+    shown = ", ".join(f"{start}:{stop}" for start, stop in joined[:_RANGES_SHOWN])
+    more = len(joined) - _RANGES_SHOWN
     return f"bytes {shown}" + (f" and {more:,} more" if more > 0 else "")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 from operator import attrgetter
 
+from asyncgert.ranges import merged
 from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path
 from asyncgert.trace.model import CLOCKS, WAITS, Clock, Span, SpanTable, Timeline, TracedRun, device_of
@@ -236,14 +237,7 @@ def _work(spans: SpanTable, ids: Sequence[int]) -> list[int]:
 
 def _merged(spans: SpanTable, ids: list[int]) -> list[Interval]:
     """The time that they cover. Overlapping runs may each have a stream of the same name."""
-    merged: list[Interval] = []
-    for id in ids:
-        start, end = spans.start[id], spans.end[id]
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(merged[-1][1], end)
-        else:
-            merged.append((start, end))
-    return merged
+    return merged((spans.start[id], spans.end[id]) for id in ids)
 
 
 def _covered_twice(intervals: Iterable[Interval]) -> Iterator[Interval]:

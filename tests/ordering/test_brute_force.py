@@ -4,9 +4,10 @@ from asyncgert.device.checking import Checking
 from asyncgert.ordering import clocks, wording
 from asyncgert.ordering.bits import Bit, Flag
 from asyncgert.ordering.checker import Checker
-from asyncgert.ordering.history import History, Spans
+from asyncgert.ordering.history import History
 from asyncgert.ordering.reuse import Leftover, Pool, Pools
 from asyncgert.ordering.timeline import Timeline
+from asyncgert.ranges import RangeMap
 from tests.helpers import plant
 from tests.ordering.soak import compare
 from tests.ordering.support import on_new_loop
@@ -23,8 +24,8 @@ def test_the_checker_agrees_with_brute_force_and_its_fixes_work():
 
 
 PLANTED = {
-    "bytes that only touch overlap": (Spans.window, "[1] > start", "[1] >= start"),
-    "a write wipes the rest of a span": (Spans.assign, "if high > stop:", "if False:"),
+    "bytes that only touch overlap": (RangeMap._window, "[1] > start", "[1] >= start"),
+    "a write wipes the rest of a span": (RangeMap.assign, "if high > stop:", "if False:"),
     "a read displaces a parallel one": (
         History.access,
         "if spans and spans.unordered(ranges, step):",

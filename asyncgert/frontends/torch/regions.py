@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncgert.device.layout import Ranges, Strided
+from asyncgert.device.layout import Strided
+from asyncgert.ranges import Ranges, merged, merged_runs
 
 # For some of a tensor's dimensions, the positions that are used. The arrays broadcast together.
 Selection = dict[int, NDArray[np.int64]]
@@ -34,13 +35,10 @@ def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
         return view_ranges(tensor)
     offsets = sum(index % tensor.shape[dim] * tensor.stride(dim) for dim, index in selection.items())
     rows = np.unique(offsets) * tensor.element_size()
-    pieces = (rows[:, None, None] + np.array(view_ranges(tensor, selection))).reshape(-1, 2)
-    pieces = pieces[np.argsort(pieces[:, 0], kind="stable")]
-    starts, stops = pieces[:, 0], np.maximum.accumulate(pieces[:, 1])
-    gaps = np.flatnonzero(starts[1:] > stops[:-1])
-    return list(
-        zip(starts[np.append(0, gaps + 1)].tolist(), stops[np.append(gaps, -1)].tolist(), strict=True)
-    )
+    pieces = view_ranges(tensor, selection)
+    if len({stop - start for start, stop in pieces}) > 1:  # only a view that overlaps itself
+        return merged((row + start, row + stop) for row in rows.tolist() for start, stop in pieces)
+    return merged_runs(rows[:, None] + [start for start, _ in pieces], pieces[0][1] - pieces[0][0])
 
 
 def _positions(index: Tensor) -> NDArray[np.int64]:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, HostBuffer, Stream
-from asyncgert.device.layout import Ranges
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.frontends.torch.source import user_site
 from asyncgert.ordering.clocks import Step
 from asyncgert.ordering.edits import Site
+from asyncgert.ranges import Ranges
 
 
 class Place(Enum):
