@@ -49,19 +49,19 @@ def test_the_readmes_test_passes_and_fails_as_it_says(tmp_path):
     assert "`b.wait_stream(a)`" in result.stdout
 
 
-@pytest.mark.parametrize("sample", samples("docs/graphs.md"), ids=lambda _: "sample")
+@pytest.mark.parametrize("sample", [*samples("docs/graphs.md"), samples("docs/pipelines.md")[0]], ids=lambda _: "sample")
 def test_the_graph_guides_programs(sample):
     assert "assert" in sample
     exec(sample, {})
 
 
 def test_the_summary_names_a_rate_limit_behind_a_pool(capsys):
-    exec(samples("docs/pipelines.md")[0], {})
+    exec(samples("docs/pipelines.md")[1], {})
     summary = capsys.readouterr().out
     assert re.search(r"Holders of 'http' waited .* for 'rate'", summary)
     assert re.search(r"The \d+ of 'fetch' take", summary)
 
 
 def test_the_pipeline_guide_quotes_its_examples():
-    for sample, name in zip(samples("docs/pipelines.md")[1:], ["with_graph", "with_asyncio"], strict=True):
+    for sample, name in zip(samples("docs/pipelines.md")[2:], ["with_graph", "with_asyncio"], strict=True):
         assert sample in (ROOT / f"examples/crawl_and_index/{name}.py").read_text()
