@@ -15,8 +15,8 @@ from asyncgert.device.operation import Lane, Operation
 from asyncgert.hooks import Observer
 from asyncgert.ordering import bits
 from asyncgert.ordering.checker import Checker
-from asyncgert.ordering.clocks import Step, Track
-from asyncgert.ordering.reuse import Memory
+from asyncgert.ordering.clocks import CheckedOp, CheckedStream
+from asyncgert.ordering.reuse import CheckedMemory
 from asyncgert.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -31,17 +31,17 @@ class Checking(Observer):
     def __init__(self, host: Lane) -> None:
         self.checker = Checker()
         self.stopped = False  # by the close or a fatal fault, after which no queued work does anything
-        self._timeline = self.checker.timeline
+        self._order = self.checker.order
         self._numbers = itertools.count(1)
-        self._arrays: dict[int, tuple[weakref.ref[Array], Memory]] = {}
+        self._arrays: dict[int, tuple[weakref.ref[Array], CheckedMemory]] = {}
         # The engine forgets a closed stream when its work ends, which depends on timing. Order must not.
         self._last_of_closed: list[Operation] = []
         self._room = _FEW
-        self._before_default: list[Step] = []
-        host.track = self._timeline.host
+        self._before_default: list[CheckedOp] = []
+        host.track = self._order.host
 
     def opened(self, lane: Lane) -> None:
-        lane.track = Track(next(self._numbers), str(lane.name))
+        lane.track = CheckedStream(next(self._numbers), str(lane.name))
 
     def closed(self, lane: Lane) -> None:
         if self.stopped:
@@ -58,7 +58,7 @@ class Checking(Observer):
         """Those that the host has not yet waited for. The others are dropped here."""
         for op in self._last_of_closed:
             if op.step.is_settled:
-                op.step.track.forget_past()
+                op.step.stream.forget_past()
         self._last_of_closed = [op for op in self._last_of_closed if not op.step.is_settled]
         self._before_default = [step for step in self._before_default if not step.is_settled]
         self._room = _FEW + 2 * len(self._last_of_closed)
@@ -83,7 +83,7 @@ class Checking(Observer):
             return
         kind = op.kind
         if kind in ("synchronize", "query"):
-            self._timeline.host_waited([earlier.step for earlier in op.after])
+            self._order.host_waited([earlier.step for earlier in op.after])
         elif kind in ("read", "write"):
             self._host_access(op)
         elif kind == "alloc":
@@ -108,15 +108,15 @@ class Checking(Observer):
             self._touch(step, op)
         elif op.kind in ("record", "wait", "reset"):
             held = self._ordering(step, op)
-        self._timeline.enqueue(step, after, held)
+        self._order.enqueue(step, after, held)
 
-    def _ordering(self, step: Step, op: Operation) -> bool:
+    def _ordering(self, step: CheckedOp, op: Operation) -> bool:
         """Give a record, a wait or a reset its role. Returns whether it must be held until it has run."""
         marker = op.subject
         if not isinstance(marker, Marker):  # a stream, in `wait_stream`
             step.role = "wait" if op.kind == "wait" else "record"
         elif marker._signal is not None:
-            kind = bits.Notify if marker.kind == "notify" else bits.Flag
+            kind = bits.NotifyBit if marker.kind == "notify" else bits.FlagBit
             marker._bit = step.bit = marker._bit or kind(marker.name, self.checker.bits)
             if op.kind == "record":
                 step.role = "set"
@@ -126,13 +126,13 @@ class Checking(Observer):
             self.checker.saw_bits = True
             return op.kind == "wait"
         elif op.kind == "wait":
-            step.role, marker._unheeded = "wait", None
+            step.role, marker._unused_record = "wait", None
             if marker._latest is None:
                 self.checker.empty_wait(marker.name, step)
         else:
-            if marker._unheeded is not None:
-                self.checker.replaced_record(marker.name, marker._unheeded, step)
-            step.role, marker._unheeded = "record", step
+            if marker._unused_record is not None:
+                self.checker.replaced_record(marker.name, marker._unused_record, step)
+            step.role, marker._unused_record = "record", step
         return False
 
     def _host_access(self, op: Operation) -> None:
@@ -140,16 +140,16 @@ class Checking(Observer):
         if lane.track.is_host:
             step = _step(op)
             self._touch(step, op)
-            self._timeline.host_acts(step)
+            self._order.host_acts(step)
         elif lane.queue and lane.queue[0].kind == "callback":
             self._touch(lane.queue[0].step, op)
 
     def _allocated(self, allocation: Allocation) -> None:
         pool = None if allocation.pinned else allocation.pool.track
-        allocation.checked = Memory(str(allocation.name), allocation.nbytes, allocation.address, pool)
+        allocation.checked = CheckedMemory(str(allocation.name), allocation.nbytes, allocation.address, pool)
         self.checker.pools.allocate(allocation.checked)
 
-    def _touch(self, step: Step, op: Operation) -> None:
+    def _touch(self, step: CheckedOp, op: Operation) -> None:
         touch = self.checker.touch
         for operands, writes in (op.writes, True), (op.reads, False):
             for operand in operands:
@@ -158,17 +158,17 @@ class Checking(Observer):
                 else:
                     touch(step, *self._locate(operand), writes)
 
-    def _locate(self, operand: Array) -> tuple[Memory, Ranges]:
+    def _locate(self, operand: Array) -> tuple[CheckedMemory, Ranges]:
         whole = _outermost(operand)
         key, arrays = id(whole), self._arrays
         if key not in arrays:
             name = f"the {whole.dtype}{list(whole.shape)} array"
-            arrays[key] = weakref.ref(whole, lambda _: arrays.pop(key)), Memory(name)
+            arrays[key] = weakref.ref(whole, lambda _: arrays.pop(key)), CheckedMemory(name)
         return arrays[key][1], _ranges_within(whole, operand)
 
 
-def _step(op: Operation) -> Step:
-    return Step(op.stream.track, op.name, op.site, op.id)
+def _step(op: Operation) -> CheckedOp:
+    return CheckedOp(op.stream.track, op.name, op.site, op.id)
 
 
 def _waits_for_bit(op: Operation) -> bool:

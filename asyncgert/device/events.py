@@ -15,7 +15,7 @@ from asyncgert.errors import DeviceArgumentError, StateError
 if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
     from asyncgert.ordering.bits import Bit
-    from asyncgert.ordering.clocks import Step
+    from asyncgert.ordering.clocks import CheckedOp
 
 EventKind = Literal["default", "strict", "flag"]
 
@@ -32,7 +32,7 @@ class Marker:
         self._latest: Operation | None = None
         self._signal: Signal | None = None
         self._bit: Bit | None = None  # these two are the checker's
-        self._unheeded: Step | None = None  # the latest record, while nobody has waited for it or asked
+        self._unused_record: CheckedOp | None = None  # the latest, until someone waits for it or asks
         if kind in ("flag", "notify"):
             self._signal = Signal(f"{kind} {name!r}", made.owner, wait_clears=kind == "notify")
         if quota is not None:
@@ -74,7 +74,7 @@ class Event(Marker):
         return (end._time() - begin) / 1000
 
     def _heed(self) -> Operation | None:
-        self._unheeded = None
+        self._unused_record = None
         return self._latest
 
     def _time(self) -> float:

@@ -46,7 +46,7 @@ class MemoryStats:
 class Allocation:
     """One `alloc` or `alloc_host`, which all of its views share. Observers see a `hooks.DeviceAllocation`."""
 
-    checked: reuse.Memory  # on a checked device
+    checked: reuse.CheckedMemory  # on a checked device
 
     def __init__(self, memory: Memory, shape: Shape, dtype: DTypeLike, name: str | None, pool: Lane) -> None:
         self.shape, self.dtype = _parse(shape, dtype)

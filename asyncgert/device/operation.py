@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from asyncgert.device.engine import Engine
     from asyncgert.device.owner import Owner
     from asyncgert.hooks import RunInfo
-    from asyncgert.ordering.clocks import Step, Track
+    from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 
 T = TypeVar("T")
 _FEW_LANES = 16
@@ -61,7 +61,7 @@ class Operation:
     enqueued: float
     end: float | None
     watchers: dict[Callable[[], object], Lane | None] | None  # each with the lane that it resumes, if any
-    step: Step  # on a checked device
+    step: CheckedOp  # on a checked device
 
     # A million operations may be queued, so only those of the subclass pay for these.
     reads: tuple[Operand, ...] = ()
@@ -142,7 +142,7 @@ class Lane(Party):
         "track",
     )
 
-    track: Track  # on a checked device
+    track: CheckedStream  # on a checked device
 
     def __init__(self, engine: Engine, id: int, name: str) -> None:
         self.engine = engine

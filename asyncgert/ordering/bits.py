@@ -26,32 +26,32 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncgert.ordering import wording
-from asyncgert.ordering.clocks import Step, Track
+from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ordering.findings import Finding
-from asyncgert.ordering.timeline import Timeline
+from asyncgert.ordering.happens_before import HappensBefore
 
-_SWEEP_EVERY = 16  # steps, at least
+_SWEEP_EVERY = 16  # ops, at least
 
 
 class Bits:
     """A device's flags and notifies, as far as a verdict on them is outstanding."""
 
     def __init__(
-        self, timeline: Timeline, report: Callable[[Sequence[Step], Callable[[], Finding]], None]
+        self, order: HappensBefore, report: Callable[[Sequence[CheckedOp], Callable[[], Finding]], None]
     ) -> None:
-        self.timeline = timeline
+        self.order = order
         self.report = report
         self.records_enqueued = 0
-        self.flags: dict[Flag, None] = {}
-        self.notifies: dict[Notify, None] = {}
+        self.flags: dict[FlagBit, None] = {}
+        self.notifies: dict[NotifyBit, None] = {}
         self._room = _SWEEP_EVERY
 
-    def judge(self, step: Step) -> None:
-        """Call this as a step that acts on a bit is placed."""
-        if step.role == "set":
+    def judge(self, op: CheckedOp) -> None:
+        """Call this as an op that acts on a bit is placed."""
+        if op.role == "set":
             for notify in list(self.notifies):
-                notify.consider_rescue(step)
-        step.bit.judge(step)
+                notify.consider_rescue(op)
+        op.bit.judge(op)
         if len(self.flags) > self._room:
             self.conclude()
 
@@ -70,30 +70,30 @@ class Bit:
     def __init__(self, name: str, bits: Bits) -> None:
         self.name = name
         self._bits = bits
-        self._record: Step | None = None  # the latest
-        self._clears: dict[Track, Step] = {}  # the first on each track that follows that record
+        self._record: CheckedOp | None = None  # the latest
+        self._clears: dict[CheckedStream, CheckedOp] = {}  # the first on each stream that follows that record
         # Its records are in no fixed order, which the other rules assume. That is to be mended first.
         self._has_merged = False
 
-    def judge(self, step: Step) -> None:
+    def judge(self, op: CheckedOp) -> None:
         # If a clear lies between each two records in a row, one lies between any two.
         previous = self._record
-        if step.role == "clear":
-            if previous is not None and step.follows(previous):
-                self._clears.setdefault(step.track, step)
-        elif step.role == "set":
-            if previous is not None and not any(map(step.follows, self._clears.values())):
+        if op.role == "clear":
+            if previous is not None and op.follows(previous):
+                self._clears.setdefault(op.stream, op)
+        elif op.role == "set":
+            if previous is not None and not any(map(op.follows, self._clears.values())):
                 self._has_merged = True
-                first, second = sorted((previous, step), key=lambda record: record.index)
+                first, second = sorted((previous, op), key=lambda record: record.index)
                 word = partial(wording.merged_records, self.name, self.cleared_by, first, second)
                 self._bits.report((first, second), word)
-            self._record, self._clears = step, {}
+            self._record, self._clears = op, {}
 
-    def released(self, wait: Step, record: Step) -> Step:
+    def released(self, wait: CheckedOp, record: CheckedOp) -> CheckedOp:
         """`record` has let `wait` pass, which is yet to be placed. Returns the record to place it after."""
         return record
 
-    def judge_stuck(self, wait: Step) -> None:
+    def judge_stuck(self, wait: CheckedOp) -> None:
         """`wait` hangs in this run."""
 
     def conclude(self) -> None:
@@ -101,32 +101,32 @@ class Bit:
 
 
 class _Round(NamedTuple):
-    record: Step
-    resets: dict[Track, Step]  # the first on each track that follows it
+    record: CheckedOp
+    resets: dict[CheckedStream, CheckedOp]  # the first on each stream that follows it
 
 
 class _Reset(NamedTuple):
-    step: Step
+    op: CheckedOp
     follows_record: bool  # the latest; if not, either of the two may come first
 
 
 class _Stranding(NamedTuple):
     """The record, the reset and the wait may run in this order."""
 
-    record: Step
+    record: CheckedOp
     reset: _Reset
-    wait: Step
+    wait: CheckedOp
 
 
 @dataclass(slots=True)
 class _Waiter:
-    """One track's waits that no record follows yet, and the first of them that a reset may strand."""
+    """One stream's waits that no record follows yet, and the first of them that a reset may strand."""
 
-    waits: deque[Step] = field(default_factory=deque)
+    waits: deque[CheckedOp] = field(default_factory=deque)
     stranding: _Stranding | None = None
 
 
-class Flag(Bit):
+class FlagBit(Bit):
     """A reset strands a wait if it may run first, and no record follows it without also following the wait.
 
     That is certain once a record follows the wait, or the host has seen the wait end: every later record
@@ -141,25 +141,25 @@ class Flag(Bit):
     def __init__(self, name: str, bits: Bits) -> None:
         super().__init__(name, bits)
         self._rounds: deque[_Round] = deque()
-        self._resets: dict[Track, _Reset] = {}  # the latest on each track, while no record follows it
-        self._waiters: dict[Track, _Waiter] = {}
-        self._overtaken: dict[Track, tuple[Step, Step]] = {}  # a record, and a wait that the next one follows
+        self._resets: dict[CheckedStream, _Reset] = {}  # the latest on each stream that no record follows
+        self._waiters: dict[CheckedStream, _Waiter] = {}
+        self._overtaken: dict[CheckedStream, tuple[CheckedOp, CheckedOp]] = {}  # a record, and a wait
         self._credit = _SWEEP_EVERY
 
-    def judge(self, step: Step) -> None:
-        if step.role == "pass":
-            self._passed(step)
-        elif step.role == "clear":
-            self._was_reset(step)
+    def judge(self, op: CheckedOp) -> None:
+        if op.role == "pass":
+            self._passed(op)
+        elif op.role == "clear":
+            self._was_reset(op)
         previous = self._record
-        super().judge(step)
-        if step.role == "set":
-            self._recorded(step, previous)
+        super().judge(op)
+        if op.role == "set":
+            self._recorded(op, previous)
         self._credit -= 1
         if self._credit < 0:
             self._sweep()
 
-    def released(self, wait: Step, record: Step) -> Step:
+    def released(self, wait: CheckedOp, record: CheckedOp) -> CheckedOp:
         if self._has_merged:
             return record
         rounds = self._rounds
@@ -168,10 +168,10 @@ class Flag(Bit):
         )
         return rounds[oldest].record if oldest < len(rounds) else record
 
-    def judge_stuck(self, wait: Step) -> None:
+    def judge_stuck(self, wait: CheckedOp) -> None:
         # A wait that comes after the record's reset in every timing simply lacks a record.
         resets = list(self._resets.values())
-        is_spent = any(reset.follows_record and wait.is_reached_after(reset.step) for reset in resets)
+        is_spent = any(reset.follows_record and wait.is_reached_after(reset.op) for reset in resets)
         if self._record is not None and resets and not is_spent:
             self._report(_Stranding(self._record, resets[0], wait))
 
@@ -184,45 +184,45 @@ class Flag(Bit):
             elif waiter.stranding is not None:
                 self._bits.flags[self] = None
 
-    def _passed(self, wait: Step) -> None:
-        waiter = self._waiters.setdefault(wait.track, _Waiter())
+    def _passed(self, wait: CheckedOp) -> None:
+        waiter = self._waiters.setdefault(wait.stream, _Waiter())
         waiter.waits.append(wait)
         if self._resets:  # placed earlier, so not after this wait
             self._suspect(waiter, next(iter(self._resets.values())))
 
-    def _was_reset(self, step: Step) -> None:
-        reset = _Reset(step, self._record is not None and step.follows(self._record))
-        self._resets[step.track] = reset
+    def _was_reset(self, op: CheckedOp) -> None:
+        reset = _Reset(op, self._record is not None and op.follows(self._record))
+        self._resets[op.stream] = reset
         for waiter in self._waiters.values():
             self._suspect(waiter, reset)
         if reset.follows_record:  # and so all that the record follows
             return
         for record, wait in self._overtaken.values():
-            if not step.follows(wait):
-                self._report(_Stranding(record, reset._replace(follows_record=step.follows(record)), wait))
-        if followed := bisect_left(self._rounds, True, key=lambda round: not step.follows(round.record)):
-            self._rounds[followed - 1].resets.setdefault(step.track, step)
+            if not op.follows(wait):
+                self._report(_Stranding(record, reset._replace(follows_record=op.follows(record)), wait))
+        if followed := bisect_left(self._rounds, True, key=lambda round: not op.follows(round.record)):
+            self._rounds[followed - 1].resets.setdefault(op.stream, op)
 
-    def _recorded(self, record: Step, previous: Step | None) -> None:
+    def _recorded(self, record: CheckedOp, previous: CheckedOp | None) -> None:
         self._rounds.append(_Round(record, self._clears))
-        resets = [reset.step for reset in self._resets.values() if not record.follows(reset.step)]
-        self._resets = {step.track: _Reset(step, follows_record=False) for step in resets}
+        resets = [reset.op for reset in self._resets.values() if not record.follows(reset.op)]
+        self._resets = {op.stream: _Reset(op, follows_record=False) for op in resets}
         waiters, self._waiters = self._waiters, {}
-        for track, waiter in waiters.items():
+        for stream, waiter in waiters.items():
             assert previous is not None  # a wait has passed
             stranding, waiter.stranding = waiter.stranding, None
             if stranding is not None and record.follows(stranding.wait):
                 self._report(stranding)
             while waiter.waits and record.follows(waiter.waits[0]):
-                self._overtaken[track] = previous, waiter.waits.popleft()
+                self._overtaken[stream] = previous, waiter.waits.popleft()
             if waiter.waits:  # this record saves them from the resets that it follows
-                self._waiters[track] = waiter
+                self._waiters[stream] = waiter
                 for reset in self._resets.values():
                     self._suspect(waiter, reset)
 
     def _suspect(self, waiter: _Waiter, reset: _Reset) -> None:
         waits = waiter.waits
-        first = bisect_left(waits, True, key=lambda wait: not reset.step.follows(wait))
+        first = bisect_left(waits, True, key=lambda wait: not reset.op.follows(wait))
         if first < len(waits) and (not waiter.stranding or waits[first].index < waiter.stranding.wait.index):
             assert self._record is not None
             waiter.stranding = _Stranding(self._record, reset, waits[first])
@@ -242,23 +242,23 @@ class Flag(Bit):
         for waiter in self._waiters.values():
             while waiter.waits and waiter.waits[0].is_settled:
                 waiter.waits.popleft()
-        self._waiters = {track: waiter for track, waiter in self._waiters.items() if waiter.waits}
-        self._overtaken = {track: pair for track, pair in self._overtaken.items() if not pair[1].is_settled}
-        for track in [track for track, reset in self._resets.items() if reset.step.is_settled][1:]:
-            del self._resets[track]  # one of them is enough to keep the flag clear
+        self._waiters = {stream: waiter for stream, waiter in self._waiters.items() if waiter.waits}
+        self._overtaken = {stream: pair for stream, pair in self._overtaken.items() if not pair[1].is_settled}
+        for stream in [stream for stream, reset in self._resets.items() if reset.op.is_settled][1:]:
+            del self._resets[stream]  # one of them is enough to keep the flag clear
         self._credit = _SWEEP_EVERY + len(self._waiters) + len(self._overtaken) + len(self._resets)
 
 
 class _Theft(NamedTuple):
     """`thief` may take `record` from `victim`. In this run it got `next_record`, which follows `victim`."""
 
-    record: Step
-    victim: Step
-    next_record: Step
-    thief: Step
+    record: CheckedOp
+    victim: CheckedOp
+    next_record: CheckedOp
+    thief: CheckedOp
 
 
-class Notify(Bit):
+class NotifyBit(Bit):
     """A wait that may be reached before the previous one has passed may take that one's record.
 
     That is harmless if the waiters are interchangeable, as when each answers or passes the signal on. So it
@@ -269,28 +269,28 @@ class Notify(Bit):
 
     def __init__(self, name: str, bits: Bits) -> None:
         super().__init__(name, bits)
-        self._taken: tuple[Step, Step] | None = None  # the latest wait's record, and that wait
+        self._taken: tuple[CheckedOp, CheckedOp] | None = None  # the latest wait's record, and that wait
         self._records_then = 0  # how many the host had enqueued, of any bit, when that wait passed
         self._theft: _Theft | None = None
 
-    def released(self, wait: Step, record: Step) -> Step:
+    def released(self, wait: CheckedOp, record: CheckedOp) -> CheckedOp:
         taken, self._taken = self._taken, (record, wait)
         records = self._bits.records_enqueued
         has_new_records, self._records_then = records > self._records_then, records
         if taken is None or wait.is_reached_after(taken[1]):
             return record
         # A host that saw one waiter pass, and then recorded, may well have done the same for the other.
-        if not (has_new_records and self._bits.timeline.host_has_seen(taken[1])):
+        if not (has_new_records and self._bits.order.host_has_seen(taken[1])):
             self.conclude()
             self._theft = _Theft(*taken, record, wait)
             self._bits.notifies[self] = None
         return record
 
-    def consider_rescue(self, record: Step) -> None:
+    def consider_rescue(self, record: CheckedOp) -> None:
         self.conclude()
         theft = self._theft
-        # On these two tracks the record would be stuck behind the victim.
-        if theft is None or record.track in (theft.victim.track, theft.next_record.track):
+        # On these two streams the record would be stuck behind the victim.
+        if theft is None or record.stream in (theft.victim.stream, theft.next_record.stream):
             return
         if record.follows(theft.thief):
             self._dismiss()
@@ -300,7 +300,7 @@ class Notify(Bit):
             return
         record, victim, next_record, thief = self._theft
         # Had the record been taken, the host would have hung too, and so made no further record.
-        host_hangs = any(step.index <= step.track.awaited for step in (victim, next_record))
+        host_hangs = any(op.index <= op.stream.awaited for op in (victim, next_record))
         if host_hangs and thief.is_settled:
             self._dismiss()
             if not self._has_merged:

@@ -37,7 +37,7 @@ WORDING: Mapping[str, str] = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Place:
+class CitedOp:
     """An operation of the program."""
 
     name: str
@@ -55,8 +55,8 @@ class Edit:
     action: str
     stream: str
     target: str
-    before: Place
-    after: Place | None = None
+    before: CitedOp
+    after: CitedOp | None = None
 
     def render(self, wording: Mapping[str, str] = WORDING) -> str:
         return wording[self.action].format(

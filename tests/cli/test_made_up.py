@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import asyncgert as ag
 from asyncgert.cli import app
 from asyncgert.cli.dimensions import Dimensions
-from asyncgert.ordering.edits import Place
+from asyncgert.ordering.edits import CitedOp
 from asyncgert.ordering.findings import quote
 from tests.ops.support import parse
 
@@ -143,7 +143,7 @@ def test_a_finding_cites_a_model_without_a_line_and_without_reading_it():
     Path("text.onnx").write_text("what linecache could keep")
     model = str(Path("text.onnx").resolve())
     assert quote((model, 0)) == model and model not in linecache.cache
-    assert str(Place("Add", 1, (model, 0))) == f"'Add' ({model})"
+    assert str(CitedOp("Add", 1, (model, 0))) == f"'Add' ({model})"
 
 
 @pytest.mark.parametrize("options", [{}, {"placement": "device", "streams": 2}])

@@ -10,7 +10,7 @@ import pytest
 import asyncgert as ag
 from asyncgert.device import driver
 from asyncgert.device.operation import Lane
-from asyncgert.ordering.clocks import Track
+from asyncgert.ordering.clocks import CheckedStream
 from tests.device.crowds import CROWDS, UNLIMITED, run_crowd, run_with_a_trace_each
 from tests.device.support import idle
 from tests.ordering.support import on_new_loop
@@ -95,7 +95,7 @@ async def in_one_run(kernel, check):
 
 def streams_alive():
     gc.collect()
-    return sum(type(thing) in (Lane, Track) for thing in gc.get_objects())
+    return sum(type(thing) in (Lane, CheckedStream) for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("check", [False, True])

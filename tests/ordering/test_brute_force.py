@@ -2,11 +2,11 @@ import pytest
 
 from asyncgert.device.checking import Checking
 from asyncgert.ordering import clocks, wording
-from asyncgert.ordering.bits import Bit, Flag
+from asyncgert.ordering.bits import Bit, FlagBit
 from asyncgert.ordering.checker import Checker
+from asyncgert.ordering.happens_before import HappensBefore
 from asyncgert.ordering.history import History
 from asyncgert.ordering.reuse import Leftover, Pool, Pools
-from asyncgert.ordering.timeline import Timeline
 from asyncgert.ranges import RangeMap
 from tests.helpers import plant
 from tests.ordering.soak import compare
@@ -32,8 +32,12 @@ PLANTED = {
         "if False:",
     ),
     "a sweep forgets too much": (History._sweep, "if not span[2].is_settled", "if False"),
-    "order is not transitive": (clocks.Step.learn_from, "advance(clock,", "advance({},"),
-    "a wait takes the other clock whole": (clocks.Step.learn_from, "earlier.knows(*self.origin)", "True"),
+    "order is not transitive": (clocks.CheckedOp.learn_from, "advance(clock,", "advance({},"),
+    "a wait takes the other clock whole": (
+        clocks.CheckedOp.learn_from,
+        "earlier.knows(*self.origin)",
+        "True",
+    ),
     "a join loses a page": (clocks._join_books, "page | ahead", "page"),
     "a notify gives no order": (Checking.finished, "if _waits_for_bit(op)", "if False"),
     "a query gives no order": (Checking.submitted, "in op.after]", 'in op.after if kind != "query"]'),
@@ -43,24 +47,24 @@ PLANTED = {
         "held = False",
     ),
     "closed streams are forgotten": (Checking.closed, "self._last_of_closed.append(lane.last)", "pass"),
-    "held steps learn from the later host": (Timeline.settle, "unplaced[0].clock", "self._host_clock"),
-    "record_stream covers nothing": (Leftover.is_covered.fget, "step.follows(self.use)", "False"),
-    "record_stream covers everything": (Leftover.is_covered.fget, "step.follows(self.use)", "True"),
+    "held steps learn from the later host": (HappensBefore.settle, "unplaced[0].clock", "self._host_clock"),
+    "record_stream covers nothing": (Leftover.is_covered.fget, "op.follows(self.use)", "False"),
+    "record_stream covers everything": (Leftover.is_covered.fget, "op.follows(self.use)", "True"),
     "a pool forgets too much": (Pool._compact, "kept[::-1]", "[]"),
     "a closed pool is shared with nobody": (Pools.allocate, ", self._shared:", ",:"),
     "any wait separates two records": (
         Bit.judge,
-        "any(map(step.follows, self._clears.values()))",
+        "any(map(op.follows, self._clears.values()))",
         "self._clears",
     ),
-    "no record saves a wait": (Flag._recorded, "if not record.follows(reset.step)", "if True"),
-    "a reset follows every earlier wait": (Flag._was_reset, "self._suspect(waiter, reset)", "pass"),
+    "no record saves a wait": (FlagBit._recorded, "if not record.follows(reset.step)", "if True"),
+    "a reset follows every earlier wait": (FlagBit._was_reset, "self._suspect(waiter, reset)", "pass"),
     "a wait that was once needless always is": (
         Checker._judge,
-        "self.needed.add(step.name, step.site)",
+        "self.needed.add(op.name, op.site)",
         "pass",
     ),
-    "the fix waits for the wrong stream": (wording._order, "first.track.name", "second.track.name"),
+    "the fix waits for the wrong stream": (wording._order, "first.stream.name", "second.stream.name"),
 }
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import asyncgert as ag
-from asyncgert.ordering.clocks import Step
+from asyncgert.ordering.clocks import CheckedOp
 from tests.ordering.support import on_new_loop
 
 
@@ -77,7 +77,7 @@ async def steps_kept(program, size):
         await program(device, size)
         gc.collect()
         assert device.findings == []
-        return sum(type(thing) is Step for thing in gc.get_objects())
+        return sum(type(thing) is CheckedOp for thing in gc.get_objects())
 
 
 async def calls_made(program, size):

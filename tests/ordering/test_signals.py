@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import asyncgert as ag
-from asyncgert.ordering.bits import Flag, Notify
+from asyncgert.ordering.bits import FlagBit, NotifyBit
 from tests.helpers import plant
 from tests.ordering.hangs import can_hang, random_program
 from tests.ordering.programs import run
@@ -116,9 +116,9 @@ def test_the_verdict_agrees_with_every_interleaving(bit):
 @pytest.mark.parametrize(
     ("bit", "bug"),
     [
-        ("flag", (Flag._passed, "if self._resets:", "if False:")),
-        ("flag", (Flag._suspect, "not reset.step.follows(wait)", "True")),
-        ("notify", (Notify.released, "wait.is_reached_after(taken[1])", "False")),
+        ("flag", (FlagBit._passed, "if self._resets:", "if False:")),
+        ("flag", (FlagBit._suspect, "not reset.op.follows(wait)", "True")),
+        ("notify", (NotifyBit.released, "wait.is_reached_after(taken[1])", "False")),
     ],
     ids=["an earlier reset is harmless", "every reset strands", "every wait may take a record"],
 )

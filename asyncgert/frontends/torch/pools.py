@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from asyncgert.device import Buffer, Stream
-from asyncgert.ordering.clocks import Track
+from asyncgert.ordering.clocks import CheckedStream
 from asyncgert.ordering.reuse import Pools
 
 PINNED_POOL = "pinned memory"
@@ -39,7 +39,7 @@ class PinnedPools:
 
     def __init__(self, checked: Pools) -> None:
         self._checked = checked
-        self._pools: defaultdict[int, Track] = defaultdict(lambda: Track(0, PINNED_POOL))
+        self._pools: defaultdict[int, CheckedStream] = defaultdict(lambda: CheckedStream(0, PINNED_POOL))
 
     def add(self, buffer: Buffer) -> None:
         memory = buffer.allocation.checked

@@ -24,7 +24,7 @@ from asyncgert.frontends.torch.source import assigned_name, user_frame, user_sit
 from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.storages import Block, Place, Storages
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
-from asyncgert.ordering.clocks import Step
+from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.trace import Trace
 
@@ -204,7 +204,7 @@ class Simulation:
         profile = self.device.profile
         return profile.launch_overhead + nbytes / profile.memory_bandwidth
 
-    def latest_step(self, stream: Stream) -> Step | None:
+    def latest_step(self, stream: Stream) -> CheckedOp | None:
         last = stream._lane.last
         return None if last is None else last.step
 

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from asyncgert.device import Buffer, HostBuffer, Stream
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.frontends.torch.source import user_site
-from asyncgert.ordering.clocks import Step
+from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.ranges import Ranges
 
@@ -41,7 +41,7 @@ class Block:
     buffer: Buffer
     nbytes: int
     storage: weakref.ref[UntypedStorage]
-    device_uses: dict[Stream, Step] = field(default_factory=dict)  # of host memory: each stream's latest
+    device_uses: dict[Stream, CheckedOp] = field(default_factory=dict)  # of host memory: each stream's latest
     copied_on: tuple[Stream, ...] = ()  # of pinned memory: the streams that torch holds it back for
     met_a_kernel: bool = False  # of pinned memory: a use that torch's allocator never hears of
 

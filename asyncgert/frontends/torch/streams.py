@@ -9,7 +9,7 @@ import torch
 from asyncgert import device as simulated
 from asyncgert.frontends.torch.devices import accelerator, require_accelerator, type_of
 from asyncgert.frontends.torch.simulation import Simulation, active
-from asyncgert.ordering.clocks import Step
+from asyncgert.ordering.clocks import CheckedOp
 
 _TorchStream = torch.Stream
 _TorchEvent = torch.Event
@@ -120,7 +120,7 @@ class Event(_TorchEvent):
 
     _event: simulated.Event
     _is_timed: bool
-    _record: Step | None = None
+    _record: CheckedOp | None = None
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
         simulation = active()
