@@ -104,6 +104,21 @@ class UserSpan:
     """"unfinished", "ok", "failed" or "cancelled"."""
 
 
+def describe_node(name: str, compute_node: str | None, where: object) -> str:
+    operator = "" if compute_node in (None, name) else f" of {compute_node!r}"
+    return f"node {name!r}{operator} (added at {where})"
+
+
+def describe_section(where: object) -> str:
+    return f"the critical section at {where}"
+
+
+class SectionOwner(str):
+    """A critical section's description, which also has its `location` as data."""
+
+    location: tuple[str, int]
+
+
 class KeyRequest(Protocol):
     """A node's or a critical section's request for keys."""
 

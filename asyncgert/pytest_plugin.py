@@ -1,4 +1,7 @@
-"""`@pytest.mark.explore`. Every pytest run loads this, so the library itself is imported only on use."""
+"""`@pytest.mark.explore` and `@pytest.mark.check_torch`.
+
+Every pytest run loads this, so the library itself is imported only on use.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,14 @@ import asyncgert as ag
 if TYPE_CHECKING:
     from asyncgert.explorer.trial import Scenario
 
-_OPTIONS = ("schedules", "seed", "strategy", "profile", "max_steps", "expect")
-_KINDS = ("race", "use-after-free", "deadlock", "lost-signal", "exception")
+# For each mark: the options that it takes, and the kinds of finding that it may `expect`.
+_MARKS = {
+    "explore": (
+        ("schedules", "seed", "strategy", "profile", "max_steps", "expect"),
+        ("race", "use-after-free", "deadlock", "lost-signal", "exception"),
+    ),
+    "check_torch": (("profile", "expect", "allow_unchecked"), ("race", "use-after-free")),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,6 +51,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _DeviceToCome:
+    """The fixture's value. The test never gets it, as `_scenario` passes each schedule's device."""
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"`ag_device` is new for each schedule, so use `.{name}` in the test, not a fixture"
@@ -66,7 +77,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str
     """Make a marked test look like a plain function, or pytest-asyncio would run it on its own loop."""
     if inspect.iscoroutinefunction(obj) and collector.istestfunction(obj, name):
         marks = [*getattr(obj, "pytestmark", ()), *collector.iter_markers()]
-        if any(mark.name in ("explore", "check_torch") for mark in marks):
+        if any(mark.name in _MARKS for mark in marks):
             setattr(collector.obj, name, _disguised(obj))
 
 
@@ -81,15 +92,49 @@ def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if pyfuncitem.get_closest_marker("check_torch"):
-        from asyncgert.frontends.torch.marker import run_marked
-
-        if failure := run_marked(pyfuncitem):
-            _fail(failure)
-        return True
-    if pyfuncitem.get_closest_marker("explore"):
+        _check_torch(pyfuncitem)
+    elif pyfuncitem.get_closest_marker("explore"):
         _explore(pyfuncitem)
-        return True
-    return None
+    else:
+        return None  # pytest calls the test
+    return True
+
+
+def _read_marks(item: pytest.Function, name: str) -> tuple[dict[str, Any], str | None]:
+    """The options, and the finding to expect. A test's own mark overrides its class's and its module's."""
+    allowed, kinds = _MARKS[name]
+    marks = list(item.iter_markers(name))
+    options = {option: value for mark in reversed(marks) for option, value in mark.kwargs.items()}
+    if any(mark.args for mark in marks) or options.keys() - allowed:
+        _fail(f"`@pytest.mark.{name}` takes only these, by name: {', '.join(allowed)}")
+    expect = options.pop("expect", None)
+    if expect is not None and expect not in kinds:
+        _fail(f"there is no finding {expect!r} to expect; use one of {', '.join(kinds)}")
+    return options, expect
+
+
+def _require_finding(report: ag.Report, kind: str) -> None:
+    if all(finding.kind != kind for finding in report.findings):
+        _fail(f"expected a finding of kind {kind!r}, but got:\n\n{report}")
+
+
+def _fixtures(item: pytest.Function) -> dict[str, object]:
+    return {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+
+
+def _check_torch(item: pytest.Function) -> None:
+    options, expect = _read_marks(item, "check_torch")
+    if item.get_closest_marker("explore"):
+        _fail("a test cannot be marked both `check_torch` and `explore`; one check judges every timing")
+    if inspect.iscoroutinefunction(inspect.unwrap(item.obj)):
+        _fail("`@pytest.mark.check_torch` needs a plain `def`; call `asyncio.run` inside the test")
+    report = ag.check_torch(lambda: item.obj(**_fixtures(item)), options.get("profile", "cuda"))
+    if expect is not None:
+        _require_finding(report, expect)
+    elif report.findings:
+        _fail(str(report))
+    elif report.unchecked and not options.get("allow_unchecked"):
+        _fail(f"{report}\n\nTo accept what was not checked, pass `allow_unchecked=True` to the marker.")
 
 
 def _explore(item: pytest.Function) -> None:
@@ -97,14 +142,7 @@ def _explore(item: pytest.Function) -> None:
     from asyncgert.explorer.postmortem import traceback_at
     from asyncgert.explorer.trial import Subject
 
-    marks = list(item.iter_markers("explore"))
-    options = {name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}
-    if any(mark.args for mark in marks) or options.keys() - _OPTIONS:
-        _fail(f"`@pytest.mark.explore` takes only these, by name: {', '.join(_OPTIONS)}")
-    expect = options.pop("expect", None)
-    if expect is not None and expect not in _KINDS:
-        _fail(f"there is no finding {expect!r} to expect; use one of {', '.join(_KINDS)}")
-
+    options, expect = _read_marks(item, "explore")
     if item.config.getoption("trace", False):  # it would drop the coroutine, and the test would pass
         _fail("--trace cannot step into a test marked `explore`; use --pdb, or put a `breakpoint()` in it")
 
@@ -117,8 +155,7 @@ def _explore(item: pytest.Function) -> None:
     for what in report.unchecked:
         item.warn(pytest.PytestWarning(f"not checked: {what}, `ag_device`"))
     if expect is not None:
-        if all(finding.kind != expect for finding in report.findings):
-            _fail(f"expected a finding of kind {expect!r}, but got:\n\n{report}")
+        _require_finding(report, expect)
     elif report.findings:
         failure = pytest.fail.Exception(f"{report}\n\n{_next_steps(item, report)}", pytrace=False)
         if item.config.getoption("usepdb", False):
@@ -141,9 +178,9 @@ def _next_steps(item: pytest.Function, report: ag.Report) -> str:
 
 
 def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
-    fixtures = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
-    test = item.obj
-    # It has claimed the test if the mark came late, as from `pytest.param` or a hook.
+    """The test as a scenario. A skip or an xfail is no finding, so it goes into `verdicts`."""
+    fixtures, test = _fixtures(item), item.obj
+    # pytest-asyncio has wrapped the test if our mark came after collection, as from `pytest.param` or a hook.
     if getattr(test, "__globals__", {}).get("__package__") == "pytest_asyncio":
         test = test.__wrapped__
 

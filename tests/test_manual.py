@@ -49,7 +49,9 @@ def test_the_readmes_test_passes_and_fails_as_it_says(tmp_path):
     assert "`b.wait_stream(a)`" in result.stdout
 
 
-@pytest.mark.parametrize("sample", [*samples("docs/graphs.md"), samples("docs/pipelines.md")[0]], ids=lambda _: "sample")
+@pytest.mark.parametrize(
+    "sample", [*samples("docs/graphs.md"), samples("docs/pipelines.md")[0]], ids=lambda _: "sample"
+)
 def test_the_graph_guides_programs(sample):
     assert "assert" in sample
     exec(sample, {})

@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -17,15 +16,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_COMMANDS: list[Callable[..., None]] = [
-    demo.demo,
-    run.run,
-    graph.graph,
-    explore.explore,
-    explore.replay,
-    trace.trace,
-]
-for command in _COMMANDS:
+for command in demo.demo, run.run, graph.graph, explore.explore, explore.replay, trace.trace:
     app.command()(reporting_bad_input(command))
 app.command(context_settings=check.SETTINGS)(reporting_bad_input(check.check))
 

@@ -44,7 +44,7 @@ def read_feeds(model: ComputeGraph, sources: Iterable[tuple[str, Path]]) -> dict
         for twice in feeds.keys() & content.keys():
             raise BadInput(f"the input {twice!r} is given twice; pass it once")
         feeds |= content
-    for name, value in model.inputs.items():
+    for name, value in model.inputs.items():  # a sequence comes as NAME.0, NAME.1 and so on
         if isinstance(value.type, SequenceType) and name not in feeds:
             items: list[Any] = []
             while (item := f"{name}.{len(items)}") in feeds:
@@ -80,7 +80,7 @@ def _parse(path: Path, file: BinaryIO) -> Any:
         return dict(content)
     except (BadInput, MemoryError):
         raise
-    except Exception:  # NumPy, zipfile and zlib each have their own, and NumPy's calls any text a pickle
+    except Exception:  # NumPy, zipfile and zlib raise many kinds, and NumPy takes any text for a pickle
         raise BadInput(
             f"{path} is not a whole .npy or .npz file of plain arrays; save the values with numpy.save or "
             "numpy.savez, as numbers or with the dtype str, and not as Python objects"

@@ -15,6 +15,7 @@ import asyncgert as ag
 from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.terminal import BadInput, say, stdout_to_stderr, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
+from asyncgert.source import is_users
 
 # Everything after the script's name is the script's own, as with `python`.
 SETTINGS = {"allow_interspersed_args": False}
@@ -46,7 +47,7 @@ def check(
         except ag.UnsupportedError:
             raise
         except Exception as error:
-            failures.append(f"The script failed:\n{_traceback_from(script, error)}")
+            failures.append(f"The script failed:\n{_users_traceback(error)}")
 
     output = stdout_to_stderr() if as_json else nullcontext()
     with tracing_to(trace_file) as trace, _as_main(script, arguments or []), output:
@@ -68,10 +69,15 @@ def check(
 def _require_python(script: Path) -> None:
     try:
         with PYTHON_FILE.open(script) as file:
-            compile(file.read(), script, "exec", dont_inherit=True)
+            text = file.read()
+        compile(text, script, "exec", dont_inherit=True)
     except OSError as error:
         raise BadInput(f"cannot read the script {script}: {error.strerror}") from None
-    except (SyntaxError, ValueError, RecursionError) as error:
+    except (MemoryError, RecursionError):  # the parser reports its own full stack as a MemoryError
+        raise BadInput(
+            f"{script} is nested too deeply, or is too large, for Python to compile. Split it up."
+        ) from None
+    except (SyntaxError, ValueError) as error:
         raise BadInput(
             f"{script} is not a Python script: {error}. Correct it, or save it as UTF-8 if it is not."
         ) from None
@@ -89,8 +95,9 @@ def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
         sys.argv, sys.path[:] = argv, path
 
 
-def _traceback_from(script: Path, error: Exception) -> str:
+def _users_traceback(error: Exception) -> str:
+    """Without the frames that led to the script."""
     entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_code.co_filename != str(script):
+    while entry is not None and not is_users(entry.tb_frame.f_code):
         entry = entry.tb_next
     return "".join(traceback.format_exception(type(error), error, entry)).rstrip()

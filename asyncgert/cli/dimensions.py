@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 from typing import Any
 
-_OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+_OPERATORS: dict[type[ast.operator], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -34,39 +34,41 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": math.ceil,
     "ceiling": math.ceil,
 }
-_LONGEST_FORMULA = 200  # which keeps the parser and `_evaluate` clear of the recursion limit
+_LONGEST_FORMULA = 200  # which keeps the parser and `_term` clear of the recursion limit
+
+
+_Term = Callable[[Mapping[str, int]], Fraction | int]  # a part of a formula, as a function of the sizes
 
 
 class _Formula:
     def __init__(self, text: str) -> None:
         """Raises SyntaxError or ValueError if `text` is not arithmetic."""
-        with warnings.catch_warnings(action="ignore"):  # the parser has opinions about text like "1in"
-            self._tree = ast.parse(text.strip(), mode="eval").body
-        self.names: list[str] = []
-        self._collect_names(self._tree)
+        self.names: dict[str, None] = {}
+        with warnings.catch_warnings(action="ignore"):  # the parser warns about text like "1in"
+            self._exact = self._term(ast.parse(text.strip(), mode="eval").body)
 
-    def _collect_names(self, node: ast.expr) -> None:
+    def _term(self, node: ast.expr) -> _Term:
         match node:
             case ast.Name(name):
-                self.names += [] if name in self.names else [name]
+                self.names[name] = None
+                return lambda sizes: sizes.get(name, 1)
+            case ast.Constant(int(number)):
+                return lambda sizes: number
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                self._collect_names(left)
-                self._collect_names(right)
-            case ast.Call(ast.Name(function), arguments, []) if function.lower() in _FUNCTIONS:
-                for argument in arguments:
-                    self._collect_names(argument)
-            case ast.Constant(int()):
-                pass
+                function, operands = _OPERATORS[type(op)], [left, right]
+            case ast.Call(ast.Name(name), operands, []) if name.lower() in _FUNCTIONS:
+                function = _FUNCTIONS[name.lower()]
             case _:
                 raise ValueError("not arithmetic")
+        terms = [self._term(operand) for operand in operands]
+        return lambda sizes: function(*[term(sizes) for term in terms])
 
     def value(self, sizes: Mapping[str, int]) -> int:
         """Rounded down, with 1 for a name without a size. Nonsense, such as dividing by 0, gives -1."""
         try:
-            exact: Fraction | int = _evaluate(self._tree, sizes)
+            return math.floor(self._exact(sizes))
         except (ZeroDivisionError, TypeError):
             return -1
-        return math.floor(exact)
 
     def solve(self, value: int, sizes: Mapping[str, int]) -> dict[str, int]:
         """The least size, if any, of the first name without one that gives the formula this value."""
@@ -77,18 +79,9 @@ class _Formula:
         return {}
 
 
-def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> Any:
-    match node:
-        case ast.Name(name):
-            return sizes.get(name, 1)
-        case ast.BinOp(left, op, right):
-            return _OPERATORS[type(op)](_evaluate(left, sizes), _evaluate(right, sizes))
-        case ast.Call(ast.Name(function), arguments):
-            return _FUNCTIONS[function.lower()](*(_evaluate(each, sizes) for each in arguments))
-    return ast.literal_eval(node)
-
-
 class Dimensions:
+    """The names and formulas that a model's inputs declare."""
+
     def __init__(self, declared: Collection[str]) -> None:
         self._formulas = {text: found for text in declared if (found := _as_formula(text, declared))}
         plain = {text for text in declared if text not in self._formulas}

@@ -1,6 +1,5 @@
 """`asyncgert explore` and `asyncgert replay`."""
 
-import enum
 import importlib.util
 import inspect
 import json
@@ -19,15 +18,8 @@ from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.pools import open_pool
 from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
-from asyncgert.explorer.campaign import MAX_STEPS
+from asyncgert.explorer.campaign import MAX_STEPS, StrategyName
 from asyncgert.explorer.trial import Scenario
-
-
-class Strategy(enum.StrEnum):
-    random = "random"
-    pct = "pct"
-    exhaustive = "exhaustive"
-
 
 Target = Annotated[
     str, typer.Argument(metavar="FILE.py:SCENARIO", help="An async function of a device.", show_default=False)
@@ -41,7 +33,7 @@ def explore(
     target: Target,
     schedules: Annotated[int, typer.Option(min=1, help="How many to run, at most.")] = 100,
     seed: int = 0,
-    strategy: Strategy = Strategy.pct,
+    strategy: StrategyName = "pct",
     profile: Profile = "ascend",
     jobs: Annotated[int, typer.Option(min=1, help="Spread the runs over this many processes.")] = 1,
     dask: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Or over this Dask cluster.")] = None,
@@ -53,14 +45,7 @@ def explore(
         scenario = _load(target)
         with open_pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
             report = ag.explore(
-                scenario,
-                schedules,
-                seed,
-                strategy.value,
-                profile,
-                pool,
-                max_steps=max_steps,
-                progress=progress,
+                scenario, schedules, seed, strategy, profile, pool, max_steps=max_steps, progress=progress
             )
     _show(report, as_json, target, profile, max_steps)
 
@@ -103,6 +88,7 @@ def _show(report: ag.Report, as_json: bool, target: str, profile: str | None, ma
 
 
 def _load(target: str) -> Scenario:
+    """Import FILE.py and return its SCENARIO."""
     file, _, name = target.rpartition(":")
     path = Path(os.path.realpath(file))  # `resolve` raises for a loop of links
     if not name or path.suffix != ".py":
@@ -110,7 +96,7 @@ def _load(target: str) -> Scenario:
     if not path.is_file():
         raise BadInput(f"there is no file {file}")
     PYTHON_FILE.check(file, path.stat().st_size)
-    # Under its own name and beside its neighbours, as a pool's processes will import it.
+    # A pool's processes will import it by its file's name, so it must have that name and be on the path.
     sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec is not None and spec.loader is not None

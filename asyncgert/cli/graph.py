@@ -1,8 +1,7 @@
 """`asyncgert graph`."""
 
-import enum
 from collections import Counter
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,17 +10,12 @@ from asyncgert.cli.options import Model, Streams, load_model
 from asyncgert.cli.terminal import BadInput, say, show_table
 from asyncgert.lowering import PassDump
 
-
-class Format(enum.StrEnum):
-    SUMMARY = "summary"
-    TEXT = "text"
-    DOT = "dot"
-    MERMAID = "mermaid"
+Format = Literal["summary", "text", "dot", "mermaid"]
 
 
 def graph(
     path: Model,
-    format: Annotated[Format, typer.Option("--format", "-f", help="How to show it.")] = Format.SUMMARY,
+    format: Annotated[Format, typer.Option("--format", "-f", help="How to show it.")] = "summary",
     streams: Streams = None,
     after: Annotated[
         str | None, typer.Option(metavar="PASS", help="Show it as this pass first left it.")
@@ -37,14 +31,13 @@ def graph(
         if after not in stages:
             raise BadInput(f"--after takes one of {list(stages)}, not {after!r}")
         lowered = stages[after]
-    match format:
-        case Format.SUMMARY:
-            _show_summary(model, lowered)
-        case Format.TEXT:
-            print(lowered)
-        case Format.DOT | Format.MERMAID:
-            drawing = lowered.to_dot() if format is Format.DOT else lowered.to_mermaid()
-            typer.echo(drawing.encode(), nl=False)  # their readers expect UTF-8, whatever the locale
+    if format == "summary":
+        _show_summary(model, lowered)
+    elif format == "text":
+        print(lowered)
+    else:
+        drawing = lowered.to_dot() if format == "dot" else lowered.to_mermaid()
+        typer.echo(drawing.encode(), nl=False)  # their readers expect UTF-8, whatever the locale
 
 
 def _show_summary(model: ag.ComputeGraph, lowered: ag.ExecuteGraph) -> None:

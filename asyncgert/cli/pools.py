@@ -17,7 +17,7 @@ from asyncgert.explorer.campaign import BATCHES
 from asyncgert.explorer.trial import Scenario
 from asyncgert.extras import require_extra
 
-_MOST_JOBS = 4096  # more is a slip, on any machine
+_MOST_JOBS = 4096  # more must be a typing mistake
 _MOST_PROCESSES = 61 if sys.platform == "win32" else BATCHES  # Windows allows no more; others would idle
 _SECONDS_TO_UNWIND = 1.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -70,7 +70,7 @@ def _processes(count: int) -> Iterator[Executor]:
         deadline.daemon = True
         deadline.start()
         kill_workers()
-        pool.shutdown()  # before unwinding cancels the batches, over which Python 3.11's broken pool trips
+        pool.shutdown()  # now: in Python 3.11 a pool with dead workers raises if its batches get cancelled
         sys.exit(status)
 
     with _on_stop_signals(stop):
@@ -93,7 +93,7 @@ def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterat
 
 
 def _heeded_signals() -> list[signal.Signals]:
-    """A shell makes its background jobs ignore Ctrl-C."""
+    """Those that are not ignored. A shell makes its background jobs ignore Ctrl-C, and we keep that."""
     return [number for number in _STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
 
 

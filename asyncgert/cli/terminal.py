@@ -6,17 +6,16 @@ import os
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import typer
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from asyncgert.errors import Error
-from asyncgert.text import printable
+from asyncgert.text import columns, printable
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -35,9 +34,7 @@ def say(text: str, *, style: str = "", stderr: bool = False) -> None:
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> list[str]:
     """Its lines. Unlike rich's tables it never folds a name, so that one can be copied and searched for."""
-    lines = [[printable(str(cell)) for cell in row] for row in (headers, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
+    return columns([headers, *rows], width=cell_len)
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -65,9 +62,9 @@ def stdout_to_stderr() -> Iterator[None]:
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the count done so far. The bar shows on stderr, if that is a terminal."""
     screen = console(stderr=True)
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    parts = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
-        *columns, console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
+        *parts, console=screen, transient=True, redirect_stdout=False, disable=not screen.is_terminal
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda done: bar.update(task, completed=done)
@@ -78,9 +75,9 @@ def stop(status: int, message: str) -> NoReturn:
     raise typer.Exit(status)
 
 
-def reporting_bad_input(command: Callable[P, None]) -> Callable[P, None]:
+def reporting_bad_input(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def reporting(*args: P.args, **kwargs: P.kwargs) -> None:
+    def reporting(*args: Any, **kwargs: Any) -> None:
         try:
             command(*args, **kwargs)
         except BrokenPipeError:

@@ -8,10 +8,11 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from asyncgert import source
 from asyncgert.errors import GraphError, GraphWarning
-from asyncgert.graph.execute_graph import MISSING, Control, describe
+from asyncgert.graph.execute_graph import MISSING, Control
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
+from asyncgert.hooks import describe_node
 
 Placement = Literal["host", "device"]
 T_co = TypeVar("T_co", covariant=True)
@@ -150,7 +151,7 @@ class DraftNode:
             raise mistake(f"nothing can wait for {before.description}: Init's guarders run last, at unload")
 
     def __str__(self) -> str:
-        return describe(self.name, self.compute_node, self.location)
+        return describe_node(self.name, self.compute_node, self.location)
 
 
 class DraftFrame:

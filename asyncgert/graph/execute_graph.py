@@ -16,6 +16,7 @@ from asyncgert.graph import export
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template
+from asyncgert.hooks import describe_node
 from asyncgert.source import Location
 
 
@@ -35,11 +36,6 @@ class Phase(enum.IntEnum):
     BODY = 0
     LAST = 1
     EPILOGUE = 2  # guarders of values that outlive the frame; whoever started the frame says when
-
-
-def describe(name: str, compute_node: str | None, location: Location) -> str:
-    operator = "" if compute_node in (None, name) else f" of {compute_node!r}"
-    return f"node {name!r}{operator} (added at {location})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -73,7 +69,7 @@ class Node:
         return self.inputs[: len(self.inputs) - self.key_inputs]
 
     def __str__(self) -> str:
-        return describe(self.name, self.compute_node, self.location)
+        return describe_node(self.name, self.compute_node, self.location)
 
     def __repr__(self) -> str:
         return f"<Node {self.name!r} of type {self.type!r}>"

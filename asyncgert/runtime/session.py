@@ -14,7 +14,7 @@ from asyncgert.arguments import checked_count
 from asyncgert.device import Device
 from asyncgert.errors import ArgumentError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, checked_keys
-from asyncgert.hooks import Subscriber
+from asyncgert.hooks import SectionOwner, Subscriber, describe_section
 from asyncgert.kernels.variable import Variables
 from asyncgert.listeners import events_of, logger
 from asyncgert.runtime import binding
@@ -160,7 +160,9 @@ class Session:
 
         `detached` is for a task that a kernel started and does not wait for.
         """
-        return self._holding(checked_keys(keys), f"the critical section at {source.users_line()}", detached)
+        owner = SectionOwner(describe_section(where := source.users_line()))
+        owner.location = where
+        return self._holding(checked_keys(keys), owner, detached)
 
     @asynccontextmanager
     async def _holding(self, keys: tuple[str, ...], owner: str, detached: bool) -> AsyncIterator[None]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
-from asyncgert.graph.execute_graph import describe
+from asyncgert.hooks import describe_node
 from asyncgert.scheduler.fusion import group
 from asyncgert.source import Location
 
@@ -35,7 +35,7 @@ class NodeFacts:
     location: Location
 
     def __str__(self) -> str:
-        return describe(self.name, self.compute_node, self.location)
+        return describe_node(self.name, self.compute_node, self.location)
 
 
 class Call:

@@ -6,17 +6,17 @@ from operator import attrgetter
 
 from asyncgert.trace.device_spans import DeviceSpans
 from asyncgert.trace.host_spans import HostSpans
-from asyncgert.trace.model import SpanTable, Timeline, on_device
+from asyncgert.trace.model import Recording, SpanTable, on_device
 from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord, Record, Recorder
 
 
-def assemble(recorder: Recorder) -> Timeline:
+def assemble(recorder: Recorder) -> Recording:
     """Safe from any thread while runs go on, since each collection is copied in one step."""
     records, findings, spans = _records(recorder), recorder.findings.copy(), SpanTable()
     host = HostSpans(recorder, spans)
     host.add(record for record in records if not isinstance(record, DeviceRecord))
     DeviceSpans(host, spans, findings).add(record for record in records if isinstance(record, DeviceRecord))
-    return Timeline(
+    return Recording(
         spans,
         sorted(host.runs.values(), key=attrgetter("start", "id")),
         [(on_device("memory", each.number), time, int(size)) for each, time, size in recorder.memory.copy()],
@@ -25,8 +25,12 @@ def assemble(recorder: Recorder) -> Timeline:
 
 
 def _records(recorder: Recorder) -> list[Record]:
-    """Of what is under way the oldest stays, kernels first: a stuck one, and not the queue behind it."""
-    # These first, so that one which ends meanwhile is seen twice and not never.
+    """The records to show, within the bound. Markers get no span, so they do not count towards it.
+
+    What is under way is preferred, kernels first and the oldest first, so that a stuck kernel is shown and
+    not the queue behind it.
+    """
+    # Copied before the ended ones. A record that ends in between is then in both copies, and not in neither.
     under_way: list[Record] = sorted(recorder.running.copy(), key=attrgetter("start"))
     under_way += recorder.open.copy().values()
     seen = set(under_way)

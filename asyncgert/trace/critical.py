@@ -1,4 +1,15 @@
-"""The critical path: from the span that ended last, back through whatever let each one go on."""
+"""The critical path: the chain of spans that decided when the work ended.
+
+It starts at the span that ended last and goes backwards. From a span it goes to the one whose end let it
+start (`after`). From a wait it goes to the work that ended the wait (`blocked_by`), since that work is what
+to speed up. Here `b` waits for a key that `a` holds:
+
+    a      |== a ==|
+    b      |..wait.|== b ==|== c ==|      the path is a, b, c
+
+A kernel that was cancelled did not decide anything, so the path goes from it to the failure that cancelled
+it.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +29,13 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
     own_ids, first_start = set(own), start[own[0]]
     id: int | None = max(own, key=lambda id: (end[id], kind[id] not in WAITS, id))
     path: list[int] = []
-    seen, failures = set(), _Failures(spans, own if clock == "wall" else ())  # a stream outlives a fault
+    # On a device a failure cancels nothing: the stream goes on with its queue.
+    seen, failures = set(), _Failures(spans, own if clock == "wall" else ())
     while id is not None and end[id] >= first_start and id not in seen:
         seen.add(id)
         after, blocker = spans.after[id], spans.blocked_by[id]
         if kind[id] in WAITS and end[id] == start[id] and spans.outcome[id] == "ok":
-            id = after
+            id = after  # it did not have to wait
         elif (failure := failures.that_cancelled(id, path[-1] if path else None)) is not None:
             id = failure
         elif blocker is not None and end[blocker] <= end[id] and (blocker in own_ids or id not in own_ids):
@@ -31,14 +43,14 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
         else:
             if id in own_ids:
                 path.append(id)
-            # Clean-up may follow a node that never ran, and then names that node's cause.
+            # After a failure, a guarder follows nodes that were skipped. What let it start is the failure.
             failure = failures.last_before(id, start[id])
             id = failure if failure is not None and (after is None or end[after] < end[failure]) else after
     return path[::-1]
 
 
 class _Failures:
-    """What may have ended each failed run. An attempt that another followed did not."""
+    """The failed spans of each failed run, without the attempts that were retried."""
 
     def __init__(self, spans: SpanTable, ids: Sequence[int]) -> None:
         self._spans = spans
@@ -50,7 +62,10 @@ class _Failures:
                 self._by_run.setdefault(run.id, []).append(id)
 
     def that_cancelled(self, id: int, following: int | None) -> int | None:
-        """The failure that cut the span short, unless it is on the path for keeping another run waiting."""
+        """The failure that cancelled this span, if any. `following` is the span after it on the path.
+
+        If that belongs to another run, this span held it up with a key, and so stays on the path.
+        """
         spans = self._spans
         if spans.outcome[id] != "cancelled" or (
             following is not None and spans.run[following] is not spans.run[id]

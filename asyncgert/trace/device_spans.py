@@ -1,4 +1,13 @@
-"""The spans of the virtual clock."""
+"""The spans of the virtual clock.
+
+An operation starts once it has been enqueued and all that it follows has ended. Whichever of those came last
+is what its span comes `after`. If that was the enqueueing, it is the operation that the host had waited for.
+
+The record of an event is a marker: it has no span, so a link to it leads on to the work before it:
+
+    stream a:  copy, record(e)
+    stream b:  wait(e), matmul        matmul is after the wait, and the wait is blocked by copy
+"""
 
 from __future__ import annotations
 
@@ -50,10 +59,7 @@ class DeviceSpans:
 
 
 class _Order:
-    """What each of one device's records came after.
-
-    A marker has no span, so a link to one leads on to the work that the marker itself came after.
-    """
+    """When each of one device's records started, and which other one it came after."""
 
     def __init__(self, records: list[DeviceRecord]) -> None:
         self._records = {record.id: record for record in records}
@@ -63,10 +69,11 @@ class _Order:
         last: dict[int, DeviceRecord] = {}
         for record in records:
             before, last[record.stream] = last.get(record.stream), record
+            # A wait starts when its stream reaches it. What it waits for decides only its end.
             others = [before] if record.kind == "wait" else [before, *map(self._records.get, record.after)]
             latest = max(filter(None, others), key=_end, default=None)
             is_decisive = latest is not None and _end(latest) >= record.enqueued
-            self._follows[record.id] = latest.id if latest and is_decisive else record.gate
+            self._follows[record.id] = latest.id if latest and is_decisive else record.enqueued_after
             if record.kind in DEVICE_KINDS:
                 self.starts[record.id] = _start(record, max(record.enqueued, _end(latest) if latest else 0))
 
@@ -87,6 +94,7 @@ class _Order:
                 }
 
     def _work_behind(self, id: int) -> int | None:
+        """The span of this operation or, for a marker, of the nearest work that it came after."""
         passed = []
         while id in self._follows and id not in self.span_ids:
             passed.append(id)
@@ -97,7 +105,7 @@ class _Order:
 
 
 def _start(record: DeviceRecord, free: float) -> float:
-    """`free` is when nothing held it back any more."""
+    """`free` is when nothing held the operation back any more."""
     # The device gives a start as the end less the duration, which may miss by a rounding error.
     if record.end is None or abs(record.start - free) < record.end * 1e-12:
         return min(_end(record), free)

@@ -1,8 +1,13 @@
-"""The spans of the wall clock, and the runs that they belong to."""
+"""The spans of the wall clock, and the runs that they belong to.
+
+Records are taken in order of start, so whatever a span came after already has its span. A kernel comes after
+its wait for keys if it had one, and that, or else the kernel, after the kernel that made it ready:
+
+    producer <-after- "consumer waits for db" <-after- consumer
+"""
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
@@ -11,7 +16,7 @@ from typing import Any
 
 from asyncgert.hooks import Execution, NodeInfo, RunInfo, UserSpan
 from asyncgert.trace.model import SpanTable, TracedRun
-from asyncgert.trace.recorder import KeyWait, Record, Recorder, source
+from asyncgert.trace.recorder import KeyWait, Record, Recorder, brief_location
 
 
 class HostSpans:
@@ -74,6 +79,7 @@ class HostSpans:
         details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
         if wait.released_by is not None:
             details["released_by"] = _name(wait.released_by)
+        # A node waits for its keys before it starts. A wait after that is a critical section's, inside it.
         is_inside_kernel = waiter is not None and 0 < waiter.start <= wait.start
         if waiter is not None and is_inside_kernel and waiter.node.keys:
             details["holding"] = list(waiter.node.keys)
@@ -84,17 +90,18 @@ class HostSpans:
         return span
 
     def _follow(self, span: int, execution: Execution) -> None:
+        """Link `span`, a kernel or its wait for keys, to what let it start."""
         spans = self._spans
         after = self._last_waits.pop(execution, self._kernels[execution.run].get(execution.cause))
         if after is not None:
             spans.after[span], spans.ready[span] = after, min(spans.start[span], spans.end[after])
         elif execution.cause == 0 and (run := spans.run[span]) and self._recorder.bound is None:
-            spans.ready[span] = run.start  # under a bound, its key wait may have been dropped
+            spans.ready[span] = run.start  # with a bound we cannot tell: its key wait may have been dropped
 
     def _span(
         self, record: Record, name: str, kind: str, track: str, of: Execution | None, details: dict[str, Any]
     ) -> int:
-        outcome = record.outcome  # first, since a thread sets it after the end
+        outcome = record.outcome  # read before `end`, as another thread may be setting `end` and then this
         start = self._time(record.start)
         end = max(start, self._time(record.end))
         run, position, attempt = (self.run(of.run), of.position, of.attempt) if of else (None, (), 1)
@@ -105,7 +112,7 @@ class HostSpans:
 
 
 def _describe(node: NodeInfo) -> dict[str, Any]:
-    details: dict[str, Any] = {"type": node.type, "source": source(node.location)}
+    details: dict[str, Any] = {"type": node.type, "source": brief_location(node.location)}
     if node.compute_node is not None:
         details["operator"] = node.compute_node
     if node.keys:
@@ -115,6 +122,5 @@ def _describe(node: NodeInfo) -> dict[str, Any]:
 
 def _name(party: Execution | str) -> str:
     if isinstance(party, str):
-        what, at, site = party.partition(" at ")
-        return what + at + os.path.basename(site)  # as in `source`
+        return party
     return party.node.name if party.run.label is None else f"{party.node.name} of {party.run.label}"

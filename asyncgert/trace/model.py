@@ -26,6 +26,7 @@ def on_device(name: str, number: int) -> str:
 
 
 def device_of(track: str) -> str:
+    """The reverse of `on_device`. The saved format has no other record of a span's device."""
     match = re.search(r" \(device (\d+)\)\Z", track)
     return match[1] if match else "1"
 
@@ -35,17 +36,27 @@ class TracedRun:
     """One execution of a graph's Init, main graph or DeInit, by the wall clock."""
 
     id: int
+    """Counts up from 1 within the trace."""
     graph: str
+    """The graph's name."""
     part: str
+    """Which part of the graph ran: "init", "main" or "deinit"."""
     label: str | None
+    """The `label` that the run was given, as text."""
     start: float
+    """In microseconds since the trace's first event."""
     end: float
+    """Likewise. An unfinished run ends at the moment when the trace was read."""
     outcome: str
-    # The run whose kernel waits for this one. Runs may nest deeper than comparing them could recurse.
-    parent: TracedRun | None = field(repr=False, compare=False)
+    """One of "ok", "failed", "cancelled" and "unfinished"."""
+    parent: TracedRun | None = field(
+        repr=False, compare=False
+    )  # or comparing deeply nested runs would recurse
+    """The run whose kernel waits for this one."""
 
     @property
     def duration(self) -> float:
+        """In microseconds."""
         return self.end - self.start
 
     def __str__(self) -> str:
@@ -59,33 +70,49 @@ class Span:
     """Work or a wait. An unfinished one ends at the moment when the trace was read."""
 
     id: int
+    """Its index in `trace.spans`."""
     name: str
+    """The node, operation or `ag.span` that it shows. `str(span)` adds the position and the attempt."""
     kind: str
+    """One of "kernel", "key-wait", "user", "launch", "copy", "callback" and "event-wait"."""
     track: str
+    """Where it is drawn: the event loop, a thread or a stream, for example."""
     start: float
+    """In microseconds of its `clock`."""
     end: float
+    """In microseconds of its `clock`."""
     run: TracedRun | None
-    outcome: str  # "ok", "failed", "cancelled" or "unfinished"
-    ready: float = field(repr=False)  # when its inputs and keys were there, or when it was enqueued
+    """The run that it belongs to, if any."""
+    outcome: str
+    """One of "ok", "failed", "cancelled" and "unfinished"."""
+    ready: float = field(repr=False)
+    """When a kernel had its inputs and keys, or when device work was enqueued."""
     details: Mapping[str, Any] = field(repr=False, hash=False)
-    position: tuple[int, ...] = field(default=(), repr=False)  # its item in each enclosing map
+    """Further facts, such as `source` and `keys`. The guide to tracing lists them."""
+    position: tuple[int, ...] = field(default=(), repr=False)
+    """Its item in each enclosing map."""
     attempt: int = field(default=1, repr=False)
-    # These chain through the whole trace, so comparing or printing them would recurse.
-    after: Span | None = field(default=None, repr=False, compare=False)  # its end let this one start
-    blocked_by: Span | None = field(default=None, repr=False, compare=False)  # its end let this wait end
+    """Counts up from 1 with each retry, and with a fallback."""
+    # These two chain through the whole trace, so comparing or printing them would recurse.
+    after: Span | None = field(default=None, repr=False, compare=False)
+    """The span whose end let this one start."""
+    blocked_by: Span | None = field(default=None, repr=False, compare=False)
+    """For a wait, the span whose end let it end."""
 
     @property
     def duration(self) -> float:
+        """In microseconds."""
         return self.end - self.start
 
     @property
     def clock(self) -> Clock:
+        """Which clock its times are on: "wall" for the host, "virtual" for a device."""
         return CLOCKS[self.kind]
 
     def __str__(self) -> str:
         item = "".join([f"[{index}]" for index in self.position])
         attempt = f" (attempt {self.attempt})" if self.attempt > 1 else ""
-        # In a wait's name they go with the node, or they would read as part of the key.
+        # "fetch[3] waits for db", since "fetch waits for db[3]" would seem to name another key.
         node, *keys = self.name.partition(" waits for ") if self.kind == "key-wait" else [self.name]
         return "".join([node, item, attempt, *keys])
 
@@ -163,8 +190,8 @@ class SpanTable:
 
 
 @dataclass(frozen=True, slots=True)
-class Timeline:
-    """A trace at one moment."""
+class Recording:
+    """All that a trace holds at one moment. It is what gets saved, loaded and analysed."""
 
     spans: SpanTable  # the wall clock's by start, then the virtual clock's
     runs: list[TracedRun]  # by start, so a parent comes before its nested runs

@@ -13,23 +13,23 @@ from typing import Any, TextIO, get_args
 
 from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.lanes import run_lanes, tracks
-from asyncgert.trace.model import Clock, SpanTable, Timeline
+from asyncgert.trace.layout import run_lanes, tracks
+from asyncgert.trace.model import Clock, Recording, SpanTable
 from asyncgert.trace.runs import spans_by_run
 from asyncgert.trace.summary import summarise
 
 
-def write(timeline: Timeline, file: TextIO) -> None:
+def write(recording: Recording, file: TextIO) -> None:
     # With no "<" in it, no name can end the script element that holds the data.
-    data = json.dumps(_data(timeline), separators=(",", ":"), default=float).replace("<", "\\u003c")
+    data = json.dumps(_data(recording), separators=(",", ":"), default=float).replace("<", "\\u003c")
     script = "\n".join(map(_asset, ["timeline.js", "paint.js", "page.js"]))
     file.write(Template(_asset("page.html")).substitute(style=_asset("page.css"), script=script, data=data))
 
 
-def inline(timeline: Timeline) -> str:
+def inline(recording: Recording) -> str:
     """For a notebook. The frame keeps the page's styles and the notebook's apart."""
     page = io.StringIO()
-    write(timeline, page)
+    write(recording, page)
     return (
         '<iframe title="asyncgert trace" sandbox="allow-scripts" style="width:100%;height:640px;border:0" '
         f'srcdoc="{html.escape(page.getvalue())}"></iframe>'
@@ -40,9 +40,9 @@ def _asset(name: str) -> str:
     return files("asyncgert.trace").joinpath("web", name).read_text(encoding="utf-8")
 
 
-def _data(timeline: Timeline) -> dict[str, Any]:
+def _data(recording: Recording) -> dict[str, Any]:
     """Spans and runs are given by column, and referred to by their place in it; -1 is none."""
-    spans, runs = timeline.spans, timeline.runs
+    spans, runs = recording.spans, recording.runs
     place = {run.id: index for index, run in enumerate(runs)}
     return {
         "spans": {
@@ -65,16 +65,16 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             "start": [run.start for run in runs],
             "end": [run.end for run in runs],
             "parent": [-1 if run.parent is None else place[run.parent.id] for run in runs],
-            "path": [_paths(spans, ids) for ids in spans_by_run(timeline).values()],
+            "path": [_paths(spans, ids) for ids in spans_by_run(recording).values()],
         },
         "runLanes": run_lanes(runs),
         "tracks": [
             {"name": printable(track.name), "clock": track.clock, "lanes": track.lanes}
             for track in tracks(spans)
         ],
-        "memory": timeline.memory,
+        "memory": recording.memory,
         "path": _paths(spans, range(len(spans))),
-        "summary": dataclasses.asdict(summarise(timeline)),
+        "summary": dataclasses.asdict(summarise(recording)),
     }
 
 
@@ -83,6 +83,7 @@ def _paths(spans: SpanTable, ids: Sequence[int]) -> list[int]:
 
 
 def _pooled(texts: Iterable[str]) -> dict[str, Any]:
+    """Each different text once, and an index for each item. Most spans repeat a few names."""
     pool: dict[str, int] = {}
     indices = [pool.setdefault(text, len(pool)) for text in texts]
     return {"pool": list(map(printable, pool)), "indices": indices}

@@ -1,4 +1,9 @@
-"""The saved form: Chrome trace JSON for Perfetto, whose events' `args` hold the rest of each span."""
+"""The saved form: Chrome trace JSON, which Perfetto shows and `reading` loads.
+
+The format knows processes, threads and slices. The host and the device are our two processes, each lane is a
+thread, and each span or run is a slice. Whatever the format has no field for goes in the slice's `args`. An
+arrow between two slices is a pair of flow events.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +12,18 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any, TextIO
 
-from asyncgert.trace.lanes import nanoseconds, run_lanes, tracks
-from asyncgert.trace.model import CLOCKS, WAITS, SpanTable, Timeline, TracedRun
+from asyncgert.trace.layout import nanoseconds, run_lanes, tracks
+from asyncgert.trace.model import CLOCKS, WAITS, Recording, SpanTable, TracedRun
 
 FORMAT = 1
 _HOST, _DEVICE = 1, 2  # process ids
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 
-def write(timeline: Timeline, file: TextIO) -> None:
-    header = {"format": FORMAT, "spans": len(timeline.spans), "findings": timeline.findings}
+def write(recording: Recording, file: TextIO) -> None:
+    header = {"format": FORMAT, "spans": len(recording.spans), "findings": recording.findings}
     file.write(f'{{"asyncgert": {json.dumps(header)},\n"traceEvents": [\n')
-    events, separator = _events(timeline), ""
+    events, separator = _events(recording), ""
     encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=float).encode
     while batch := list(islice(events, 1000)):
         file.write(separator + encode(batch)[1:-1])
@@ -26,18 +31,18 @@ def write(timeline: Timeline, file: TextIO) -> None:
     file.write("\n]}\n")
 
 
-def _events(timeline: Timeline) -> Iterator[Event]:
+def _events(recording: Recording) -> Iterator[TraceEvent]:
     tids = count(10)  # clear of 0, which Perfetto reads as the process id
     yield _metadata("process_name", _HOST, 0, name="host (wall clock)")
-    for number, lane in enumerate(run_lanes(timeline.runs), 1):
+    for number, lane in enumerate(run_lanes(recording.runs), 1):
         tid = next(tids)
         yield from _lane_names(_HOST, tid, "runs", number)
         for index in lane:
-            yield _run_event(timeline.runs[index], tid)
+            yield _run_event(recording.runs[index], tid)
 
-    spans = timeline.spans
+    spans = recording.spans
     places, layout = [(0, 0)] * len(spans), tracks(spans)
-    if timeline.memory or any(track.clock == "virtual" for track in layout):
+    if recording.memory or any(track.clock == "virtual" for track in layout):
         yield _metadata("process_name", _DEVICE, 0, name="device (virtual clock)")
     for track in layout:
         for number, lane in enumerate(track.lanes, 1):
@@ -47,16 +52,17 @@ def _events(timeline: Timeline) -> Iterator[Event]:
                 places[id] = place
     yield from _span_events(spans, places)
 
-    for name, time, size in timeline.memory:
+    for name, time, size in recording.memory:
         yield {"ph": "C", "name": name, "pid": _DEVICE, "ts": time, "args": {"bytes": size}}
-    for text in timeline.findings:
+    for text in recording.findings:
         yield {"ph": "i", "s": "g", "cat": "finding", "name": text, "pid": _HOST, "ts": 0}
 
 
-def _span_events(spans: SpanTable, places: list[tuple[int, int]]) -> Iterator[Event]:
-    """A flow event binds to the slice on top at its time, so each comes straight after the slice it means.
+def _span_events(spans: SpanTable, places: list[tuple[int, int]]) -> Iterator[TraceEvent]:
+    """The slices, each followed by the ends of the arrows that touch it.
 
-    For that, the slices are in the order that Perfetto sorts them in.
+    Perfetto attaches a flow event to the latest slice that it has read on that thread. So the slices are
+    written in the order that Perfetto sorts them in, and a flow event straight after the slice that it means.
     """
     order = sorted(range(len(spans)), key=lambda id: (nanoseconds(spans.start[id]), -spans.end[id]))
     rank = {id: index for index, id in enumerate(order)}
@@ -73,12 +79,14 @@ def _span_events(spans: SpanTable, places: list[tuple[int, int]]) -> Iterator[Ev
 
 
 def _arrows(spans: SpanTable) -> Iterator[tuple[int, int]]:
-    """An arrow points at a slice's start, so one that ends a wait goes to the work behind the wait.
+    """The source and the target of each arrow.
 
-    Perfetto cannot tell apart slices that start together, so a span of no length hands its arrows back.
+    An arrow points at a slice's start. One that means "this ended the wait" would point backwards, so it goes
+    to the work that follows the wait. Perfetto cannot tell apart slices that start together, so the arrows
+    from a span of no length start at the span before it.
     """
-    behind: dict[int, int] = {}
-    stand_ins: dict[int, int] = {}
+    behind: dict[int, int] = {}  # the work that follows each wait
+    stand_ins: dict[int, int] = {}  # for each span of no length
     for id, after in enumerate(spans.after):
         if after is not None and spans.kind[after] in WAITS:
             behind.setdefault(after, id)
@@ -98,7 +106,7 @@ def _arrows(spans: SpanTable) -> Iterator[tuple[int, int]]:
                     yield source, target
 
 
-def _span_event(spans: SpanTable, id: int, pid: int, tid: int) -> Event:
+def _span_event(spans: SpanTable, id: int, pid: int, tid: int) -> TraceEvent:
     span = spans.unlinked(id)
     args: dict[str, Any] = {"id": id, "track": span.track, "outcome": span.outcome, **span.details}
     if span.run is not None:
@@ -118,7 +126,7 @@ def _span_event(spans: SpanTable, id: int, pid: int, tid: int) -> Event:
     return _slice(span.name, span.kind, pid, tid, span.start, span.end, args)
 
 
-def _run_event(run: TracedRun, tid: int) -> Event:
+def _run_event(run: TracedRun, tid: int) -> TraceEvent:
     args = {"id": run.id, "graph": run.graph, "part": run.part, "outcome": run.outcome}
     if run.label is not None:
         args["label"] = run.label
@@ -127,8 +135,10 @@ def _run_event(run: TracedRun, tid: int) -> Event:
     return _slice(str(run), "run", _HOST, tid, run.start, run.end, args)
 
 
-def _slice(name: str, kind: str, pid: int, tid: int, start: float, end: float, args: dict[str, Any]) -> Event:
-    # Perfetto rounds `ts` and `dur` apart, which could make neighbours overlap.
+def _slice(
+    name: str, kind: str, pid: int, tid: int, start: float, end: float, args: dict[str, Any]
+) -> TraceEvent:
+    # Perfetto rounds `ts` and `dur` separately, which could make neighbours overlap. So we round first.
     first, last = nanoseconds(start), nanoseconds(end)
     ts, dur = first / 1000, (last - first) / 1000
     if ts != start or end_of(ts, dur) != end:
@@ -140,16 +150,16 @@ def end_of(ts: float, dur: float) -> float:
     return (nanoseconds(ts) + nanoseconds(dur)) / 1000
 
 
-def _flow_event(phase: str, id: int, ts: float, pid: int, tid: int) -> Event:
+def _flow_event(phase: str, id: int, ts: float, pid: int, tid: int) -> TraceEvent:
     return {"ph": phase, "name": "then", "cat": "flow", "id": id, "pid": pid, "tid": tid, "ts": ts, "bp": "e"}
 
 
-def _lane_names(pid: int, tid: int, track: str, number: int) -> Iterator[Event]:
+def _lane_names(pid: int, tid: int, track: str, number: int) -> Iterator[TraceEvent]:
     yield _metadata(
         "thread_name", pid, tid, name=(track or "unnamed") + (f" /{number}" if number > 1 else "")
     )
     yield _metadata("thread_sort_index", pid, tid, sort_index=tid)
 
 
-def _metadata(what: str, pid: int, tid: int, **args: Any) -> Event:
+def _metadata(what: str, pid: int, tid: int, **args: Any) -> TraceEvent:
     return {"ph": "M", "name": what, "pid": pid, "tid": tid, "args": args}

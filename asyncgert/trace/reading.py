@@ -6,48 +6,55 @@ import json
 import os
 import reprlib
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple, get_args
 
 from asyncgert.errors import TraceError
 from asyncgert.hooks import Outcome
-from asyncgert.trace.model import CLOCKS, SpanTable, Timeline, TracedRun
+from asyncgert.trace.model import CLOCKS, Recording, SpanTable, TracedRun
 from asyncgert.trace.perfetto import FORMAT, end_of
 from asyncgert.trace.storage import read_bytes
 
 _LARGEST = 1e100  # so that no sum of times overflows
 
 
-class _Shape(NamedTuple):
+class _Rule(NamedTuple):
+    """What a JSON value must be, in words for the error and as a test."""
+
     description: str
     fits: Callable[[Any], bool]
 
 
-def _whole(least: int) -> _Shape:
-    return _Shape(
+def _whole(least: int) -> _Rule:
+    return _Rule(
         f"a whole number from {least}", lambda value: type(value) is int and least <= value < _LARGEST
     )
 
 
-def _one_of(description: str, *choices: str) -> _Shape:
-    return _Shape(description, lambda value: value in choices)
+def _span_id(count: int) -> _Rule:
+    return _Rule("one of its spans", lambda value: type(value) is int and 0 <= value < count)
 
 
-def _list_of(description: str, item: _Shape) -> _Shape:
-    return _Shape(description, lambda value: type(value) is list and all(map(item.fits, value)))
+def _one_of(description: str, *choices: str) -> _Rule:
+    return _Rule(description, lambda value: value in choices)
 
 
-_TEXT = _Shape("text", lambda value: type(value) is str)
+def _list_of(description: str, item: _Rule) -> _Rule:
+    return _Rule(description, lambda value: type(value) is list and all(map(item.fits, value)))
+
+
+_TEXT = _Rule("text", lambda value: type(value) is str)
 _TEXTS = _list_of("a list of texts", _TEXT)
-_OBJECT = _Shape("a JSON object", lambda value: type(value) is dict)
+_OBJECT = _Rule("a JSON object", lambda value: type(value) is dict)
 _EVENTS = _list_of("a list of events", _OBJECT)
 _NUMBER = _whole(0)
 _ATTEMPT = _whole(1)
 _POSITION = _list_of("a list of indices", _NUMBER)
-_TIME = _Shape("a time", lambda value: type(value) in (int, float) and abs(value) < _LARGEST)
-_TIMES = _Shape("two times", lambda value: _list_of("", _TIME).fits(value) and len(value) == 2)
+_TIME = _Rule("a time", lambda value: type(value) in (int, float) and abs(value) < _LARGEST)
+_TIMES = _Rule("two times", lambda value: _list_of("", _TIME).fits(value) and len(value) == 2)
 _KIND = _one_of("a kind of span", "run", *CLOCKS)
 _OUTCOME = _one_of("an outcome", *get_args(Outcome))
-_DETAIL = _Shape(
+_DETAIL = _Rule(
     "text, a number or a list of texts",
     lambda value: value is None or _TEXT.fits(value) or _TIME.fits(value) or _TEXTS.fits(value),
 )
@@ -58,7 +65,7 @@ _DETAILS = {
     "holding": _TEXTS,
     "source": _TEXT,
     "loop_blocked": _TIME,
-    "released_at": _Shape("a time", lambda value: value is None or _TIME.fits(value)),
+    "released_at": _Rule("a time", lambda value: value is None or _TIME.fits(value)),
 }
 
 
@@ -72,16 +79,16 @@ class _Fields:
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self.values, self.where = values, where
 
-    def take(self, key: str, shape: _Shape) -> Any:
+    def take(self, key: str, rule: _Rule) -> Any:
         if key not in self.values:
             raise _Damage(f"{key!r} is missing from {self.where}")
         value = self.values.pop(key)
-        if not shape.fits(value):
-            raise _Damage(f"{_show(value)} is not {shape.description}, in {_show(key)} of {self.where}")
+        if not rule.fits(value):
+            raise _Damage(f"{_show(value)} is not {rule.description}, in {_show(key)} of {self.where}")
         return value
 
-    def optional(self, key: str, shape: _Shape, default: Any = None) -> Any:
-        return self.take(key, shape) if key in self.values else default
+    def optional(self, key: str, rule: _Rule, default: Any = None) -> Any:
+        return self.take(key, rule) if key in self.values else default
 
     def part(self, key: str) -> _Fields:
         return _Fields(self.take(key, _OBJECT), self.where)
@@ -98,7 +105,7 @@ class _Slice(NamedTuple):
     args: _Fields
 
 
-def read(path: str | os.PathLike[str]) -> Timeline:
+def read(path: str | os.PathLike[str]) -> Recording:
     name = os.fspath(path)
     document = _parse(name)
     if not isinstance(document, dict) or not isinstance(header := document.get("asyncgert"), dict):
@@ -114,7 +121,7 @@ def read(path: str | os.PathLike[str]) -> Timeline:
                 f"{name} has the format version {version}, and this asyncgert reads version {FORMAT}; "
                 "upgrade asyncgert"
             )
-        return _timeline(
+        return _recording(
             _Fields(document, "the file").take("traceEvents", _EVENTS), _Fields(header, "its header")
         )
     except _Damage as damage:
@@ -124,7 +131,7 @@ def read(path: str | os.PathLike[str]) -> Timeline:
 def _parse(name: str) -> Any:
     content = read_bytes(name)
     try:
-        # Given bytes, `loads` lets surrogates through, and a pair would be saved as one character.
+        # Decoded here, as `loads` would accept encoded surrogates, which do not survive being saved again.
         return json.loads(content.decode(json.detect_encoding(content)))
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).split(";")[0]
@@ -135,7 +142,7 @@ def _parse(name: str) -> Any:
         ) from None
 
 
-def _timeline(events: list[dict[str, Any]], header: _Fields) -> Timeline:
+def _recording(events: list[dict[str, Any]], header: _Fields) -> Recording:
     slices, memory = [], []
     for index, values in enumerate(events):
         event = _Fields(values, f"event {index}")
@@ -149,31 +156,32 @@ def _timeline(events: list[dict[str, Any]], header: _Fields) -> Timeline:
     slices = [each for each in slices if each.kind != "run"]
     if len(slices) != (count := header.take("spans", _NUMBER)):
         raise _Damage(f"it has {len(slices)} of its {count} spans")
-    return Timeline(_spans(slices, runs), list(runs.values()), memory, header.take("findings", _TEXTS))
+    return Recording(_spans(slices, runs), list(runs.values()), memory, header.take("findings", _TEXTS))
 
 
 def _slice(event: _Fields) -> _Slice:
     args, start = event.part("args"), event.take("ts", _TIME)
     end = end_of(start, event.take("dur", _TIME))
     start, end = map(float, args.optional("exact", _TIMES, (start, end)))
-    if end < start:
-        raise _Damage(f"{event.where} ends before it starts")
-    if not (_TIME.fits(end) and _TIME.fits(end - start)):
-        raise _Damage(f"{event.where} ends too late, at {end}")
+    _check_times(start, end, event.where)
     return _Slice(args.take("id", _NUMBER), event.take("cat", _KIND), start, end, event, args)
+
+
+def _check_times(start: float, end: float, where: str) -> None:
+    if end < start:
+        raise _Damage(f"{where} ends before it starts")
+    if not (_TIME.fits(end) and _TIME.fits(end - start)):
+        raise _Damage(f"{where} ends too late, at {end}")
 
 
 def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
     runs: dict[int, TracedRun] = {}
-    earlier = _Shape("an earlier run", lambda value: type(value) is int and value in runs)
-    for id, _, start, end, _, args in sorted(slices, key=lambda each: (each.start, each.id)):
+    earlier = _Rule("an earlier run", lambda value: type(value) is int and value in runs)
+    for id, _, start, end, _, args in sorted(slices, key=attrgetter("start", "id")):
         if id in runs:
             raise _Damage(f"two runs have the id {id}")
-        graph, part, label = (
-            args.take("graph", _TEXT),
-            args.take("part", _TEXT),
-            args.optional("label", _TEXT),
-        )
+        graph, part = args.take("graph", _TEXT), args.take("part", _TEXT)
+        label = args.optional("label", _TEXT)
         outcome, parent = args.take("outcome", _OUTCOME), runs.get(args.optional("parent", earlier))
         runs[id] = TracedRun(id, graph, part, label, start, end, outcome, parent)
     return runs
@@ -181,16 +189,18 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
 
 def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
     spans = SpanTable()
-    a_run = _Shape("one of its runs", lambda value: type(value) is int and value in runs)
-    a_span = _Shape("one of its spans", lambda value: type(value) is int and 0 <= value < len(slices))
-    latest = False, -_LARGEST
-    for id, kind, start, end, event, args in sorted(slices, key=lambda each: each.id):
+    a_run = _Rule("one of its runs", lambda value: type(value) is int and value in runs)
+    a_span = _span_id(len(slices))
+    previous = None
+    for each in sorted(slices, key=attrgetter("id")):
+        id, kind, start, end, event, args = each
         if id != len(spans):
             raise _Damage(
                 f"two spans have the id {id}" if id < len(spans) else f"span {len(spans)} is missing"
             )
-        if latest > (latest := (CLOCKS[kind] == "virtual", start)):
+        if previous and _rank(previous) > _rank(each):
             raise _Damage(f"span {id} is out of order, in {event.where}")
+        previous = each
         name, track = event.take("name", _TEXT), args.take("track", _TEXT)
         run, outcome = runs.get(args.optional("run", a_run)), args.take("outcome", _OUTCOME)
         ready = float(args.optional("ready", _TIME, start))
@@ -202,8 +212,13 @@ def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
     return spans
 
 
+def _rank(span: _Slice) -> tuple[bool, float]:
+    """The order that analysis relies on: the wall clock's spans first, and each clock's by start."""
+    return CLOCKS[span.kind] == "virtual", span.start
+
+
 def _details(kind: str, args: _Fields) -> dict[str, Any]:
-    """What is left of a span's `args`."""
+    """What is left of a span's `args`. It must include the details that the summary needs of such a span."""
     args.optional("label", _TEXT)  # its run's, repeated for Perfetto
     keys = dict.fromkeys(args.values)
     if kind == "key-wait":

@@ -1,6 +1,12 @@
-"""Listening to runs and devices. As little as possible happens here; `assemble` does the rest on demand.
+"""Listening to runs and devices.
 
-Records refer to each other by number, or else one that is kept would keep all of history alive.
+This runs inside every traced kernel and device call, so it only puts small records in queues. `assemble`
+turns them into spans when somebody reads the trace.
+
+A record is in `running` or `open` while it is under way, and then moves to `records`. It is added there
+before it is removed here, so a thread that reads meanwhile never misses it. Records refer to each other by
+number. If they held references, one kept record would keep all earlier ones alive, and a bounded trace would
+grow.
 """
 
 from __future__ import annotations
@@ -20,8 +26,11 @@ from asyncgert.hooks import (
     KeyRequest,
     Observer,
     RunInfo,
+    SectionOwner,
     Subscriber,
     UserSpan,
+    describe_node,
+    describe_section,
     needs_ahead,
     outcome_of,
 )
@@ -35,7 +44,7 @@ DEVICE_KINDS = {
     "wait": "event-wait",
     "stall": "event-wait",
 }
-_MARKERS = ("record", "reset")  # queued too, but they have no span
+_MARKERS = ("record", "reset")  # queued like work, but they take no time and get no span
 
 
 @dataclass(slots=True)
@@ -68,7 +77,7 @@ class DeviceRecord:
     run: RunInfo | None
     source: str
     nbytes: int | None  # of a copy
-    gate: int  # the operation whose end had brought the clock to `enqueued`
+    enqueued_after: int  # the operation whose end had brought the clock to `enqueued`
     enqueued: float
     after: tuple[int, ...] = ()
     start: float = 0
@@ -86,17 +95,18 @@ class Recorder(Subscriber):
         self.bound = bound
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
-        self.running: set[Execution | UserSpan] = set()  # a dict would be rebuilt after every few removals
+        self.running: set[Execution | UserSpan] = set()  # a set, since a dict is slow with many removals
         self.open: dict[KeyRequest | DeviceOperation, KeyWait | DeviceRecord] = {}
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
-        self.kept_runs: dict[RunInfo, None] = {}
+        self.kept_runs: dict[RunInfo, None] = {}  # keeps them in `runs`; with a bound, only until they end
         self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
         self.markers: deque[DeviceRecord] = deque(maxlen=bound)
         self.memory: deque[tuple[DeviceLog, float, int]] = deque(maxlen=bound)
         self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
-        self.devices = 0
+        self.devices = 0  # how many it has seen
         self._run_ids = itertools.count(1)
-        # The scheduler fills an Execution in, so without a bound one call, and that in C, records a kernel.
+        # The scheduler writes a kernel's times into its Execution, so keeping that object is all it takes.
+        # Built-in methods stand in for ours here, which saves a Python call for each kernel.
         if bound is None:
             self.execute_start = self.records.append  # type: ignore[method-assign, assignment]
         else:
@@ -158,7 +168,7 @@ class DeviceClock:
     """How far a device has got. All the traces that follow it share this."""
 
     now: float = 0
-    gate: int = 0  # the operation whose end brought it there
+    moved_by: int = 0  # the operation whose end brought it there
 
 
 class DeviceLog:
@@ -202,7 +212,7 @@ class DeviceRecorder(Observer):
         kind, clock = op.kind, self.clock
         if kind in ("synchronize", "query"):
             # Several operations may end at this instant. The host goes on because of one that it waited for.
-            clock.gate = next((other.id for other in op.after if other.end == clock.now), clock.gate)
+            clock.moved_by = next((other.id for other in op.after if other.end == clock.now), clock.moved_by)
         elif kind == "free":
             for log in self._allocated.pop(op.subject.id, ()):
                 log.count_bytes(-op.subject.nbytes, op.enqueued)
@@ -219,13 +229,13 @@ class DeviceRecorder(Observer):
                 assert log.recorder is not None
                 log.recorder.open[op] = DeviceRecord(
                     *(log, op.id, kind, str(op.name), op.stream.id, str(op.stream.name), op.run),
-                    *(source(op.site), nbytes, clock.gate, op.enqueued),
+                    *(brief_location(op.site), nbytes, clock.moved_by, op.enqueued),
                 )
 
     def finished(self, op: DeviceOperation) -> None:
         assert op.end is not None
         if op.end > self.clock.now:
-            self.clock.now, self.clock.gate = op.end, op.id
+            self.clock.now, self.clock.moved_by = op.end, op.id
         for log in self._queued.pop(op, ()):
             recorder = log.recorder
             if recorder is not None and isinstance(record := recorder.open.get(op), DeviceRecord):
@@ -236,10 +246,15 @@ class DeviceRecorder(Observer):
 
 
 @lru_cache(maxsize=4096)  # which also lets records share the text
-def source(site: tuple[str, int]) -> str:
+def brief_location(site: tuple[str, int]) -> str:
     """Without its folder, as traces are made to be passed around."""
     return str(Location(os.path.basename(site[0]), site[1]))
 
 
 def _party(request: KeyRequest) -> Execution | str:
-    return request.execution or str(request.owner)
+    """The kernel that asks or holds. One that no subscriber hears of, or a critical section, is described."""
+    if request.execution:
+        return request.execution
+    if isinstance(owner := request.owner, str):
+        return describe_section(brief_location(owner.location)) if isinstance(owner, SectionOwner) else owner
+    return describe_node(owner.name, owner.compute_node, brief_location(owner.location))

@@ -34,7 +34,7 @@ def writing(path: FilePath) -> Iterator[TextIO]:
 
 def read_bytes(path: FilePath) -> bytes:
     with LIMIT.open(path) as file:
-        # The name cannot tell, as older versions saved plain JSON under any name.
+        # By content, since a file named .gz may hold plain JSON.
         is_gzipped = file.read(2) == _GZIP_MAGIC
         file.seek(0)
         if not is_gzipped:

@@ -10,9 +10,9 @@ from itertools import chain, product
 from operator import attrgetter
 
 from asyncgert.ranges import merged
-from asyncgert.text import printable
+from asyncgert.text import columns, counted, printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.model import CLOCKS, WAITS, Clock, Span, SpanTable, Timeline, TracedRun, device_of
+from asyncgert.trace.model import CLOCKS, WAITS, Clock, Recording, Span, SpanTable, TracedRun, device_of
 from asyncgert.trace.runs import runs_within, spans_by_run
 
 _MOST_ROWS = 12
@@ -28,12 +28,7 @@ class Table:
     note: str = ""
 
     def __str__(self) -> str:
-        lines = [[*self.names, *self.figures], *[list(map(printable, row)) for row in self.rows]]
-        for column in range(len(lines[0])):
-            width = max(len(line[column]) for line in lines)
-            for line in lines:
-                line[column] = (str.ljust if column < len(self.names) else str.rjust)(line[column], width)
-        body = ["  ".join(line).rstrip() for line in lines]
+        body = columns([[*self.names, *self.figures], *self.rows], len(self.figures))
         return "\n  ".join([self.title, *body, *([self.note] if self.note else [])])
 
 
@@ -48,17 +43,18 @@ class Summary:
         return "\n\n".join([printable(self.headline), *findings, *map(str, self.tables)])
 
 
-def summarise(timeline: Timeline, run: TracedRun | None = None) -> Summary:
-    spans = timeline.spans
-    ids = range(len(spans)) if run is None else spans_by_run(timeline)[run.id]
-    runs = timeline.runs if run is None else runs_within(timeline, run)
+def summarise(recording: Recording, run: TracedRun | None = None) -> Summary:
+    spans = recording.spans
+    ids = range(len(spans)) if run is None else spans_by_run(recording)[run.id]
+    runs = recording.runs if run is None else runs_within(recording, run)
     on_host = [id for id in ids if CLOCKS[spans.kind[id]] == "wall"]
-    on_device, kinds = ids[len(on_host) :], _grouped(on_host, spans.kind)
+    on_device = ids[len(on_host) :]  # the wall clock's spans come first
+    kinds = _grouped(on_host, spans.kind)
     kernels = kinds.get("kernel", [])
     tables = [
         _slowest_runs(runs),
-        _path(spans, on_host, "wall"),
-        _path(spans, on_device, "virtual"),
+        _path_table(spans, on_host, "wall"),
+        _path_table(spans, on_device, "virtual"),
         _time_by_name(spans, kernels, "Time by kernel (wall clock)", "kernel", "ready"),
         _time_by_name(spans, kinds.get("user", []), "Time by user span (wall clock)", "span", None),
         _contention(spans, kinds.get("key-wait", [])),
@@ -68,20 +64,20 @@ def summarise(timeline: Timeline, run: TracedRun | None = None) -> Summary:
         ),
         _streams(spans, on_device),
     ]
-    facts = [f"{_count(len(ids), 'span')} in {_count(len(runs), 'run')}"]
+    facts = [f"{counted(len(ids), 'span')} in {counted(len(runs), 'run')}"]
     if on_host or runs:
-        facts.append(f"{show_time(_extent(spans, on_host, runs))} by the wall clock")
+        facts.append(f"{_time(_extent(spans, on_host, runs))} by the wall clock")
     if on_device:
-        facts.append(f"{show_time(_extent(spans, on_device))} by the virtual clock")
-    if timeline.memory and run is None:
-        facts.append(f"at most {max(size for _, _, size in timeline.memory):,} bytes of device memory")
+        facts.append(f"{_time(_extent(spans, on_device))} by the virtual clock")
+    if recording.memory and run is None:
+        facts.append(f"at most {max(size for _, _, size in recording.memory):,} bytes of device memory")
     if unfinished := sum(spans.outcome[id] == "unfinished" for id in ids):
         facts.append(f"{unfinished:,} unfinished")
     headline = ("" if run is None else f"{run}: ") + ", ".join(facts)
-    return Summary(headline, timeline.findings, [table for table in tables if table.rows])
+    return Summary(headline, recording.findings, [table for table in tables if table.rows])
 
 
-def show_time(microseconds: float) -> str:
+def _time(microseconds: float) -> str:
     for unit, size in ("s", 1e6), ("ms", 1e3):
         if microseconds >= size:
             return f"{microseconds / size:,.2f} {unit}"
@@ -90,15 +86,15 @@ def show_time(microseconds: float) -> str:
 
 def _slowest_runs(runs: list[TracedRun]) -> Table:
     slowest = heapq.nlargest(5, runs, key=attrgetter("duration"))
-    rows = [[str(run), run.graph, run.outcome, show_time(run.duration)] for run in slowest]
+    rows = [[str(run), run.graph, run.outcome, _time(run.duration)] for run in slowest]
     note = ""
     if len(runs) > len(rows):
         median = sorted(run.duration for run in runs)[len(runs) // 2]
-        note = f"The median of all {len(runs):,} is {show_time(median)}."
+        note = f"The median of all {len(runs):,} is {_time(median)}."
     return Table("Slowest runs", ["run", "graph", "outcome"], ["time"], rows, note)
 
 
-def _path(spans: SpanTable, ids: Sequence[int], clock: Clock) -> Table:
+def _path_table(spans: SpanTable, ids: Sequence[int], clock: Clock) -> Table:
     path = critical_path(spans, ids, clock)
     title, duration = f"Critical path ({clock} clock)", spans.duration
     if not path:
@@ -111,13 +107,13 @@ def _path(spans: SpanTable, ids: Sequence[int], clock: Clock) -> Table:
             _describe(span),
             str(span.run or ""),
             span.track,
-            *map(show_time, [span.start - spans.start[path[0]], span.duration]),
+            *map(_time, [span.start - spans.start[path[0]], span.duration]),
         ]
         for span in map(spans.unlinked, filter(set(longest).__contains__, path))
     ]
-    note = f"{_count(len(path), 'span')} over {show_time(extent)}"
+    note = f"{counted(len(path), 'span')} over {_time(extent)}"
     if (gaps := extent - sum(map(duration, path))) >= 0.001:
-        note += f", with {show_time(gaps)} between them"
+        note += f", with {_time(gaps)} between them"
     note += "." if len(path) == len(rows) else "; only the longest are listed."
     name, group = max(_grouped(path, spans.name).items(), key=lambda item: sum(map(duration, item[1])))
     if len(group) > 1:
@@ -130,12 +126,14 @@ def _describe(span: Span) -> str:
 
 
 def _time_by_name(spans: SpanTable, ids: list[int], title: str, what: str, delay: str | None) -> Table:
+    """`delay` is the header of a last column, with the total time from `ready` to `start`."""
+
     def row(name: str, group: list[int]) -> list[str]:
         total = sum(map(spans.duration, group))
         times = [total, total / len(group), max(map(spans.duration, group))]
         if delay:
             times.append(sum(spans.start[id] - spans.ready[id] for id in group))
-        return [name, f"{len(group):,}", *map(show_time, times)]
+        return [name, f"{len(group):,}", *map(_time, times)]
 
     figures = ["calls", "total", "mean", "longest", *([delay] if delay else [])]
     return _ranking(title, [what], figures, _grouped(ids, spans.name), row, spans.duration)
@@ -156,16 +154,17 @@ def _contention(spans: SpanTable, waits: list[int]) -> Table:
         holders = Counter(name for wait in group for name in behind(wait))
         times = sum(map(duration, group)), max(map(duration, group))
         held_by = ", ".join(name for name, _ in holders.most_common(2))
-        return [key, held_by, f"{len(group):,}", *map(show_time, times)]
+        return [key, held_by, f"{len(group):,}", *map(_time, times)]
 
     figures = ["waits", "total", "longest"]
     table = _ranking("Contention by key", ["key", "mostly behind"], figures, keys, row, duration)
+    # If a key's holders were waiting for another key, raising the first one's limit will not help.
     inner: Counter[tuple[str, str]] = Counter()
     for wait in waits:
         for pair in product(details[wait].get("holding", ()), details[wait]["keys"]):
             inner[pair] += round(duration(wait))
     notes = [
-        f"Holders of {outer!r} waited {show_time(time)} for {key!r}, which may be the real limit."
+        f"Holders of {outer!r} waited {_time(time)} for {key!r}, which may be the real limit."
         for (outer, key), time in inner.most_common(2)
         if outer in keys
     ]
@@ -178,7 +177,7 @@ def _loop_blockers(spans: SpanTable, kernels: list[int]) -> Table:
 
     def row(name: str, group: list[int]) -> list[str]:
         times = sum(map(blocked, group)), max(map(blocked, group))
-        return [name, spans.details[group[0]]["source"], f"{len(group):,}", *map(show_time, times)]
+        return [name, spans.details[group[0]]["source"], f"{len(group):,}", *map(_time, times)]
 
     groups = _grouped([id for id in kernels if "loop_blocked" in spans.details[id]], spans.name)
     title = "Kernels that blocked the event loop"
@@ -187,11 +186,11 @@ def _loop_blockers(spans: SpanTable, kernels: list[int]) -> Table:
 
 def _streams(spans: SpanTable, ids: Sequence[int]) -> Table:
     groups = _grouped(ids, spans.track)
-    busy = {name: _merged(spans, _work(spans, group)) for name, group in groups.items()}
+    busy = {name: _covered(spans, _work(spans, group)) for name, group in groups.items()}
     devices: dict[str, list[str]] = {}  # each has a clock of its own, so only its streams can be compared
     for name in groups:
         devices.setdefault(device_of(name), []).append(name)
-    shared, extent = {}, {}
+    shared, extent = {}, {}  # by device: when two of its streams worked at once, and how long it ran
     for device, names in devices.items():
         shared[device] = list(_covered_twice(interval for name in names for interval in busy[name]))
         extent[device] = _extent(spans, [id for name in names for id in groups[name]])
@@ -201,8 +200,8 @@ def _streams(spans: SpanTable, ids: Sequence[int]) -> Table:
         overlapped = _length(_covered_twice([*busy[name], *shared[device]]))
         waits = [id for id in group if spans.kind[id] in WAITS]
         shares = _percent(used, extent[device]), _percent(overlapped, used)
-        waiting = _length(_merged(spans, waits))
-        return [name, f"{len(group) - len(waits):,}", show_time(used), *shares, show_time(waiting)]
+        waiting = _length(_covered(spans, waits))
+        return [name, f"{len(group) - len(waits):,}", _time(used), *shares, _time(waiting)]
 
     def time_at_work(id: int) -> float:
         return 0 if spans.kind[id] in WAITS else spans.duration(id)
@@ -219,6 +218,7 @@ def _ranking(
     row: Callable[[str, list[int]], list[str]],
     weight: Callable[[int], float],
 ) -> Table:
+    """A table with a `row` for each of the groups of spans whose total `weight` is greatest."""
     heaviest = heapq.nlargest(_MOST_ROWS, groups, key=lambda name: sum(map(weight, groups[name])))
     note = f"And {len(groups) - len(heaviest):,} more." if len(groups) > len(heaviest) else ""
     return Table(title, names, figures, [row(name, groups[name]) for name in heaviest], note)
@@ -235,12 +235,13 @@ def _work(spans: SpanTable, ids: Sequence[int]) -> list[int]:
     return [id for id in ids if spans.kind[id] not in WAITS]
 
 
-def _merged(spans: SpanTable, ids: list[int]) -> list[Interval]:
+def _covered(spans: SpanTable, ids: list[int]) -> list[Interval]:
     """The time that they cover. Overlapping runs may each have a stream of the same name."""
     return merged((spans.start[id], spans.end[id]) for id in ids)
 
 
 def _covered_twice(intervals: Iterable[Interval]) -> Iterator[Interval]:
+    """The time that at least two of them cover."""
     reached = reported = -float("inf")
     for start, end in sorted(intervals):
         if (first := max(start, reported)) < (last := min(end, reached)):
@@ -254,6 +255,7 @@ def _length(intervals: Iterable[Interval]) -> float:
 
 
 def _extent(spans: SpanTable, ids: Sequence[int], runs: Sequence[TracedRun] = ()) -> float:
+    """From the first start to the last end."""
     starts = chain(map(spans.start.__getitem__, ids), (run.start for run in runs))
     ends = chain(map(spans.end.__getitem__, ids), (run.end for run in runs))
     return max(ends) - min(starts)
@@ -261,7 +263,3 @@ def _extent(spans: SpanTable, ids: Sequence[int], runs: Sequence[TracedRun] = ()
 
 def _percent(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else "-"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

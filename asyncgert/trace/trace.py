@@ -11,7 +11,7 @@ from asyncgert.errors import TraceError
 from asyncgert.trace import page, perfetto, reading, storage
 from asyncgert.trace.assemble import assemble
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.model import Clock, Span, Timeline, TracedRun
+from asyncgert.trace.model import Clock, Recording, Span, TracedRun
 from asyncgert.trace.recorder import DeviceRecorder, Recorder
 from asyncgert.trace.runs import find_run, spans_by_run
 from asyncgert.trace.summary import summarise
@@ -27,25 +27,25 @@ class Trace:
     def __init__(self, max_spans: int | None = None) -> None:
         if max_spans is not None and not is_count(max_spans):
             raise TraceError(f"max_spans must be a positive integer or None, not {max_spans!r}")
-        self._source: Recorder | Timeline = Recorder(max_spans)
+        self._content: Recorder | Recording = Recorder(max_spans)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
         """Read a trace that was saved as .json or .json.gz. Raises TraceError for any other file."""
         trace = cls()
         with storage.LIMIT.reporting_memory(path):
-            trace._source = reading.read(path)
+            trace._content = reading.read(path)
         return trace
 
     @property
     def spans(self) -> list[Span]:
         """The wall clock's in order of start, then the virtual clock's. Each access makes a new list."""
-        return self._timeline().spans.linked()
+        return self._recording().spans.linked()
 
     @property
     def runs(self) -> list[TracedRun]:
         """In order of start. A bounded trace has those that are under way or still have a span."""
-        return list(self._timeline().runs)
+        return list(self._recording().runs)
 
     def critical_path(
         self, run: TracedRun | str | int | None = None, clock: Clock | None = None
@@ -57,15 +57,15 @@ class Trace:
         """
         if clock not in (None, *get_args(Clock)):
             raise TraceError(f"clock must be 'wall', 'virtual' or None, not {clock!r}")
-        timeline = self._timeline()
-        spans = timeline.spans.linked()
-        ids = range(len(spans)) if run is None else spans_by_run(timeline)[find_run(timeline, run).id]
-        return [spans[id] for id in critical_path(timeline.spans, ids, clock)]
+        recording = self._recording()
+        spans = recording.spans.linked()
+        ids = range(len(spans)) if run is None else spans_by_run(recording)[find_run(recording, run).id]
+        return [spans[id] for id in critical_path(recording.spans, ids, clock)]
 
     def summary(self, run: TracedRun | str | int | None = None) -> str:
         """Where the time went, as text."""
-        timeline = self._timeline()
-        return str(summarise(timeline, None if run is None else find_run(timeline, run)))
+        recording = self._recording()
+        return str(summarise(recording, None if run is None else find_run(recording, run)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page if `path` ends in .html, or else JSON for Perfetto and `load`.
@@ -74,15 +74,15 @@ class Trace:
         """
         write = page.write if storage.is_page(path) else perfetto.write
         with storage.writing(path) as file:
-            write(self._timeline(), file)
+            write(self._recording(), file)
 
     # The next three are for the package's other folders, and not for users.
 
     def recorder(self) -> Recorder:
         """The subscriber that fills this trace."""
-        if not isinstance(self._source, Recorder):
+        if not isinstance(self._content, Recorder):
             raise TraceError("a loaded trace cannot record more; pass a new ag.Trace()")
-        return self._source
+        return self._content
 
     def device_observer(self) -> DeviceRecorder:
         """A new observer, for all the operations of one device."""
@@ -94,11 +94,11 @@ class Trace:
         recorder.findings.append((recorder.devices, tuple(op_ids), text))
 
     def _repr_html_(self) -> str:
-        return page.inline(self._timeline())
+        return page.inline(self._recording())
 
     def __repr__(self) -> str:
-        timeline = self._timeline()
-        return f"<Trace: {len(timeline.spans)} spans, {len(timeline.runs)} runs>"
+        recording = self._recording()
+        return f"<Trace: {len(recording.spans)} spans, {len(recording.runs)} runs>"
 
-    def _timeline(self) -> Timeline:
-        return assemble(self._source) if isinstance(self._source, Recorder) else self._source
+    def _recording(self) -> Recording:
+        return assemble(self._content) if isinstance(self._content, Recorder) else self._content

@@ -42,3 +42,10 @@ def test_encodings(encoding, status):
     Path("s.py").write_text(WORK, encoding, newline="\r\n")
     result = check("s.py")
     assert (result.exit_code, "save it as UTF-8" in result.stderr) == (status, status == 2)
+
+
+@pytest.mark.parametrize("text", ["-" * 100_000 + "1", "1" + "+1" * 100_000], ids=["parser", "compiler"])
+def test_a_script_that_is_nested_too_deeply(text):
+    Path("s.py").write_text(text)
+    result = check("s.py")
+    assert result.exit_code == 2 and "s.py is nested too deeply" in result.stderr

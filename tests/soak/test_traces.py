@@ -1,8 +1,10 @@
 import pytest
 
 from asyncgert.trace import reading
-from tests.helpers import plant
+from asyncgert.trace.model import CLOCKS
 from tests.soak.traces import soak
+
+CHECK_TIMES = reading._check_times
 
 
 def test_a_short_soak(tmp_path):
@@ -11,16 +13,16 @@ def test_a_short_soak(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("function", "right", "wrong"),
+    ("seam", "bug"),
     [
-        (reading._details, "args.take(key, _DETAILS.get(key, _DETAIL))", "args.values.get(key)"),
-        (reading._spans, "0 <= value < len(slices)", "0 <= value"),
-        (reading._spans, '"virtual", start)', '"virtual", 0)'),
-        (reading._slice, "end < start", "False"),
+        ("_details", lambda kind, args: {key: value for key, value in args.values.items() if key != "label"}),
+        ("_span_id", lambda count: reading._whole(0)),
+        ("_rank", lambda span: CLOCKS[span.kind] == "virtual"),
+        ("_check_times", lambda start, end, where: CHECK_TIMES(min(start, end), end, where)),
     ],
     ids=["unchecked details", "a link to nothing", "spans out of order", "a negative duration"],
 )
-def test_the_soak_finds_a_planted_bug(tmp_path, monkeypatch, function, right, wrong):
-    plant(monkeypatch, function, right, wrong)
+def test_the_soak_finds_a_planted_bug(tmp_path, monkeypatch, seam, bug):
+    monkeypatch.setattr(reading, seam, bug)
     with pytest.raises(Exception, match="To repeat: python"):
         soak(range(400), tmp_path)

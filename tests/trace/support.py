@@ -28,7 +28,7 @@ def links(trace):
 
 
 def assert_same(a, b):
-    assert (a._timeline(), links(a), a.summary()) == (b._timeline(), links(b), b.summary())
+    assert (a._recording(), links(a), a.summary()) == (b._recording(), links(b), b.summary())
 
 
 async def use_streams(device):

@@ -153,7 +153,7 @@ def test_a_damaged_gzip_file_is_refused(tmp_path):
 
 
 def test_a_failed_save_leaves_the_good_file(tmp_path, monkeypatch):
-    def fill_the_disk(timeline, file):
+    def fill_the_disk(recording, file):
         file.write("{")
         raise OSError(28, "No space left on device")
 

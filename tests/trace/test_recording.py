@@ -180,7 +180,7 @@ async def test_a_bounded_trace_stays_bounded_in_every_part():
                 sizes.append(size())
     # Not equal, since any of the runs may have blocked the loop, which is kept apart under the same bound.
     assert all(later <= earlier + 12 for earlier, later in zip(*sizes, strict=True)), sizes
-    assert len(trace.spans) == len(trace._timeline().memory) == 12
+    assert len(trace.spans) == len(trace._recording().memory) == 12
     assert [run.label for run in trace.runs] == ["r118", "r119"]
 
 
