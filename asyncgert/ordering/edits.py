@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
+from types import Callable, MappingProxyType
 
 from asyncgert.source import Location
 
@@ -57,11 +57,17 @@ class Edit:
     target: str
     before: CitedOp
     after: CitedOp | None = None
+    hint: str = ""  # a further line, about another way to fix it
 
-    def render(self, wording: Mapping[str, str] = WORDING) -> str:
-        return wording[self.action].format(
-            stream=_variable(self.stream), target=_variable(self.target), before=self.before, after=self.after
+    def render(
+        self, wording: Mapping[str, str] = WORDING, variable: Callable[[str], str] | None = None
+    ) -> str:
+        """`variable` gives the code for the stream, event or buffer of a name."""
+        variable = variable or _variable
+        fix = wording[self.action].format(
+            stream=variable(self.stream), target=variable(self.target), before=self.before, after=self.after
         )
+        return f"{fix}\n{self.hint}" if self.hint else fix
 
 
 def _variable(name: str) -> str:

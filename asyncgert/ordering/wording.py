@@ -24,12 +24,11 @@ def race(
     where = f"{_bytes([(start, stop) for start, stop, _, _ in overlap])} of {memory.name!r}"
     headline = f"nothing orders {first.name!r} and {second.name!r}, which both use {where}"
     ops = [(first, f"{verbs[first]} them"), (second, f"{verbs[second]} them")]
-    finding = _finding("race", headline, ops, _order(first, second, by_event))
-    wait = first.stream.empty_wait
-    if wait is None or wait.index > first.index:
-        return finding
-    hint = f"if {second.name!r} was meant to go first, enqueue it and its record before {_cite(wait)} instead"
-    return replace(finding, fix=f"{finding.fix}\n{hint}")
+    edit, wait = _order(first, second, by_event), first.stream.empty_wait
+    if wait is not None and wait.index <= first.index:
+        hint = f"if {second.name!r} was meant to go first, enqueue it and its record before {_cite(wait)}"
+        edit = replace(edit, hint=f"{hint} instead")
+    return _finding("race", headline, ops, edit)
 
 
 def use_of_freed(memory: CheckedMemory, free: CheckedOp, op: CheckedOp) -> Finding:
@@ -45,12 +44,15 @@ def early_reuse(old: Leftover, new: CheckedMemory, op: CheckedOp, by_event: bool
         + (f"they shared {shared:,} bytes" if shared > 0 else "they happened to share no bytes")
         + " in this run"
     )
+    pool = "pinned memory" if old.pool.is_host else f"stream {old.pool.name!r}"
     ops = [
         (old.use, f"uses {old.name!r}"),
-        (old.free, f"gives it back to the pool of stream {old.pool.name!r}"),
+        (old.free, f"gives it back to the pool of {pool}"),
         (op, f"uses {new.name!r}"),
     ]
-    if old.use.stream is old.pool:  # for which `record_stream` does nothing
+    if old.pool.is_host:  # torch's pinned memory, which has no `record_stream`
+        edit = Edit("synchronize_stream", "host", old.use.stream.name, _cite(old.free), _cite(old.use))
+    elif old.use.stream is old.pool:  # for which `record_stream` does nothing
         edit = _order(old.use, op, by_event)
     else:
         edit = Edit("record_stream", old.use.stream.name, old.name, _cite(old.free), _cite(old.use))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from asyncgert.frontends.torch.pools import PINNED_POOL
-from asyncgert.ordering.edits import WORDING, Edit
+from asyncgert.ordering.edits import WORDING
 from asyncgert.ordering.findings import Finding
 
 _WORDING = {
@@ -23,18 +22,7 @@ _WORDING = {
 
 
 def reworded(finding: Finding, device_type: str) -> Finding:
-    edit = finding.edit
-    if edit is None:
-        return finding
-    first_draft = edit.render()
-    if (pool := f"pool of stream {PINNED_POOL!r}") in finding.message:  # `record_stream` is not for the CPU
-        edit = Edit("synchronize_stream", "host", edit.stream, edit.before, edit.after)
-        finding = replace(finding, edit=edit, message=finding.message.replace(pool, f"pool of {PINNED_POOL}"))
-
     def variable(name: str) -> str:
         return f"torch.{device_type}.default_stream()" if name == "default" else name
 
-    fix = _WORDING[edit.action].format(
-        stream=variable(edit.stream), target=variable(edit.target), before=edit.before, after=edit.after
-    )
-    return replace(finding, fix=finding.fix.replace(first_draft, fix))
+    return replace(finding, fix=finding.edit.render(_WORDING, variable)) if finding.edit else finding
