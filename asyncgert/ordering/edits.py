@@ -6,7 +6,7 @@ import keyword
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import Callable, MappingProxyType
+from types import MappingProxyType
 
 from asyncgert.source import Location
 
