@@ -52,10 +52,10 @@ INTERNAL = {
     "ComputeGraph": ["captures", "unused_name"],
     "ExecuteGraph": ["init", "main", "deinit", "load_sources", "run_sources"],
     "HostBuffer": ["allocation"],
-    "Kernel": ["check_call", "checked_runs_on"],
+    "Kernel": ["by_parameter", "check_call", "checked_runs_on"],
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
     "Trace": ["add_finding", "device_observer", "recorder"],
-    "ValueHolder": ["constant", "frame", "has_value", "is_guarded", "label", "node"],
+    "ValueHolder": ["constant", "frame", "declared_placement", "has_value", "label", "node"],
 }
 MISSING = "(no description)"
 

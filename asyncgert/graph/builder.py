@@ -11,10 +11,10 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from asyncgert.arguments import is_count
 from asyncgert.errors import GraphError
 from asyncgert.graph.call import CallOptions, configure
-from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, Placement, ValueHolder, mistake
+from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, ValueHolder, mistake
 from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
 from asyncgert.graph.freeze import freeze
-from asyncgert.graph.kernel import AnyKernel, Kernel, as_kernel
+from asyncgert.graph.kernel import AnyKernel, Kernel, Placement, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
 from asyncgert.graph.traps import warn_of_generator, warn_of_hidden_holder
@@ -121,7 +121,8 @@ class GraphBuilder:
         """
         self._frame.check_readable(resource)
         guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options, is_guarder=True)
-        resource.is_guarded = True
+        if resource.guarder is None:
+            resource.guarder = guarder
         return guarder  # type: ignore[no-any-return]
 
     def add_dependency(self, before: Holder, after: Holder) -> None:
@@ -193,7 +194,7 @@ class GraphBuilder:
         self._subgraph(node, "body", body, node.inputs)
         if (count := len(node.subgraphs[1].results)) != len(state):
             raise mistake(f"{node}: the body must return the {len(state)} values of the state, not {count}")
-        self._attach(node, [holder.placement for holder in node.inputs])
+        self._attach(node, [holder.declared_placement for holder in node.inputs])
         return node.outputs
 
     def map(
@@ -214,7 +215,7 @@ class GraphBuilder:
         returned = self._subgraph(node, "body", body, [items])
         returns_tuple = isinstance(returned, tuple | list) and len(returned) > 0
         node.inputs = items, self.const(limit or math.inf), self.const(returns_tuple)
-        return self._attach(node, ["host"])  # type: ignore[no-any-return]
+        return self._attach(node, [None])  # type: ignore[no-any-return]
 
     def build(self, outputs: Mapping[str, Any] | None = None) -> ExecuteGraph:
         """Validate the graph and freeze it. The builder stays usable."""
@@ -290,7 +291,7 @@ class GraphBuilder:
         warn_of_hidden_holder(action.fn, options.get("fallback"), options.get("kwargs"), *args)
         if node.keys or node.key_inputs or node.policy or is_guarder:
             warn_of_generator(node, action.fn)
-        return self._attach(node, [options.get("placement", "host")] * outputs)
+        return self._attach(node, [node.placement] * outputs)
 
     def _shared_kernel(self, given: AnyKernel) -> Kernel[..., Any]:
         """The nodes of one function share a Kernel, so that its signature is read once."""
@@ -312,12 +313,11 @@ class GraphBuilder:
             self._names.make_up(node)
         return node
 
-    def _attach(self, node: DraftNode, placements: Sequence[Placement]) -> Any:
+    def _attach(self, node: DraftNode, placements: Sequence[Placement | None]) -> Any:
         """Add the node only now that it is whole, so that a refused call leaves the graph as it was."""
         self._names.take(node)
         node.frame.nodes.append(node)
-        node.outputs = tuple([ValueHolder(node.frame, node, placement=where) for where in placements])
-        if not node.outputs:
+        if not node.add_outputs(placements):
             return ValueHolder(node.frame, node, has_value=False)
         return node.outputs[0] if len(node.outputs) == 1 else node.outputs
 
@@ -331,9 +331,7 @@ class GraphBuilder:
         if sum(outer.container is not None for outer in frame.enclosing) > MAX_NESTING:
             raise mistake(f"{container}: subgraphs nest more than {MAX_NESTING} deep; use g.case or a loop")
         labels = ["item"] if container.action == "Map" else [f"state {i}" for i in range(len(state))]
-        parameters = [
-            frame.add_parameter(*pair) for pair in zip(labels, [h.placement for h in state], strict=True)
-        ]
+        parameters = list(map(frame.add_parameter, labels, [holder.declared_placement for holder in state]))
         try:
             Kernel(build).check_call(len(parameters), ())
         except GraphError as error:
@@ -359,7 +357,7 @@ class GraphBuilder:
         counts = [len(frame.results) for frame in node.subgraphs]
         if len(set(counts)) != 1:
             raise mistake(f"{node}: it needs branches that all return as many values, but has {counts}")
-        holders = self._attach(node, [result.placement for result in node.subgraphs[0].results])
+        holders = self._attach(node, [result.declared_placement for result in node.subgraphs[0].results])
         return node.outputs if node.outputs and isinstance(returned[0], tuple | list) else holders  # type: ignore[return-value]
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dis
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from asyncgert import source
+from asyncgert.arguments import checked_count
 from asyncgert.errors import GraphError, GraphWarning
 from asyncgert.graph.execute_graph import MISSING, Control
-from asyncgert.graph.kernel import Kernel, RunsOn
+from asyncgert.graph.kernel import Kernel, Placement, RunsOn
 from asyncgert.graph.policy import Policy
-from asyncgert.graph.template import Template
+from asyncgert.graph.template import Template, contains, cut_out, instances_in
 from asyncgert.hooks import describe_node
 
-Placement = Literal["host", "device"]
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -25,7 +26,7 @@ def mistake(problem: str) -> GraphError:
 class ValueHolder(Generic[T_co]):
     """Stands for a value that a run will have, or just for the end of a node."""
 
-    __slots__ = ("constant", "frame", "has_value", "is_guarded", "label", "node", "placement")
+    __slots__ = ("constant", "declared_placement", "frame", "guarder", "has_value", "label", "node")
 
     def __init__(
         self,
@@ -35,20 +36,51 @@ class ValueHolder(Generic[T_co]):
         label: str = "",
         constant: Any = MISSING,
         has_value: bool = True,
-        placement: Placement = "host",
+        placement: Placement | None = None,
     ) -> None:
         self.frame = frame
         self.node = node
         self.label = label
         self.constant = constant
         self.has_value = has_value
-        self.is_guarded = False
-        self.placement: Placement = placement
+        self.declared_placement = placement
+        self.guarder: Holder | None = None
+        """The holder that `g.guard` returned for it, or None. Of several, the first, which runs last."""
+
+    @property
+    def placement(self) -> Placement:
+        """Where its node says that the value is, "host" or "device". If nothing says, "host"."""
+        return self.declared_placement or "host"
+
+    @placement.setter
+    def placement(self, placement: Placement) -> None:
+        self.declared_placement = placement
 
     @property
     def description(self) -> str:
         """What it stands for, in words: its feed, or its node and the line that added it."""
         return self.label if self.node is None else str(self.node)
+
+    def append_inputs(self, *args: Any) -> None:
+        """Give its node more positional arguments. They may come from nodes that were added later."""
+        node = self._kernel_node()
+        given, kwargs = node.arguments()
+        try:
+            node.set_arguments([*given, *args], kwargs)
+        except GraphError as error:
+            raise mistake(f"{node}: {error.problem}") from None
+
+    def append_outputs(self, count: int = 1) -> tuple[Holder, ...]:
+        """Give its node more outputs, and return their holders. The kernel returns one item for each."""
+        node = self._kernel_node()
+        if node.is_guarder:
+            raise mistake(f"{node} is a guarder, and so has no outputs; use g.call")
+        return node.add_outputs([node.placement] * checked_count(count, "count", mistake, least=0))
+
+    def _kernel_node(self) -> DraftNode:
+        if self.node is None or not isinstance(self.node.action, Kernel):
+            raise mistake(f"{self.description} calls no kernel; only a node of g.call or g.guard can grow")
+        return self.node
 
     def release_after(self, other: ValueHolder[Any]) -> None:
         """Make this value's guarder wait for `other` too."""
@@ -133,6 +165,42 @@ class DraftNode:
     inputs: tuple[Holder, ...] = ()
     outputs: tuple[Holder, ...] = ()
     after: list[DraftNode] = field(default_factory=list)
+    placement: Placement | None = None  # of its outputs
+    expects: Mapping[str, Placement] | None = None
+
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """The `args` and `kwargs` of its call, with holders in place of the values to come."""
+        inputs = self.inputs[: len(self.inputs) - self.key_inputs]
+        return (inputs, {}) if self.template is None else self.template.fill(inputs)
+
+    def set_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Arguments that are refused leave the node as it was."""
+        kernel = self.action
+        assert isinstance(kernel, Kernel)
+        kernel.check_call(len(args), kwargs)
+        if self.policy is not None:
+            self.policy.check_call(len(args), kwargs)
+        template, inputs = None, []
+        for arg in args:
+            if isinstance(arg, ValueHolder):
+                inputs.append(arg)
+            elif not contains(arg, ValueHolder):
+                inputs.append(ValueHolder(self.frame, constant=arg))
+        if kwargs or len(inputs) < len(args):
+            inputs = []
+            template = cut_out([list(args), dict(kwargs)], ValueHolder, inputs)
+        for holder in inputs:
+            self.frame.check_readable(holder)
+        if self.expects:
+            for parameter, given in kernel.by_parameter(self.expects, args, kwargs).items():
+                _check_placement(parameter, self.expects[parameter], given)
+        keys = self.inputs[len(self.inputs) - self.key_inputs :]
+        self.inputs, self.template = (*inputs, *keys), template
+
+    def add_outputs(self, placements: Sequence[Placement | None]) -> tuple[Holder, ...]:
+        added: list[Holder] = [ValueHolder(self.frame, self, placement=each) for each in placements]
+        self.outputs += tuple(added)
+        return tuple(added)
 
     def lifted_to(self, frame: DraftFrame) -> DraftNode | None:
         """This node or the container around it that is in `frame`."""
@@ -154,6 +222,15 @@ class DraftNode:
         return describe_node(self.name, self.compute_node, self.location)
 
 
+def _check_placement(parameter: str, expected: Placement, argument: object) -> None:
+    for holder in instances_in(argument, ValueHolder):
+        if holder.declared_placement not in (None, expected):
+            raise GraphError(
+                f"its parameter {parameter!r} expects a value on the {expected}, but that of "
+                f"{holder.description} is on the {holder.placement}; copy it to the {expected} first"
+            )
+
+
 class DraftFrame:
     """Init, or a frame that can read the values of its `parent`. Main and DeInit are Init's children."""
 
@@ -173,7 +250,7 @@ class DraftFrame:
     def is_init(self) -> bool:
         return self.parent is None
 
-    def add_parameter(self, label: str, placement: Placement = "host") -> Holder:
+    def add_parameter(self, label: str, placement: Placement | None = None) -> Holder:
         self.parameters.append(ValueHolder(self, label=label, placement=placement))
         return self.parameters[-1]
 

@@ -67,7 +67,7 @@ class _Freezer:
             if node.subgraphs:
                 self._add_subgraphs(node)
         for value in self.draft.aliased:
-            if not value.is_guarded:
+            if value.guarder is None:
                 self._add_guarder(value, _KEEP_ALIVE)
         for alias, target in self.draft.aliases:
             self.lifetimes.add_alias(alias, [target])
@@ -83,7 +83,7 @@ class _Freezer:
             self._initial.append(value.constant)
             # A constant is simply repeated here, unless its guarder has to know of this use.
             is_outer = value.frame is not self.draft and value.frame in self.draft.enclosing
-            if self.parent and is_outer and (value.constant is MISSING or value.is_guarded):
+            if self.parent and is_outer and (value.constant is MISSING or value.guarder is not None):
                 self.captured[value] = self.parent.slot(value), self._slots[value]
         return self._slots[value]
 

@@ -6,7 +6,7 @@ import difflib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
@@ -18,6 +18,7 @@ LAUNCH = "launch"
 
 AnyKernel = Callable[..., Any] | str
 RunsOn = Literal["loop", "thread", "compute", "pool"]
+Placement = Literal["host", "device"]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -28,6 +29,8 @@ class KernelOptions(TypedDict, total=False):
     timeout: float | None
     retry: Retry | None
     fallback: AnyKernel | None
+    placement: Placement | None
+    expects: Mapping[str, Placement] | None
 
 
 class Kernel(Generic[P, T]):
@@ -107,6 +110,18 @@ class Kernel(Generic[P, T]):
             except TypeError as error:
                 raise GraphError(f"wrong arguments for {self.type}{self._signature}: {error}") from None
 
+    def by_parameter(
+        self, names: Iterable[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """What a call passes to each of these parameters. A `*rest` parameter gets a tuple."""
+        signature = self._signature or inspect.Signature()
+        for name in names:
+            # A partial may have taken the parameter away, by filling it.
+            if name not in signature.parameters and not isinstance(self.fn, functools.partial):
+                raise GraphError(f"expects names {name!r}, which is no parameter of {self.type}{signature}")
+        given = signature.bind(*args, **kwargs).arguments if self._signature else {}
+        return {name: given[name] for name in names if name in given}
+
     @functools.cached_property
     def _signature(self) -> inspect.Signature | None:
         try:
@@ -126,9 +141,10 @@ def kernel(
     **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[P, T]], Kernel[P, T]]: ...
 def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None, **options: Any) -> Any:
-    """Give a function defaults for `keys`, `runs_on`, `timeout`, `retry` and `fallback`.
+    """Give a function defaults for `keys`, `runs_on`, `timeout`, `retry`, `fallback` and placements.
 
-    With a name, `g.call(name, ...)` finds it too.
+    With a name, `g.call(name, ...)` finds it too. `placement` says where its results are, "host" or "device",
+    and `expects` says where the arguments of its parameters must be.
     """
     if callable(name):
         return Kernel(name, keys=keys, runs_on=runs_on, **options)

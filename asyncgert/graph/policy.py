@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,14 @@ class Policy:
             return None
         return math.ldexp(self.retry.backoff, min(attempt - 1, 64))
 
+    def check_call(self, positional: int, keywords: Iterable[str]) -> None:
+        """The fallback must take the node's arguments too."""
+        try:
+            if self.fallback is not None:
+                self.fallback.check_call(1 + positional, keywords)
+        except GraphError as error:
+            raise unfit_fallback(error) from None
+
     def check(self) -> None:
         if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise GraphError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
@@ -48,3 +57,7 @@ class Policy:
         kinds = retry.on if isinstance(retry.on, tuple) else (retry.on,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise GraphError(f"Retry's `on` must be an exception class or a tuple of them, not {retry.on!r}")
+
+
+def unfit_fallback(error: GraphError) -> GraphError:
+    return GraphError(f"its fallback is called as fallback(error, *args, **kwargs), but {error}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,18 +29,21 @@ class Template:
 
 
 def contains(value: object, kind: type) -> bool:
+    return next(instances_in(value, kind), None) is not None
+
+
+def instances_in(value: object, kind: type) -> Iterator[Any]:
     unseen, seen = [value], set()
     while unseen:
         item = unseen.pop()
         if isinstance(item, kind):
-            return True
-        if isinstance(item, CONTAINERS) and id(item) not in seen:
+            yield item
+        elif isinstance(item, CONTAINERS) and id(item) not in seen:
             seen.add(id(item))
             for parts in (item, item.values()) if isinstance(item, dict) else (item,):
                 # A large flat constant is passed over at C's speed.
                 if any(issubclass(each, (kind, *CONTAINERS)) for each in set(map(type, parts))):
                     unseen.extend(parts)
-    return False
 
 
 def cut_out(container: Any, kind: type, found: list[Any], depth: int = 0) -> Template:

@@ -11,7 +11,7 @@ from asyncgert.graph.kernel import USE_MEMORY, kernel
 from asyncgert.kernels.tiling import LaunchArgs
 
 
-@kernel(name="AllocMemory", keys=[USE_MEMORY])
+@kernel(name="AllocMemory", keys=[USE_MEMORY], placement="device")
 async def alloc_memory(
     stream: Stream, shape: int | Sequence[int], dtype: DTypeLike = "float32", name: str | None = None
 ) -> Buffer:
@@ -27,7 +27,7 @@ async def free_memory(buffer: Buffer, *used_on: Stream) -> None:
     buffer.allocation.memory.device.free(buffer)
 
 
-@kernel(name="AllocBatchHbm", keys=[USE_MEMORY])
+@kernel(name="AllocBatchHbm", keys=[USE_MEMORY], placement="device")
 async def alloc_workspaces(stream: Stream, args: LaunchArgs) -> list[Buffer]:
     """If one of them cannot be had the run fails, which gives back the others."""
     return [

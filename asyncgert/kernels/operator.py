@@ -17,7 +17,7 @@ from asyncgert.ops.rule import LaunchContext, TensorSpec, Work
 from asyncgert.ops.spec import Array
 
 
-@kernel(name="LaunchKernelWithHandle", keys=[LAUNCH])
+@kernel(name="LaunchKernelWithHandle", keys=[LAUNCH], expects={"workspaces": "device", "tensors": "device"})
 async def launch_operator(
     stream: Stream, args: LaunchArgs, workspaces: Sequence[Buffer], events: Sequence[Event], *tensors: Any
 ) -> None:

@@ -42,7 +42,7 @@ async def calc_tensor_size(spec: TensorSpec) -> int:
     return spec.nbytes
 
 
-@kernel(name="BuildTensor")
+@kernel(name="BuildTensor", placement="host", expects={"value": "host"})
 async def build_tensor(value: Any) -> Array:
     """For a value of unknown type, which an operator on numbers is about to read."""
     array = np.asarray(value)
@@ -56,7 +56,7 @@ async def variable_spec(shape: VariableShape, storage: Any) -> TensorSpec:
     return TensorSpec(shape.origin, storage.dtype)
 
 
-@kernel(name="ViewVariable")
+@kernel(name="ViewVariable", placement="host", expects={"storage": "host"})
 async def view_variable(spec: TensorSpec, storage: Array) -> Array:
     return viewed(np.asarray(storage), spec)
 

@@ -10,12 +10,14 @@ import numpy as np
 from asyncgert.device import Buffer, Device, Stream
 from asyncgert.device.buffer import Operand
 from asyncgert.errors import FeedError
-from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, kernel
+from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, KernelOptions, kernel
 from asyncgert.kernels.memory import free_memory
 from asyncgert.kernels.pure import PureKernel
 from asyncgert.kernels.shape import viewed
 from asyncgert.ops.rule import TensorSpec
 from asyncgert.ops.spec import Array
+
+_UPLOADS: KernelOptions = {"placement": "device", "expects": {"array": "host"}}
 
 
 async def _upload(stream: Stream, array: Array, name: str) -> Buffer:
@@ -29,10 +31,10 @@ async def _upload_constant(device: Device, array: Array, name: str) -> Buffer:
     return await _upload(device.default_stream, array, name)
 
 
-upload_constant = PureKernel(_upload_constant, type="UploadConstant", keys=[USE_MEMORY, LAUNCH])
+upload_constant = PureKernel(_upload_constant, type="UploadConstant", keys=[USE_MEMORY, LAUNCH], **_UPLOADS)
 
 
-@kernel(name="CopyH2D", keys=[USE_MEMORY, LAUNCH])
+@kernel(name="CopyH2D", keys=[USE_MEMORY, LAUNCH], **_UPLOADS)
 async def copy_to_device(
     stream: Stream, array: Array, name: str, default: Array | None = None, resident: Buffer | None = None
 ) -> Buffer:
@@ -46,7 +48,7 @@ async def free_own_memory(buffer: Buffer, borrowed: Operand | None, *used_on: St
         await free_memory(buffer, *used_on)
 
 
-@kernel(name="CopyD2H", keys=[LAUNCH])
+@kernel(name="CopyD2H", keys=[LAUNCH], placement="host", expects={"data": "device"})
 async def copy_to_host(spec: TensorSpec, data: Operand, stream: Stream, name: str) -> Array:
     """The array is filled once the stream gets there."""
     return _download(stream, data, np.empty(spec.shape, spec.dtype), name)

@@ -9,8 +9,8 @@ from asyncgert.errors import FeedError
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import Value
 from asyncgert.graph.compute_types import OptionalType, SequenceType, TensorType, ValueType
-from asyncgert.graph.draft import Holder, Placement
-from asyncgert.graph.kernel import Kernel
+from asyncgert.graph.draft import Holder
+from asyncgert.graph.kernel import Kernel, Placement
 from asyncgert.ops.spec import Array
 
 
@@ -40,7 +40,7 @@ def copy_output(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | dict) else value
 
 
-_COPY_OUTPUT = Kernel(copy_output, type="CopyOutput", runs_on="compute")
+_COPY_OUTPUT = Kernel(copy_output, type="CopyOutput", runs_on="compute", expects={"value": "host"})
 
 
 def _convert(what: str, declared: ValueType, value: Any) -> Any:

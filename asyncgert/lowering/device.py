@@ -49,9 +49,10 @@ class DeviceLowering:
             costs = estimate_costs(model, self._placement)
             self._schedule = assign_streams(model.nodes, costs, self._attached, options.streams)
         streams = 1 + max(self._schedule.streams.values(), default=0)
-        self._event_count = g.const(events)  # `_new_event` counts on from here
-        self._lease = g.call("LeaseResources", g.device(), streams, self._event_count)
-        self._events = [g.call("SelectEvent", self._lease, index) for index in range(events)]
+        self._lease = g.call("LeaseResources", g.device(), streams)  # `outputs` adds the number of events
+        self._events: list[Holder] = []
+        for _ in range(events):
+            self._new_event()
         self._event_users: dict[int, Holder] = {}
         selected = [g.call("SelectStream", self._lease, index) for index in range(streams)]
         self._timeline = Timeline(g, selected)
@@ -71,6 +72,7 @@ class DeviceLowering:
         self._lower(model, feeds, self._schedule)
         results = self._deliver(feeds) if model.outputs else {}
         self._timeline.connect(self._new_event)
+        self._lease.append_inputs(len(self._events))
         return results
 
     def subgraph(self, graph: ComputeGraph, inputs: Sequence[Holder]) -> tuple[Holder, ...]:
@@ -212,7 +214,7 @@ class DeviceLowering:
         g, name, stream = self.g, value.name, self._timeline.streams[index]
         default = value.data if value.graph is self._model and value in self._placement.numeric else None
         resident = None if default is None else self._resident(g.const(default), name, True)
-        data = g.call("CopyH2D", stream, tensor.host, name, default, resident, placement="device")
+        data = g.call("CopyH2D", stream, tensor.host, name, default, resident)
         memory = Memory(data, resident)
         self._timeline.add(index, name, [data], data, (), [memory], tensor.host_synchronised.values())
         return memory
@@ -220,7 +222,7 @@ class DeviceLowering:
     def _resident(self, array: Holder | None, name: str, is_literal: bool) -> Holder:
         """A weight. The upload of one that has to be computed follows that computation when it is hoisted."""
         with self.g.init() if is_literal else nullcontext():
-            data = self.g.call(upload_constant, self.g.device(), array, name, placement="device")
+            data = self.g.call(upload_constant, self.g.device(), array, name)
             self.g.guard(data, "FreeMemory")
         return data
 
@@ -228,12 +230,12 @@ class DeviceLowering:
         g, names, trusted = self.g, tuple(self._model.outputs), self._options.trust_shape_on_out_tensor
         tensors = [self._tensor(output.value) for output in self._model.outputs.values()]
         given = [g.output_data(name, required=trusted) for name in names]
-        outs = g.call("OutputData", names, given, feeds, trusted, outputs=len(names))
+        outs = g.call("OutputData", names, given, feeds, trusted, outputs=0).append_outputs(len(names))
         # Under trust the specs become the out arrays themselves, and only tiling checks those.
         tilings = [tensor.tiling for tensor in tensors if tensor.tiling is not None]
         checked = [g.call("CheckOutputs", names, given, [tensor.spec for tensor in tensors], after=tilings)]
         ensure, results = "EnsureTensorAtOutMemory", {}
-        for name, tensor, out in zip(names, tensors, outs if len(names) > 1 else [outs], strict=True):
+        for name, tensor, out in zip(names, tensors, outs, strict=True):
             with g.compute_node(name):
                 if tensor.tiling is not None or tensor.host is None:
                     results[name], _ = self._download(tensor, name, ensure, out, after=checked)
@@ -243,5 +245,5 @@ class DeviceLowering:
         return results
 
     def _new_event(self) -> Holder:
-        self._event_count.constant += 1
-        return self.g.call("SelectEvent", self._lease, self._event_count.constant - 1)
+        self._events.append(self.g.call("SelectEvent", self._lease, len(self._events)))
+        return self._events[-1]

@@ -60,8 +60,8 @@ def call_body(
     inputs: Sequence[Holder],
     runs_on: RunsOn,
 ) -> Sequence[Holder]:
-    kernel = (Kernel if ops.is_random(spec) else PureKernel)(body, type=node.type, runs_on=runs_on)
+    kind = Kernel if ops.is_random(spec) else PureKernel
+    kernel = kind(body, type=node.type, runs_on=runs_on, placement="host", expects={"inputs": "host"})
     # Nothing is hoisted out of a subgraph, which may never run. A Constant is valid wherever it is.
     with g.init() if (node.domain, node.type) == ("", "Constant") else nullcontext():
-        results = g.call(kernel, *inputs, name=node.name, outputs=spec.outputs)
-    return results if isinstance(results, tuple) else (results,)
+        return g.call(kernel, *inputs, name=node.name, outputs=0).append_outputs(spec.outputs)

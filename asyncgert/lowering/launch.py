@@ -29,8 +29,7 @@ class Launch(NamedTuple):
 def add_infer_shape(g: GraphBuilder, op: DeviceOperator, inputs: Sequence[Holder]) -> Sequence[Holder]:
     with g.init():
         function = g.call("FindInferShapeFunc", op)
-    specs = g.call("InferShape", function, *inputs, outputs=op.spec.outputs)
-    return specs if isinstance(specs, tuple) else (specs,)
+    return g.call("InferShape", function, *inputs, outputs=0).append_outputs(op.spec.outputs)
 
 
 def add_launch(
@@ -47,7 +46,7 @@ def add_launch(
     outputs = []
     for spec, value in zip(specs[len(node.inputs) :], node.outputs, strict=True):
         size = g.call("CalcTensorSizeFromShape", spec)
-        outputs.append(g.call("AllocMemory", stream, size, "uint8", value.name, placement="device"))
+        outputs.append(g.call("AllocMemory", stream, size, "uint8", value.name))
     compiled = tuple(node.attrs.get("_workspace_bytes", ()))
     compile_info = node.attrs.get("_compile_info_json")
     with g.init():

@@ -62,13 +62,13 @@ class Reference:
         except Exception as error:
             raise ModelError(f"onnx.reference cannot run this {spec.type}: {error}") from error
 
-    @np.errstate(all="ignore")
     def __call__(self, *inputs: Any) -> Any:
         try:
             evaluator = self._idle.pop()
         except IndexError:
             evaluator = self._new_evaluator()
-        results = evaluator.run(None, dict(zip(self._inputs, inputs, strict=True)))
+        with np.errstate(all="ignore"):
+            results = evaluator.run(None, dict(zip(self._inputs, inputs, strict=True)))
         self._idle.append(evaluator)
         tidy = tuple(map(_tidy, results))
         return tidy[0] if len(tidy) == 1 else tidy

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
+from asyncgert.lowering.device import DeviceLowering
+from asyncgert.lowering.timeline import Memory
 from tests import models
 from tests.lowering.support import Watcher, floats, serve, types
 from tests.ops.support import assert_same, parse, run
@@ -245,3 +247,20 @@ async def test_too_big_a_model_or_run_says_the_sizes_and_the_session_lives_on():
         with pytest.raises(ag.ExhaustedError, match="needs 32,768 bytes"):
             await executor.run({"x": floats(128, 64)})
         assert (await executor.run({"x": floats(8, 64)}))["y"].shape == (8, 64)
+
+
+@pytest.mark.parametrize(
+    ("step", "bug", "message"),
+    [
+        ("_on_host", lambda self, value: self._tensor(value).memory.data, "'inputs' expects .* host"),
+        ("_upload", lambda self, value, tensor, stream: Memory(tensor.host), "'tensors' expects .* device"),
+    ],
+)
+def test_a_lowering_that_left_out_a_copy_would_be_refused(monkeypatch, step, bug, message):
+    model = ag.ComputeGraph()
+    on_host = model.op("Sign", model.op("Neg", model.input("x", "float32", (2,))))
+    model.output("y", model.op("Neg", on_host))
+    ag.lower(model, "device")
+    monkeypatch.setattr(DeviceLowering, step, bug)
+    with pytest.raises(ag.GraphError, match=message):
+        ag.lower(model, "device")

@@ -19,9 +19,8 @@ def zero_copy(editor: Editor) -> bool:
             stream, size, _, name = alloc.inputs
             editor.set_kernel(alloc, _SPLIT, [out, stream, name, size])
             editor.order(checks, alloc)
-            for free in editor.readers(data):
-                if free.is_guarder:
-                    editor.set_kernel(free, "FreeOwnMemory", [data, out, *free.inputs[1:]])
+            if data.guarder is not None and (free := data.guarder.node):
+                editor.set_kernel(free, "FreeOwnMemory", [data, out, *free.inputs[1:]])
             changed = True
     return changed
 
