@@ -43,7 +43,14 @@ def launch_collect(launch):
     launch.enqueue()
 
 
-ops.on_device("Scale", domain="acme", shape=lambda op, x: x, tiling=tile_scale, block=scale_block)
+ops.on_device(
+    "Scale",
+    domain="acme",
+    shape=lambda op, x: x,
+    tiling=tile_scale,
+    block=scale_block,
+    cache_key=lambda op, x: x.shape[0],  # the tiling depends only on the number of rows
+)
 ops.operator("Post", domain="acme")(lambda x, mailbox, /: x)
 ops.on_device("Post", domain="acme", shape=lambda op, x, mailbox: x, launch=launch_post)
 ops.operator("Collect", domain="acme")(lambda mailbox, /: mailbox)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from asyncgert.device import Buffer, Stream
 from asyncgert.graph.kernel import USE_MEMORY, kernel
-from asyncgert.kernels.tiling import LaunchArgs
+from asyncgert.kernels.launch_args import LaunchArgs
 
 
 @kernel(name="AllocMemory", keys=[USE_MEMORY], placement="device")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +13,7 @@ from asyncgert.device.allocator import ALIGNMENT, round_up
 from asyncgert.errors import FeedError, KernelError, ModelError
 from asyncgert.graph.kernel import kernel
 from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency
+from asyncgert.kernels.launch_args import LaunchArgs
 from asyncgert.ops.blocks import default_tiling
 from asyncgert.ops.rule import DeviceOperator, TensorSpec, Tiling, TilingContext
 
@@ -20,46 +21,16 @@ MOST_WORKSPACES = 16
 _LARGEST_SIZE = 2**63 - ALIGNMENT
 
 
-@dataclass(frozen=True, slots=True)
-class LaunchArgs:
-    """All of a launch but its buffers."""
-
-    op: DeviceOperator
-    inputs: tuple[Any, ...]
-    outputs: tuple[TensorSpec, ...]
-    tiling: Tiling
-    duration: float
-    number: int  # of the tilings that its node has worked out
-    is_fallback: bool = False
-    record: tuple[int, ...] = ()  # with memcheck: the sizes, each input's rank and dims, 0 for each output
-
-    @property
-    def tensors(self) -> list[TensorSpec]:
-        """What the launch needs a buffer for."""
-        return [x for x in (*self.inputs, *self.outputs) if type(x) is TensorSpec]
-
-    def __str__(self) -> str:
-        tiling = self.tiling
-        record = f", argument record {list(self.record)}" if self.record else ""
-        return (
-            f"tiling key {tiling.key:d}, block dim {tiling.block_dim}, "
-            f"tiling data {tiling.data.hex() or 'empty'}{record}"
-        )
-
-
 class Tiler:
-    """One node's parsed compile info and its cache."""
+    """One node's parsed compile info and its caches."""
 
     def __init__(
-        self,
-        op: DeviceOperator,
-        profile: DeviceProfile,
-        compile_info: Any = None,
-        deterministic: bool = False,
+        self, op: DeviceOperator, profile: DeviceProfile, compile_info: Any = None, deterministic: int = 0
     ) -> None:
         self.op = op
         self.cache: TilingCache[LaunchArgs] = TilingCache()
-        self._profile, self._compile_info, self._deterministic = profile, compile_info, deterministic
+        self._by_own_key: TilingCache[Tiling] = TilingCache()  # shared by all shapes with one `cache_key`
+        self._profile, self._compile_info, self._level = profile, compile_info, deterministic
         self._inputs = len(op.spec.inputs)
         self._dependency = data_dependency(self._inputs, op.rule.value_inputs) if op.rule.cacheable else None
         self._count = 0
@@ -67,11 +38,15 @@ class Tiler:
     def tile(self, specs: Sequence[Any], fallible: bool = False) -> LaunchArgs:
         """`specs` are of the inputs and then the outputs, where an array is one of the caller's own."""
         inputs, outputs = specs[: self._inputs], specs[self._inputs :]
-        key = cache_key(inputs, self._dependency)
+        key, own_key = cache_key(inputs, self._dependency), None
+        if self.op.rule.cache_key is not None and self.op.rule.cacheable:
+            own_key = self.op.cache_key(inputs)
+            key = None if key is None or own_key is None else (key, own_key)
         args = self.cache.get(key)
         if args is None:
             is_inferred = all(type(spec) is TensorSpec for spec in outputs)
-            args = self._work_out(inputs, tuple(outputs) if is_inferred else self.op.infer(inputs), fallible)
+            inferred = tuple(outputs) if is_inferred else self.op.infer(inputs)
+            args = self._build(self.op.described(inputs), inferred, own_key, fallible)
             if not args.is_fallback:
                 self.cache.add(key, args)
         for given, spec in zip(outputs, args.outputs, strict=True):
@@ -82,22 +57,24 @@ class Tiler:
                 )
         return args
 
-    def _work_out(self, inputs: Sequence[Any], outputs: tuple[TensorSpec, ...], fallible: bool) -> LaunchArgs:
-        op, described = self.op, self.op.described(inputs)
-        context = TilingContext(
-            op, described, outputs, self._compile_info, self._profile.cores, self._deterministic
-        )
-        is_fallback = False
-        try:
-            tiling = (op.rule.tiling or default_tiling)(context)
-        except Exception:
-            if not fallible:
-                raise
-            tiling, is_fallback = Tiling(atomic_clean=False), True
-        tiling = _checked(op, tiling)
+    def _build(
+        self, inputs: tuple[Any, ...], outputs: tuple[TensorSpec, ...], own_key: Hashable, fallible: bool
+    ) -> LaunchArgs:
+        op, cores, level = self.op, self._profile.cores, self._level
+        context = TilingContext(op, inputs, outputs, self._compile_info, cores, level > 0, level)
+        tiling, is_fallback = self._by_own_key.get(own_key), False
+        if tiling is None:
+            try:
+                tiling = (op.rule.tiling or default_tiling)(context)
+            except Exception:
+                if not fallible:
+                    raise
+                tiling, is_fallback, own_key = Tiling(atomic_clean=False), True, None
+            tiling = _checked(op, tiling)
+            self._by_own_key.add(own_key, tiling)
         self._count += 1
         time = _duration(context, tiling.block_dim, self._profile)
-        return LaunchArgs(op, described, outputs, tiling, time, self._count, is_fallback)
+        return LaunchArgs(op, inputs, outputs, tiling, time, self._count, is_fallback)
 
 
 def estimate(op: DeviceOperator, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> float:
@@ -154,14 +131,14 @@ def _checked(op: DeviceOperator, tiling: Tiling) -> Tiling:
 
 
 @kernel(name="TilingParse")
-async def tiling_parse(op: DeviceOperator, device: Device, compile_info: str | None, exact: bool) -> Tiler:
+async def tiling_parse(op: DeviceOperator, device: Device, compile_info: str | None, level: int) -> Tiler:
     try:
         parsed = None if compile_info is None else op.rule.parse(compile_info)
     except Exception as error:
         raise ModelError(
             f"Node {op.name!r}: the attribute '_compile_info_json' cannot be parsed: {error}"
         ) from error
-    return Tiler(op, device.profile, parsed, exact)
+    return Tiler(op, device.profile, parsed, level)
 
 
 @kernel(name="Tiling")
@@ -178,6 +155,10 @@ async def fallible_tiling(tiler: Tiler, *specs: Any) -> tuple[LaunchArgs, int]:
 
 @kernel(name="TilingAppendWorkspace")
 async def tiling_append_workspace(args: LaunchArgs, compiled: Sequence[int]) -> LaunchArgs:
+    return args.extended(_with_workspaces, tuple(compiled))
+
+
+def _with_workspaces(args: LaunchArgs, compiled: Sequence[int]) -> LaunchArgs:
     """Lay tiling's sizes over those known at compile time, where -1 is one that tiling was to decide."""
     own = args.tiling.workspaces
     if len(own) > len(compiled):
@@ -191,6 +172,10 @@ async def tiling_append_workspace(args: LaunchArgs, compiled: Sequence[int]) -> 
 
 @kernel(name="TilingAppendDfxInfo")
 async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> LaunchArgs:
+    return args.extended(_with_sizes, original_size)
+
+
+def _with_sizes(args: LaunchArgs, original_size: int) -> LaunchArgs:
     """Append the size of every buffer to the tiling data, and the number of the argument record."""
     data = args.tiling.data
     if 0 < original_size < len(data):
@@ -198,7 +183,7 @@ async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> La
             f"the tiling data of {args.op!r} has {len(data)} bytes, but its `_ori_op_para_size` is "
             f"{original_size}; raise that"
         )
-    sizes = [*(_padded(spec.nbytes) for spec in args.tensors), *args.tiling.workspaces]
+    sizes = [*(_padded(spec.nbytes) for spec in args.tensors.values()), *args.tiling.workspaces]
     data = data.ljust(original_size or round_up(len(data), 8), b"\0")
     data += struct.pack(f"<{len(sizes) + 1}q", *sizes, args.number)
     dims = [n for x in args.inputs if type(x) is TensorSpec for n in (len(x.shape), *x.shape)]
@@ -209,7 +194,7 @@ async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> La
 def check_sizes(args: LaunchArgs, buffers: Sequence[Any]) -> None:
     """Memcheck: compare the buffers of a launch with its tensors, and the workspaces in its tiling data."""
     sizes = struct.unpack_from(f"<{len(buffers)}q", args.tiling.data, -8 * (len(buffers) + 1))
-    tensors = args.tensors
+    tensors = list(args.tensors.values())
     for index, (buffer, size) in enumerate(zip(buffers, sizes, strict=True)):
         needed = tensors[index].nbytes if index < len(tensors) else size  # a tensor's size there is padded
         if buffer.nbytes < needed:

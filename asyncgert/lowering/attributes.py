@@ -26,6 +26,10 @@ def _is_list(value: Any, of: Callable[[Any], bool]) -> bool:
 
 TEXT: Form = "a string", lambda value: isinstance(value, str)
 FLAG: Form = "true or false", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1)
+LEVEL: Form = (
+    "true, false or a level from 0 to 2",
+    lambda v: isinstance(v, Integral | np.bool_) and v in (0, 1, 2),
+)
 COUNT: Form = "an integer, 0 or more", is_count
 COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, is_count)
 INTEGERS: Form = (

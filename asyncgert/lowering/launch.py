@@ -16,7 +16,7 @@ from asyncgert.ops.rule import DeviceOperator
 class Options:
     streams: int = 1
     trust_shape_on_out_tensor: bool = False
-    deterministic: bool = False
+    deterministic: int = 0  # the level
     memcheck: bool = False
 
 

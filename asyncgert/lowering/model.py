@@ -21,7 +21,7 @@ def lower(
     *,
     streams: int = 1,
     trust_shape_on_out_tensor: bool = False,
-    deterministic: bool = False,
+    deterministic: int = False,
     memcheck: bool = False,
     dump: Callable[[passes.PassDump], object] | None = None,
 ) -> ExecuteGraph:
@@ -41,18 +41,16 @@ def lower(
         raise ModelError(f"The placement {placement!r} is not supported. Use 'host' or 'device'.")
     if not attributes.is_count(streams, 1):
         raise ModelError(f"streams must be an integer, 1 or more, not {streams!r}.")
-    flags = {
-        "trust_shape_on_out_tensor": trust_shape_on_out_tensor,
-        "deterministic": deterministic,
-        "memcheck": memcheck,
-    }
-    expected, fits = attributes.FLAG
-    for name, flag in flags.items():
-        if not fits(flag):
-            raise ModelError(f"{name} must be {expected}, not {flag!r}.")
+    for name, value, (expected, fits) in (
+        ("trust_shape_on_out_tensor", trust_shape_on_out_tensor, attributes.FLAG),
+        ("deterministic", deterministic, attributes.LEVEL),
+        ("memcheck", memcheck, attributes.FLAG),
+    ):
+        if not fits(value):
+            raise ModelError(f"{name} must be {expected}, not {value!r}.")
     if dump is not None and not callable(dump):
         raise ModelError(f"dump must be a function that takes a PassDump, not {dump!r}.")
-    options = Options(int(streams), **{name: bool(flag) for name, flag in flags.items()})
+    options = Options(int(streams), bool(trust_shape_on_out_tensor), int(deterministic), bool(memcheck))
     if placement == "host" and options != Options():
         raise ModelError("Streams and the other options are for the device. Pass placement='device' too.")
     check_operators(model)

@@ -118,7 +118,8 @@ def tile_sum(context: TilingContext) -> Tiling:
         return _WHOLE
     outer, reduced = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[0] : axes[-1] + 1])
     blocks = _blocks_for(x.size, context)
-    if outer >= min(blocks, reduced):
+    # Where a row is cut depends on the batch and the cores, and changes its rounding. Level 2 cuts none.
+    if outer >= min(blocks, reduced) or context.deterministic_level >= 2:
         key, (step, blocks) = Key.ROWS, _divide(outer, blocks)
     else:
         key, (step, blocks) = Key.STAGED if context.deterministic else Key.ATOMIC, _divide(reduced, blocks)

@@ -77,7 +77,7 @@ def on_device(
     """Let the device launch an operator whose body is registered. `rule` has the fields of a DeviceRule."""
     if (domain, type) not in _definitions:
         raise ModelError(f"{type!r} has no body yet. Register one with asyncgert.ops.operator first.")
-    for name in ("shape", "applies", "flops", "tiling", "parse", "block", "launch"):
+    for name in ("shape", "applies", "flops", "tiling", "parse", "block", "launch", "cache_key"):
         function = rule.get(name)
         if inspect.iscoroutinefunction(function) or not (function is None or callable(function)):
             raise ModelError(f"The {name!r} of {type!r} must be a plain function (`def`), not {function!r}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -52,6 +52,7 @@ class TilingContext(NamedTuple):
     compile_info: Any
     cores: int
     deterministic: bool
+    deterministic_level: int = 0
 
 
 class Work(NamedTuple):
@@ -71,7 +72,7 @@ class LaunchContext(NamedTuple):
     events: Sequence[Any]
     inputs: Sequence[Any]  # buffers, as plain bytes, without value inputs and those left out
     outputs: Sequence[Any]
-    enqueue: Callable[[], None]
+    enqueue: Callable[..., None]
 
 
 TilingFunction = Callable[[TilingContext], Tiling]
@@ -91,6 +92,7 @@ class DeviceRule:
     launch: Callable[[LaunchContext], None] | None = None
     fallible: bool = False
     cacheable: bool = True
+    cache_key: Callable[..., Hashable] | None = None
     uses_workspaces: bool | Literal["if deterministic"] = True
     takes_any_type: bool = False
     is_view: bool = False
@@ -119,6 +121,15 @@ class DeviceOperator:
             None if x is None else np.array(x) if index in values else TensorSpec(x.shape, x.dtype)
             for index, x in enumerate(inputs)
         )
+
+    def cache_key(self, inputs: Sequence[Any]) -> Hashable:
+        assert self.rule.cache_key is not None
+        key = self.rule.cache_key(self, *self.described(inputs))
+        try:
+            hash(key)
+        except TypeError:
+            raise KernelError(f"the cache_key of {self!r} must give a hashable value, not {key!r}") from None
+        return key
 
     def infer(self, inputs: Sequence[Any]) -> tuple[TensorSpec, ...]:
         inferred = self.rule.shape(self, *self.described(inputs))

@@ -1,5 +1,6 @@
 """GE's cases 13 to 21, and tiling inside lowered graphs."""
 
+import re
 import struct
 
 import numpy as np
@@ -11,7 +12,7 @@ from asyncgert.kernels import tiling as kernels
 from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency
 from asyncgert.ops import TensorSpec, Tiling
 from asyncgert.ops.rule import DeviceOperator, DeviceRule
-from tests.lowering.support import floats, own_operators, serve, types  # noqa: F401
+from tests.lowering.support import Watcher, floats, own_operators, serve, types  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("own_operators")
 
@@ -287,7 +288,118 @@ async def never_awaited(*args):
 
 
 @pytest.mark.parametrize("function", [never_awaited, 3])
-@pytest.mark.parametrize("field", ["tiling", "block", "launch"])
+@pytest.mark.parametrize("field", ["tiling", "block", "launch", "cache_key"])
 def test_a_rule_is_made_of_plain_functions(field, function):
     with pytest.raises(ag.ModelError, match=f"'{field}' of 'Double' must be a plain function"):
         doubling(**{field: function})
+
+
+async def in_turn(model, arrays, device=None, **options):
+    async with ag.Session(device=device or ag.Device(check=True)) as session:
+        executor = await session.load(ag.lower(model, "device", **options))
+        results = [(await executor.run({"x": x}))["y"] for x in arrays]
+        assert not session.device.findings
+    return results
+
+
+@pytest.mark.parametrize(("given", "seen"), [(False, (False, 0)), (np.True_, (True, 1)), (2, (True, 2))])
+async def test_a_tiling_function_sees_the_deterministic_level(given, seen):
+    contexts = []
+    await in_turn(doubling(tiling=lambda c: contexts.append(c) or Tiling()), [floats(1)], deterministic=given)
+    assert [(c.deterministic, c.deterministic_level) for c in contexts] == [seen]
+    with pytest.raises(ag.ModelError, match="level from 0 to 2, not 3"):
+        ag.lower(doubling(), "device", deterministic=3)
+
+
+@pytest.mark.parametrize("inner", [1, 3])
+@pytest.mark.parametrize("type", ["ReduceSum", "ReduceMean"])
+async def test_only_at_level_2_does_a_row_keep_its_bits_whatever_the_batch_and_the_cores(type, inner):
+    model, x = ag.ComputeGraph(), floats(9, 70_000, inner)
+    model.output("y", model.op(type, model.input("x", "float32"), [1]))
+
+    async def first_rows(level):
+        devices = [ag.Device(ag.DeviceProfile(cores=cores), check=True) for cores in (1, 3, 8)]
+        runs = [await in_turn(model, [x[:1], x[:2], x], device, deterministic=level) for device in devices]
+        return {result[0].tobytes() for results in runs for result in results}
+
+    assert len(await first_rows(1)) > 1
+    [bits] = await first_rows(2)
+    exact = x[0].sum(0, np.float64) / (70_000 if type == "ReduceMean" else 1)
+    np.testing.assert_allclose(np.frombuffer(bits, np.float32), exact, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "tiled_for"),
+    [
+        ({}, [2, 4, 3]),
+        ({"cache_key": lambda op, x: x.size % 2}, [2, 3]),
+        ({"cache_key": lambda op, x: None if x.size == 2 else 0}, [2, 4, 2]),
+        ({"cache_key": lambda op, x: 0, "cacheable": False}, [2, 4, 3, 2]),
+    ],
+)
+async def test_a_cache_key_says_which_shapes_share_a_tiling(rule, tiled_for):
+    sizes, arrays = [], [floats(n) for n in (2, 4, 3, 2)]
+    model = doubling(tiling=lambda context: sizes.append(context.inputs[0].size) or Tiling(), **rule)
+    results = await in_turn(model, arrays, memcheck=True)
+    assert [result.tolist() for result in results] == [(2 * x).tolist() for x in arrays]
+    assert sizes == tiled_for
+
+
+async def test_a_cache_key_may_tell_equal_shapes_apart_and_keeps_no_failure():
+    keys, used, outcomes = ["a", "a", "b", "a"], [], [Tiling(key=2), Tiling(key=1), None]
+    model = doubling(
+        cache_key=lambda op, x: keys.pop(0),
+        tiling=lambda context: outcomes.pop() or refuse(context),
+        block=lambda work, _: used.append(work.tiling.key),
+        fallible=True,
+    )
+    await in_turn(model, [floats(2)] * 4)
+    assert used == [1, 2, 1]
+    with pytest.raises(ag.KernelError, match=r"cache_key of <Double 'Double'> must give a hashable.*\[2\]"):
+        await in_turn(doubling(cache_key=lambda op, x: list(x.shape)), [floats(2)])
+
+
+async def test_overlapping_runs_share_one_argument_block_and_each_has_its_own_memory():
+    seen = []
+
+    def block(work, index):
+        seen.append((work.tiling, work.outputs[0].ctypes.data))
+        work.outputs[0][...] = 2 * work.inputs[0]
+
+    model, arrays = doubling({"_workspace_bytes": [8]}, block=block), [floats(4, seed=n) for n in range(3)]
+    results, _ = await serve(ag.lower(model, "device", memcheck=True), [{"x": x} for x in arrays])
+    assert [result["y"].tolist() for result in results] == [(2 * x).tolist() for x in arrays]
+    assert (len({id(tiling) for tiling, _ in seen}), len({address for _, address in seen})) == (1, 3)
+
+
+async def test_a_failed_launch_shows_the_addresses_of_its_own_run():
+    launches = []
+
+    def launch(context):
+        launches.append([getattr(x, "allocation", None) for x in (*context.inputs, *context.outputs)])
+        context.enqueue()
+
+    device, graph = ag.Device(), ag.lower(doubling(launch=launch), "device")
+    async with ag.Session(device=device) as session:
+        for out in None, {"y": np.empty(2, np.float32)}:
+            device.inject.launch_failure("Double")
+            with pytest.raises(ag.DeviceError) as caught:
+                await session.run(graph, {"x": floats(2)}, out=out)
+            shown = re.search(r"addresses \[(.*)\]", str(caught.value))[1].split(", ")
+            assert shown == [hex(each.address) if each else "host" for each in launches[-1]]
+    assert launches[0][0].address != launches[0][1].address and launches[1][1] is None
+
+
+async def test_an_operators_own_launch_may_enqueue_its_arguments_on_other_buffers():
+    def twice(context, nbytes=8):
+        between = context.stream.device.alloc(nbytes, "uint8", context.stream)
+        context.enqueue(outputs=[between])
+        context.enqueue(inputs=[between])
+        context.stream.device.free(between)
+
+    [result] = await in_turn(doubling(launch=twice), [floats(2)], memcheck=True)
+    assert result.tolist() == (4 * floats(2)).tolist()
+    with pytest.raises(ag.KernelError, match=r"argument 1 .* has 4 bytes, but the launch uses 8"):
+        await in_turn(doubling(launch=lambda context: twice(context, 4)), [floats(2)], memcheck=True)
+    with pytest.raises(ag.KernelError, match="takes 1 input and 1 output buffers, not 0 and 1"):
+        await in_turn(doubling(launch=lambda context: context.enqueue([])), [floats(2)])
