@@ -17,7 +17,7 @@ import pytest
 import asyncgert as ag
 
 if TYPE_CHECKING:
-    from asyncgert.explorer.trial import Scenario
+    from asyncgert.explorer.harness import Scenario
 
 # For each mark: the options that it takes, and the kinds of finding that it may `expect`.
 _MARKS = {
@@ -139,8 +139,8 @@ def _check_torch(item: pytest.Function) -> None:
 
 def _explore(item: pytest.Function) -> None:
     from asyncgert.explorer.campaign import MAX_STEPS
+    from asyncgert.explorer.harness import Harness
     from asyncgert.explorer.postmortem import traceback_at
-    from asyncgert.explorer.trial import Subject
 
     options, expect = _read_marks(item, "explore")
     if item.config.getoption("trace", False):  # it would drop the coroutine, and the test would pass
@@ -160,8 +160,8 @@ def _explore(item: pytest.Function) -> None:
         failure = pytest.fail.Exception(f"{report}\n\n{_next_steps(item, report)}", pytrace=False)
         if item.config.getoption("usepdb", False):
             finding = next((each for each in report.findings if each.kind == "exception"), report.findings[0])
-            subject = Subject(scenario, options["profile"], options["max_steps"])
-            failure.__traceback__ = traceback_at(subject, finding)
+            harness = Harness(scenario, options["profile"], options["max_steps"])
+            failure.__traceback__ = traceback_at(harness, finding)
         raise failure
 
 

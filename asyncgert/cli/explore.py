@@ -19,7 +19,7 @@ from asyncgert.cli.pools import open_pool
 from asyncgert.cli.terminal import BadInput, progress_bar, say, stdout_to_stderr
 from asyncgert.cli.trace import TraceFile, check_target, save
 from asyncgert.explorer.campaign import MAX_STEPS, StrategyName
-from asyncgert.explorer.trial import Scenario
+from asyncgert.explorer.harness import Scenario
 
 Target = Annotated[
     str, typer.Argument(metavar="FILE.py:SCENARIO", help="An async function of a device.", show_default=False)

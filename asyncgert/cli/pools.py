@@ -14,7 +14,7 @@ from types import FrameType
 
 from asyncgert.cli.terminal import BadInput
 from asyncgert.explorer.campaign import BATCHES
-from asyncgert.explorer.trial import Scenario
+from asyncgert.explorer.harness import Scenario
 from asyncgert.extras import require_extra
 
 _MOST_JOBS = 4096  # more must be a typing mistake

@@ -1,4 +1,11 @@
-"""`explore` and `replay`."""
+"""`explore` and `replay`: many runs of one scenario, summed up in one report.
+
+A campaign keeps the first run that showed each finding. At the end it shrinks that run's schedule, and runs
+the result once more, so that no finding comes with a string that does not replay it.
+
+All of this rests on the scenario being deterministic. That cannot be proved, so it is tested wherever two
+runs should agree: the default schedule against itself, and every run against it up to its first departure.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +19,20 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from numbers import Integral
 from typing import Any, Literal, NoReturn, get_args
 
 from asyncgert import remote
+from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import ScenarioError
 from asyncgert.explorer.choices import SEEDS, Follow, Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.exits import raise_if_from_outside
+from asyncgert.explorer.harness import Harness, Outcome, Scenario
 from asyncgert.explorer.schedule import Schedule, refusal
 from asyncgert.explorer.shrink import Shrinker
 from asyncgert.explorer.strategies import Priorities, Uniform
-from asyncgert.explorer.trial import Outcome, Scenario, Subject
-from asyncgert.ordering.findings import Finding, Report
+from asyncgert.ordering.findings import Finding, Report, first_of_each
 from asyncgert.ordering.ledger import NeededWaits
 from asyncgert.trace import Trace
 
@@ -56,15 +63,15 @@ def explore(
     Raises:
         ScenarioError: The scenario is not deterministic, does real I/O or never ends.
     """
-    subject = _subject(scenario, profile, max_steps)
-    schedules = min(_count("schedules", schedules), _MOST_SCHEDULES)
+    harness = _harness(scenario, profile, max_steps)
+    schedules = min(checked_count(schedules, "`schedules`", ScenarioError), _MOST_SCHEDULES)
     if not hasattr(seed, "__index__"):
         raise ScenarioError(f"`seed` must be an integer, not {seed!r}")
     if strategy not in get_args(StrategyName):
         raise ScenarioError(f"there is no strategy {strategy!r}; use one of {get_args(StrategyName)}")
     if pool is not None and not hasattr(pool, "submit"):
         raise ScenarioError(f"`pool` must be a concurrent.futures.Executor, not {pool!r}")
-    campaign = _Campaign(subject, progress or (lambda count: None))
+    campaign = _Campaign(harness, progress or (lambda count: None))
     if strategy == "exhaustive":
         return campaign.search(schedules, Exhaustive())
     return campaign.sample(schedules, int(seed), strategy, pool)
@@ -89,17 +96,17 @@ def replay(
         raise refusal(
             schedule, "was explored under a DeviceProfile that is not built in; pass that as `profile`"
         )
-    subject = _subject(scenario, wanted.profile if profile is None else profile, max_steps)
+    harness = _harness(scenario, wanted.profile if profile is None else profile, max_steps)
     trace = Trace()
-    outcome = subject.run(Follow(wanted.departures), trace)
+    outcome = harness.run(Follow(wanted.departures), trace)
     if outcome.schedule != wanted:
         raise refusal(
             schedule,
-            f"does not fit the scenario {subject.name}: the scenario has changed, is not deterministic, "
+            f"does not fit the scenario {harness.name}: the scenario has changed, is not deterministic, "
             "or was explored under another profile; explore it again",
         )
     findings, warnings = (
-        list({finding.key: _stamped(finding, outcome) for finding in reversed(listed)}.values())[::-1]
+        [_with_schedule(finding, outcome) for finding in first_of_each(listed).values()]
         for listed in (outcome.findings, outcome.warnings)
     )
     for finding in findings:
@@ -108,20 +115,20 @@ def replay(
 
 
 class _Campaign:
-    def __init__(self, subject: Subject, progress: Callable[[int], object]) -> None:
-        self._subject, self._progress = subject, progress
+    def __init__(self, harness: Harness, progress: Callable[[int], object]) -> None:
+        self._harness, self._progress = harness, progress
         self._found: _Found = {}
         self._count = 0
 
     def sample(
         self, schedules: int, seed: int, strategy: str, pool: concurrent.futures.Executor | None
     ) -> Report:
-        default = self._subject.run(Strategy())
+        default = self._harness.run(Strategy())
         self._add(1, _found_in(default))
-        if schedules > 2:  # the second run is the first again
-            _confirm(self._subject, default)
+        if schedules > 2:  # the second run repeats the first, to test that it can
+            _confirm(self._harness, default)
             self._add(1, {})
-        sampler = _Sampler(self._subject, default, seed, strategy)
+        sampler = _Sampler(self._harness, default, seed, strategy)
         numbers = range(self._count, schedules)
         if pool is None:
             for number in numbers:
@@ -130,9 +137,10 @@ class _Campaign:
             with closing(_spread(sampler, numbers, pool)) as batches:
                 seen: set[object] = set()
                 for count, found in batches:
-                    # Code that travelled by value has lost its file names, so what is new is run here again.
-                    for outcome in _distinct(first for key, first in found.items() if key not in seen):
-                        self._keep(_found_in(_confirm(self._subject, outcome)))
+                    # A pickled function has lost its file name, so each run that shows something new is
+                    # made again here, where its findings cite the right lines.
+                    for outcome in dict.fromkeys(first for key, first in found.items() if key not in seen):
+                        _keep_firsts(self._found, _found_in(_confirm(self._harness, outcome)))
                     seen |= found.keys()
                     self._add(count, {})
         return self._report(default, exhausted=False)
@@ -140,80 +148,74 @@ class _Campaign:
     def search(self, schedules: int, search: Exhaustive) -> Report:
         default, is_complete, has_more = None, True, True
         while has_more and self._count < schedules:
-            outcome = self._subject.run(search)
+            outcome = self._harness.run(search)
             default = default or outcome
-            is_complete &= outcome.is_complete and all(
-                choice.options is not SEEDS for choice in outcome.choices
-            )
+            drew_a_seed = any(choice.options is SEEDS for choice in outcome.choices)
+            is_complete &= outcome.is_complete and not drew_a_seed
             has_more = search.advance()
             if search.has_diverged:
-                _refuse_as_not_deterministic(self._subject)
+                _refuse_as_not_deterministic(self._harness)
             self._add(1, _found_in(outcome))
         assert default is not None
         if self._count == 1 < schedules:
-            _confirm(self._subject, default)
+            _confirm(self._harness, default)
         return self._report(default, exhausted=is_complete and not has_more)
 
-    def _keep(self, found: _Found) -> None:
-        for key, first in found.items():
-            self._found.setdefault(key, first)
-
     def _add(self, count: int, found: _Found) -> None:
-        self._keep(found)
+        _keep_firsts(self._found, found)
         self._count += count
         self._progress(self._count)
 
     def _report(self, default: Outcome, exhausted: bool) -> Report:
         report = Report(schedules=self._count, exhausted=exhausted)
-        runs, needed = _distinct(self._found.values()), NeededWaits()
+        runs, needed = dict.fromkeys(self._found.values()), NeededWaits()
         report.unchecked = list(dict.fromkeys(what for run in runs for what in run.unchecked))
         for name, site in (wait for run in runs for wait in run.needed):
             needed.add(name, site)
-        listed = {each.key: each for run in runs for each in (*run.findings, *run.warnings)}
+        # A wait that one schedule did not need may be needed by another.
+        listed = {key: each for run in runs for key, each in run.reported.items()}
         for key in (key for key, each in listed.items() if not needed.refute(each)):
             outcome = self._found[key]
             if outcome is not default:
-                outcome = Shrinker(self._subject, default, outcome, key).shrink()
-                _confirm(self._subject, outcome)
-            finding = next(each for each in (*outcome.findings, *outcome.warnings) if each.key == key)
-            is_warning = finding in outcome.warnings
-            (report.warnings if is_warning else report.findings).append(_stamped(finding, outcome))
+                outcome = Shrinker(self._harness, default, outcome, key).shrink()
+                _confirm(self._harness, outcome)
+            finding = outcome.reported[key]
+            listing = report.warnings if finding in outcome.warnings else report.findings
+            listing.append(_with_schedule(finding, outcome))
         return report
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sampler:
-    """A run depends on its number alone, so it does not matter where it is made."""
+    """Makes runs by number. The number decides everything, so any process may make any run."""
 
-    subject: Subject
+    harness: Harness
     default: Outcome
     seed: int
     strategy: str
 
     def run(self, numbers: Iterable[int]) -> _Found:
         found: _Found = {}
+        length = len(self.default.choices)
         for number in numbers:
             rng = random.Random((self.seed << 32) + number)
-            strategy = (
-                Uniform(rng) if self.strategy == "random" else Priorities(rng, len(self.default.choices))
-            )
-            outcome = self.subject.run(strategy)
+            outcome = self.harness.run(Uniform(rng) if self.strategy == "random" else Priorities(rng, length))
             if not _starts_alike(outcome, self.default):
-                _refuse_as_not_deterministic(self.subject)
-            for key, first in _found_in(outcome).items():
-                found.setdefault(key, first)
+                _refuse_as_not_deterministic(self.harness)
+            _keep_firsts(found, _found_in(outcome))
         return found
 
 
 def _spread(
     sampler: _Sampler, numbers: range, pool: concurrent.futures.Executor
 ) -> Generator[tuple[int, _Found], None, None]:
+    """Share the runs out in batches. Yields each one's size and what it found, in order."""
     # A pool finishes each batch that it has begun, so long ones would keep it busy after Ctrl-C.
     most = _CHOICES_IN_A_BATCH // (len(sampler.default.choices) + _SET_UP_IN_CHOICES)
     size = min(len(numbers) // BATCHES, most) + 1
     batches = (numbers[start : start + size] for start in range(0, len(numbers), size))
     pending: deque[tuple[int, remote.Pending]] = deque()
-    what = f"the scenario {sampler.subject.name}"
+    what = f"the scenario {sampler.harness.name}"
     try:
         while True:
             for batch in islice(batches, BATCHES - len(pending)):
@@ -239,15 +241,15 @@ def _spread(
 
 
 def _found_in(outcome: Outcome) -> _Found:
-    keys = (finding.key for finding in (*outcome.findings, *outcome.warnings))
-    return dict.fromkeys((*keys, *outcome.needed, *outcome.unchecked), outcome)
+    return dict.fromkeys((*outcome.reported, *outcome.needed, *outcome.unchecked), outcome)
 
 
-def _distinct(outcomes: Iterable[Outcome]) -> list[Outcome]:
-    return list({id(outcome): outcome for outcome in outcomes}.values())
+def _keep_firsts(found: _Found, later: _Found) -> None:
+    for key, outcome in later.items():
+        found.setdefault(key, outcome)
 
 
-def _stamped(finding: Finding, outcome: Outcome) -> Finding:
+def _with_schedule(finding: Finding, outcome: Outcome) -> Finding:
     return dataclasses.replace(finding, schedule=str(outcome.schedule))
 
 
@@ -267,22 +269,23 @@ def _is_same_run(one: Outcome, other: Outcome) -> bool:
     return one.schedule == other.schedule and found[0] == found[1]
 
 
-def _confirm(subject: Subject, outcome: Outcome) -> Outcome:
-    again = subject.run(Follow(outcome.schedule.departures))
+def _confirm(harness: Harness, outcome: Outcome) -> Outcome:
+    """Run its schedule again, and refuse a scenario that then does something else."""
+    again = harness.run(Follow(outcome.schedule.departures))
     if not _is_same_run(again, outcome):
-        _refuse_as_not_deterministic(subject)
+        _refuse_as_not_deterministic(harness)
     return again
 
 
-def _refuse_as_not_deterministic(subject: Subject) -> NoReturn:
+def _refuse_as_not_deterministic(harness: Harness) -> NoReturn:
     raise ScenarioError(
-        f"the scenario {subject.name} is not deterministic: it did something else on the same schedule; "
+        f"the scenario {harness.name} is not deterministic: it did something else on the same schedule; "
         "draw from `device.rng`, read the time from the loop, make its state inside it, and do not let the "
         "order of a set or an `id` decide anything"
     )
 
 
-def _subject(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Subject:
+def _harness(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Harness:
     if inspect.iscoroutine(scenario):
         scenario.close()
         raise ScenarioError("the scenario has been called already; pass the function, without parentheses")
@@ -293,10 +296,4 @@ def _subject(scenario: Any, profile: str | DeviceProfile, max_steps: int) -> Sub
             f"a scenario is an async function of one argument, the device, and {scenario!r} is not; "
             "write `async def scenario(device)`"
         ) from None
-    return Subject(scenario, profile, _count("max_steps", max_steps))
-
-
-def _count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise ScenarioError(f"`{name}` must be a positive integer, not {value!r}")
-    return int(value)
+    return Harness(scenario, profile, checked_count(max_steps, "`max_steps`", ScenarioError))

@@ -1,4 +1,19 @@
-"""The one sequence of choices that decides everything about a run. Option 0 is always the default."""
+"""The one sequence of choices that decides everything about a run.
+
+Wherever a run could go on in several ways, the code lists the options and asks a strategy for one. Option 0
+is always the default. So a run is known by its *departures*, the few choices that took another option:
+
+    position   kind   options                 taken
+    0          TURN   task 2, stream a        0
+    1          TURN   task 2, stream a, b     2       the departures are {1: 2}
+    2          DRAW   0, 1, 2                 0
+
+To replay the run is to take the same departures. That works only if the same choices come up again, so every
+choice on offer goes into a *fingerprint*, and a replay that ends with another one is refused.
+
+Saved schedules count positions and options. So to add, remove or reorder either one breaks them, and needs a
+new `schedule.VERSION`. A choice with a single option takes no position.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +24,10 @@ from typing import NamedTuple
 
 from asyncgert.explorer.schedule import FINGERPRINT_BITS, Schedule
 
-# The options of a turn are actors: these two, tasks and threads above them, and streams below zero.
+# An *actor* is whatever can be given a turn, by its number. The loop's plain callbacks and its clock have
+# these two, tasks and threads count up from 2, and the stream with the id `n` has `~n`, which is negative.
 CALLBACKS, CLOCK = 0, 1
-SEEDS = range(2**24)
+SEEDS = range(2**24)  # the options of the one choice that seeds `device.rng`
 _MOST_LISTED = 64  # a draw from more values than this comes from a seed instead
 _MODULUS = 2**61 - 1
 
@@ -27,29 +43,34 @@ class Kind(enum.IntEnum):
 class Choice(NamedTuple):
     kind: Kind
     options: Sequence[int]
-    taken: int
+    taken: int  # an index into the options
     fingerprint: int  # of this choice and all before it
 
 
 class Strategy:
     """Makes the choices of one run. This one takes every default."""
 
-    sees_every_turn = False  # even those with one option
+    sees_every_turn = False  # whether it is also asked where there is only one option
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
+        """The index of the option to take."""
         return 0
 
 
 class Follow(Strategy):
+    """Replays a schedule's departures."""
+
     def __init__(self, departures: dict[int, int]) -> None:
         self._departures = departures
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
         option = self._departures.get(position, 0)
-        return option if option < len(options) else 0  # the misfit shows in the schedule that results
+        return option if option < len(options) else 0  # the fingerprint will show that it does not fit
 
 
 class Choices:
+    """Asks the strategy, and keeps the record of one run."""
+
     def __init__(self, strategy: Strategy) -> None:
         self.made: list[Choice] = []
         self.is_complete = True  # False once some option has been withheld from the strategy
@@ -91,7 +112,8 @@ class ChosenRandom(random.Random):
     def _randbelow(self, n: int) -> int:
         if n > _MOST_LISTED:
             return self.getrandbits(n.bit_length() + 64) % n
-        # The default varies, or a loop that draws until it gets another value would never end.
+        # `random.Random` calls this for every integer draw. The default varies from draw to draw,
+        # or a loop that draws until it gets another value would never end.
         self._small_draws += 1
         default = (self._small_draws**2 * 0x9E3779B1) >> 16
         return (default + self._choices.choose(Kind.DRAW, range(n))) % n

@@ -15,13 +15,14 @@ from asyncgert.explorer.loop import DeterministicLoop
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, quote
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_OURS, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")))
+# A task that waits inside anyio or pytest is cited at the line that called the library.
+_LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
 _MOST_LISTED = 12
 Stack = list[tuple[FrameType, int]]  # each frame and its line, the innermost last
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The error, or all that its groups hold."""
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
             yield from leaves(member)
@@ -32,15 +33,14 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 def stack_of(error: BaseException) -> Stack:
     """The user's frames that it passed through."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    if isinstance(error, DeviceError) and error.__cause__ is not None:  # one wait hears of any launch's fault
+    if isinstance(error, DeviceError) and error.__cause__ is not None:  # the cause shows which launch failed
         frames += traceback.walk_tb(error.__cause__.__traceback__)
-    return users_frames(frames)
+    return [(frame, line or 0) for frame, line in frames if source.is_users(frame.f_code, _LIBRARIES)]
 
 
-def users_frames(frames: Iterable[tuple[FrameType, int]]) -> Stack:
-    return [
-        (frame, line or 0) for frame, line in frames if not frame.f_code.co_filename.startswith(_LIBRARIES)
-    ]
+def users_stack(frames: Iterable[FrameType]) -> Stack:
+    """The user's among frames that are still running, each at its present line."""
+    return [(frame, frame.f_lineno or 0) for frame in frames if source.is_users(frame.f_code, _LIBRARIES)]
 
 
 def from_error(error: BaseException) -> Finding:
@@ -77,23 +77,16 @@ def from_hang(loop: DeterministicLoop) -> Finding:
 
 def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
     """Each line of the user's at which a task or a thread stands, and that in words."""
-    stacks = [
-        ("task", _awaits(loop.stepped_by_hand.get(task, task))) for task in loop.tasks if not task.done()
-    ]
-    stacks += [("thread", job.stack()) for job in loop.threads.jobs.values()]
-    places = dict.fromkeys(
-        (who, sites[-1]) for who, stack in stacks if (sites := _sites(users_frames(stack)))
-    )
+    waiting = (loop.stepped_by_hand.get(task, task) for task in loop.tasks if not task.done())
+    stacks = [("task", users_stack(source.awaits(task))) for task in waiting]
+    stacks += [("thread", users_stack(call.frames())) for call in loop.threads.calls.values()]
+    places = dict.fromkeys((who, _sites(stack)[-1]) for who, stack in stacks if stack)
     return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
 
 
 def stuck_streams(engine: Engine) -> list[str]:
     heads = sorted((lane.queue[0] for lane in engine.parked if lane.queue), key=lambda op: op.id)
     return [f"stream {op.stream.name!r} waits at {quote(op.site)}" for op in heads[:_MOST_LISTED]]
-
-
-def _awaits(awaited: object) -> Stack:
-    return [(frame, frame.f_lineno) for frame in source.awaits(awaited)]
 
 
 def _sites(stack: Stack) -> list[Site]:

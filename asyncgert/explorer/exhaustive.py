@@ -1,14 +1,22 @@
-"""Depth-first search of every schedule, less those that differ only in the order of independent steps.
+"""Depth-first search of every schedule, less those that only swap turns which cannot affect each other.
 
-The search runs the scenario once, and looks for races in that run: pairs of steps that conflict and could
-have gone the other way round (`races.py`). For each it notes, at the fork where the earlier step was taken,
-a process to try there instead. Then it runs again, the same up to the deepest fork that has something left.
+Three streams with one launch each can run in six orders. But if a writes x, b reads x and c writes y, then
+all that matters is whether a or b goes first, and two runs are enough:
 
-An actor that has been tried at a fork is *asleep* in the fork's other branches until a step conflicts with
-its own: taking it before that would repeat a run that has been made.
+    run 1:  a b c     a and b conflict, so note at the first fork that b must be tried there too
+    run 2:  b a c     nothing new is noted, so the search is over
 
-This is source-set partial-order reduction with sleep sets (Abdulla et al., POPL 2014). Each stream is a
-process, and the host is one more, all of whose own choices are tried.
+A *fork* is a choice in the present run. After each run, the search looks for races in it: pairs of turns that
+conflict and could have gone the other way round (`races.py`). For each it notes, at the fork of the earlier
+turn, a process to try there instead. The next run is the same up to the deepest fork with something left to
+try. Choices that are not turns, such as draws, have all their options tried.
+
+Run 2 has the same race the other way round, and to reverse that would repeat run 1. So an actor that has been
+tried at a fork is *asleep* in the fork's other branches, and is not chosen until some turn conflicts with its
+own. If everyone who could go is asleep, the rest of the run is redundant.
+
+This is source-set partial-order reduction with sleep sets (Abdulla et al., POPL 2014). It loses no outcome as
+long as no footprint leaves anything out, so `footprints.py` errs on the side of more.
 """
 
 from __future__ import annotations
@@ -18,7 +26,7 @@ from dataclasses import dataclass, field
 
 from asyncgert.explorer.choices import Kind, Strategy
 from asyncgert.explorer.races import Races
-from asyncgert.explorer.steps import Footprint, Step, process_of
+from asyncgert.explorer.turn import Footprint, Turn, process_of
 
 
 @dataclass(eq=False, slots=True)
@@ -26,7 +34,7 @@ class _Fork:
     kind: Kind
     options: Sequence[int]
     taken: int
-    # For a turn:
+    # These are for a choice of who goes next. Each actor is kept with the footprint of the turn that it took.
     asleep: dict[int, Footprint] = field(default_factory=dict)
     tried: dict[int, Footprint] = field(default_factory=dict)  # actors that have gone from here
     processes: set[int] = field(default_factory=set)  # those that must go from here
@@ -38,11 +46,11 @@ class Exhaustive(Strategy):
     sees_every_turn = True
 
     def __init__(self, reduces: bool = True) -> None:
-        self.steps: list[Step] = []
+        self.turns: list[Turn] = []  # of the present run, which a FootprintRecorder fills in
         self.has_diverged = False  # a run did not meet the choices that the one before it did
-        self._reduces = reduces
-        self._path: list[_Fork] = []
-        self._depth = 0
+        self._reduces = reduces  # without that it tries every order, which is what the tests compare it with
+        self._path: list[_Fork] = []  # the forks that the next run repeats, and then adds to
+        self._depth = 0  # how many of them the present run has passed
         self._is_redundant = False  # whatever this run does from here, another has done
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
@@ -62,14 +70,14 @@ class Exhaustive(Strategy):
     def advance(self) -> bool:
         """Take in the run that has ended, and set up the next. False if there is none."""
         self.has_diverged |= self._depth < len(self._path)
-        turns = [fork for fork in self._path if fork.kind is Kind.TURN]
-        del self.steps[len(turns) :]
-        for fork, step in zip(turns, self.steps, strict=False):
-            if fork.tried.setdefault(step.actor, step.footprint) is not step.footprint:
-                fork.tried[step.actor].include(step.footprint)
+        forks = [fork for fork in self._path if fork.kind is Kind.TURN]  # one for each turn
+        del self.turns[len(forks) :]  # the redundant rest
+        for fork, turn in zip(forks, self.turns, strict=False):
+            if fork.tried.setdefault(turn.actor, turn.footprint) is not turn.footprint:
+                fork.tried[turn.actor].include(turn.footprint)
         if self._reduces and not self.has_diverged:
-            self._reverse_races(turns)
-        self.steps.clear()
+            self._reverse_races(forks)
+        self.turns.clear()
         self._depth, self._is_redundant = 0, False
         while self._path:
             fork = self._path[-1]
@@ -89,11 +97,12 @@ class Exhaustive(Strategy):
         )
 
     def _new_fork(self, kind: Kind, options: Sequence[int]) -> _Fork | None:
+        """A fork that takes its first option that is awake. None if all are asleep."""
         fork = _Fork(kind, options, 0)
         if kind is not Kind.TURN or not self._reduces:
             return fork
-        if self.steps:
-            last = self.steps[-1]
+        if self.turns:  # whoever slept or was tried at the last fork sleeps on, unless that turn wakes it
+            last = self.turns[-1]
             before = next(fork for fork in reversed(self._path) if fork.kind is Kind.TURN)
             fork.asleep = {
                 actor: footprint
@@ -107,15 +116,15 @@ class Exhaustive(Strategy):
         fork.processes.add(process_of(options[fork.taken]))
         return fork
 
-    def _reverse_races(self, turns: list[_Fork]) -> None:
-        """See that for each race, some process will be tried that puts its later step first."""
-        for fork, step in zip(turns, self.steps, strict=False):
-            # A step that moves the device from inside a host call takes away the streams' own turns.
-            if step.footprint.is_everything:
+    def _reverse_races(self, forks: list[_Fork]) -> None:
+        """See that for each race, some process will be tried that puts its later turn first."""
+        for fork, turn in zip(forks, self.turns, strict=False):
+            # A turn that moves the device from inside a host call takes the streams' turns for them.
+            if turn.footprint.is_everything:
                 fork.processes.update(map(process_of, fork.options))
-        races = Races(self.steps)
+        races = Races(self.turns)
         for early, late in races.pairs:
-            fork = turns[early]
+            fork = forks[early]
             starters = races.starters(early, late, map(process_of, fork.options))
             if starters and fork.processes.isdisjoint(starters):
                 fork.processes.add(starters[0])

@@ -1,4 +1,15 @@
-"""What each step of a run touched, and which steps had to come before it. The reduction works from these."""
+"""Records what each turn of a run touched, and which turns had to come before it, for the exhaustive search.
+
+A footprint names memory by its bytes, an operation's end by the operation's id, and a notify or a flag by its
+name. All of Python's own state is one thing, `_HOST`, so any two turns that run unknown code conflict:
+
+    turn                                 footprint
+    a task, a thread or a callback       writes the host; reads the end of each operation that it asks about
+    a copy, or a launch that is pure     writes its own end and its outputs; reads its inputs and variables
+    any other launch                     the same, and writes the host
+
+A footprint that names too much only costs runs, but one that names too little loses schedules.
+"""
 
 from __future__ import annotations
 
@@ -11,56 +22,57 @@ from asyncgert.device import Buffer
 from asyncgert.device.engine import Engine
 from asyncgert.device.operation import Lane, Operation
 from asyncgert.explorer.purity import Variable, variables_if_pure
-from asyncgert.explorer.steps import Footprint, Step
+from asyncgert.explorer.turn import Footprint, Turn
 from asyncgert.hooks import DeviceOperation, Observer
 
-_HOST = "host"  # Python objects, plain arrays and the loop's queue. Every step of the host writes it.
+_HOST = "host"  # Python objects, plain arrays and the loop's queue. Every turn of the host writes it.
 _EVENT_SLOTS_TO_SPARE = 1024
-_MOST_WATCHED = 64  # variables, since each is looked at after every step
+_MOST_WATCHED = 64  # variables, since each is looked at after every turn
 
 
-class Footprints(Observer):
-    def __init__(self, engine: Engine, steps: list[Step], has_host_work: Callable[[], bool]) -> None:
+class FootprintRecorder(Observer):
+    def __init__(self, engine: Engine, turns: list[Turn], has_host_work: Callable[[], bool]) -> None:
         self._engine = engine
-        self._steps = steps
+        self._turns = turns
         self._has_host_work = has_host_work
-        self._enqueued_in: dict[int, int] = {}
+        self._enqueued_in: dict[int, int] = {}  # these two give a turn's position, by an operation's id
         self._ended_in: dict[int, int] = {}
         self._awaited: set[Operation] = set()  # by a host that has nothing else to do
         self._pure: dict[int, list[Variable]] = {}  # what each pure launch reads besides its operands
         self._watched: dict[tuple[int, str], Variable] = {}  # all of those, by home and name
 
     def begin(self, actor: int) -> None:
+        """Start a turn. A stream's is the end of its first operation, so its footprint is known at once."""
         if actor >= 0:
-            step = Step(actor, [self._ended_in[op.id] for op in self._awaited if op.id in self._ended_in])
-            step.footprint.add(_HOST, True)
+            turn = Turn(actor, [self._ended_in[op.id] for op in self._awaited if op.id in self._ended_in])
+            turn.footprint.add(_HOST, True)
             self._awaited.clear()
         else:
             op = next(op for _, _, op in self._engine.ready if op.stream.id == ~actor)
-            step = Step(actor, [self._enqueued_in[op.id], *(self._ended_in[other.id] for other in op.after)])
-            self._predict(op, step.footprint)
-        self._steps.append(step)
+            turn = Turn(actor, [self._enqueued_in[op.id], *(self._ended_in[other.id] for other in op.after)])
+            self._predict(op, turn.footprint)
+        self._turns.append(turn)
 
     def end(self) -> None:
-        """Charge the step that is ending with each watched variable that it has assigned."""
+        """Add to the turn that is ending each watched variable that it has assigned."""
         for key, variable in self._watched.items():
             if variable.has_changed:
                 self._watched[key] = Variable.look_up(variable.name, variable.home)
-                self._steps[-1].footprint.add(_place_of(variable), True)
+                self._turns[-1].footprint.add(_label_of(variable), True)
 
     def touch_everything(self) -> None:
-        self._steps[-1].footprint.is_everything = True
+        self._turns[-1].footprint.is_everything = True
 
     def consulted(self, op: Operation, to_wait: bool) -> None:
         if to_wait and not self._has_host_work():  # then it makes no difference whether it has to suspend
             self._awaited.add(op)
         else:
-            self._steps[-1].footprint.add(op.id, False)
+            self._turns[-1].footprint.add(op.id, False)
 
     def submitted(self, op: DeviceOperation) -> None:
-        self._enqueued_in[op.id] = len(self._steps) - 1
+        self._enqueued_in[op.id] = len(self._turns) - 1
         if op.kind in ("read", "write"):
-            _add_operands(op, self._steps[-1].footprint)
+            _add_operands(op, self._turns[-1].footprint)
         elif op.kind == "launch" and (variables := variables_if_pure(op.subject)) is not None:
             self._pure[op.id] = variables
             for variable in variables:
@@ -68,8 +80,8 @@ class Footprints(Observer):
                     self._watched.setdefault(_key_of(variable), variable)
 
     def finished(self, op: DeviceOperation) -> None:
-        self._ended_in[op.id] = len(self._steps) - 1
-        if self._engine.faults.first is not None:
+        self._ended_in[op.id] = len(self._turns) - 1
+        if self._engine.faults.first is not None:  # a fault may drop the work of any stream
             self.touch_everything()
 
     def _predict(self, op: Operation, footprint: Footprint) -> None:
@@ -83,7 +95,8 @@ class Footprints(Observer):
         elif getattr(op.subject, "_signal", None) is not None:
             footprint.add(("signal", op.subject.name), True)
         elif op.kind == "record" and engine.event_slots.limit < engine.count + _EVENT_SLOTS_TO_SPARE:
-            footprint.add(_HOST, True)
+            footprint.add(_HOST, True)  # event slots may run out, and then who has one depends on the order
+        # The operation's end may also wake the host. Waking another stream is a cause, and no conflict.
         others = [call for call in op.watchers or () if not isinstance(getattr(call, "__self__", None), Lane)]
         waits = [call for call in others if isinstance(call, functools.partial)]
         if len(others) > len(waits) or (waits and len(engine.driver.waits) > 1):
@@ -97,8 +110,8 @@ class Footprints(Observer):
         if variables is None or any(variable.has_changed for variable in variables):
             return False
         for variable in variables:
-            # One that is not watched may have been assigned by any step that runs the user's code.
-            footprint.add(_place_of(variable) if _key_of(variable) in self._watched else _HOST, False)
+            # One that is not watched may have been assigned by any turn that runs the user's code.
+            footprint.add(_label_of(variable) if _key_of(variable) in self._watched else _HOST, False)
         return True
 
 
@@ -106,7 +119,7 @@ def _key_of(variable: Variable) -> tuple[int, str]:
     return id(variable.home), variable.name
 
 
-def _place_of(variable: Variable) -> tuple[str, str]:
+def _label_of(variable: Variable) -> tuple[str, str]:
     """Its name alone, since footprints are compared between runs, and each run has new closures."""
     return "variable", variable.name
 

@@ -1,17 +1,26 @@
-"""An asyncio loop with a virtual clock and no I/O. It keeps the queues, and `turns.py` says what runs."""
+"""An asyncio loop with a virtual clock and no I/O. It only keeps the queues; the interleaver says what runs.
+
+asyncio promises that callbacks run, and tasks start, in the order in which they were queued. It does not
+promise when a waiting task wakes. So `call_soon` marks each wake-up, and only those may be delayed.
+
+Timers are of two kinds. A *sleep* only wakes someone, so the clock may jump to it while others still have
+work, as if they were slow. Doing that to a *timeout* would make every `asyncio.timeout` fail, so a timeout
+fires only when nobody can go.
+
+This is the one module of the explorer that uses asyncio's private names.
+"""
 
 # mypy: disable-error-code="override"
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import itertools
 import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
 from heapq import heappop, heappush
@@ -19,19 +28,23 @@ from typing import Any, NamedTuple, NoReturn
 
 from asyncgert.errors import ScenarioError
 from asyncgert.explorer.choices import CALLBACKS, CLOCK
-from asyncgert.explorer.threads import Threads
+from asyncgert.explorer.threads import SerialThreads
 from asyncgert.hooks import Chooser
 
-# A timer that only wakes someone is a sleep. Any other is taken for a timeout.
+# A timer with one of these callbacks is a sleep. Any other is taken for a timeout.
 _SLEEP_CALLBACKS = ("_set_result_unless_cancelled", "set_result", "set")
 _SLACK = 0.01  # the part of a pending timeout that one delay may use up
 _Timer = tuple[float, int, asyncio.TimerHandle]
 
 
-class Entry(NamedTuple):
+class Queued(NamedTuple):
     actor: int
     is_wake_up: bool  # which may be delayed, unlike a callback or a task's first step
     handle: asyncio.Handle
+
+    def run(self) -> None:
+        if not self.handle.cancelled():
+            self.handle._run()
 
 
 class _NumberedTask(asyncio.Task[Any]):
@@ -52,23 +65,22 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         super().__init__()
         self.set_debug(False)
         self.asyncgert_chooser: Chooser | None = None
-        self.ready: deque[Entry] = deque()
-        self.cancelled: list[Entry] = []  # wake-ups of the tasks that the present step has cancelled
-        self.tasks: dict[asyncio.Task[Any], int] = {}
+        self.ready: deque[Queued] = deque()
+        self.cancelled: list[Queued] = []  # wake-ups of the tasks that the present turn has cancelled
+        self.tasks: dict[asyncio.Task[Any], int] = {}  # each one's actor
         self._maybe_unfinished: list[asyncio.Task[Any]] = []
-        self.stepped_by_hand: dict[
-            asyncio.Task[Any], object
-        ] = {}  # the generators of the scheduler's workers
+        # A scheduler's worker waits where its generator does, which its chain of awaits does not show.
+        self.stepped_by_hand: dict[asyncio.Task[Any], object] = {}
         # Of callbacks, of the scenario, and of tasks that nobody awaited.
         self.errors: list[BaseException] = []
         self.refusal: ScenarioError | None = None  # kept, as the scenario may swallow it
         self.is_over = False  # only clean-up is left, which other threads must not cut short
-        self.disturbed = threading.Lock()  # held until a thread that is not ours has called
+        self.disturbed = threading.Lock()  # released when a thread that is not ours calls the loop
         self.disturbed.acquire()
         self._actors = itertools.count(CLOCK + 1)
-        self.threads = Threads(self, self._actors)
+        self.threads = SerialThreads(self, self._actors)
         self._now = 0.0
-        self._has_timed_out = False  # at this instant; a delay now could still undo that
+        self._has_timed_out = False  # at this instant. Its task must hear of it before more time passes.
         self._sleeps: list[_Timer] = []
         self._timeouts: list[_Timer] = []
         self._timer_numbers = itertools.count()
@@ -104,21 +116,22 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         handle = asyncio.Handle(callback, args, self, context)
         task = getattr(callback, "__self__", None)
         if not isinstance(task, asyncio.Task) or not _is_step(callback):
-            self.ready.append(Entry(CALLBACKS, False, handle))
-        elif (actor := self.tasks.get(task)) is None:
+            self.ready.append(Queued(CALLBACKS, False, handle))
+        elif (actor := self.tasks.get(task)) is None:  # its first step
             actor = self.tasks[task] = next(self._actors)
             self._maybe_unfinished.append(task)
-            self.ready.append(Entry(actor, False, handle))
+            self.ready.append(Queued(actor, False, handle))
         elif args and asyncio.isfuture(args[0]) and args[0].cancelled():
-            self.cancelled.append(Entry(actor, True, handle))
+            self.cancelled.append(Queued(actor, True, handle))
         else:
-            self.ready.append(Entry(actor, True, handle))
+            self.ready.append(Queued(actor, True, handle))
         return handle
 
     def call_soon_threadsafe(
         self, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
-        if threading.get_ident() in (self._thread_id, self.threads.running):
+        call = self.threads.running
+        if threading.get_ident() in (self._thread_id, call and call.thread and call.thread.ident):
             return self.call_soon(callback, *args, context=context)
         if self.refusal is None and not self.is_over:
             self.refusal = ScenarioError(
@@ -142,9 +155,18 @@ class DeterministicLoop(asyncio.BaseEventLoop):
                 del tasks[index]
         return len(tasks) > 1
 
+    def discard_tasks(self) -> None:
+        """Close those that refused to end, and keep asyncio from logging any of them later."""
+        for task in list(self.tasks):
+            task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
+            if not task.done():
+                with suppress(Exception, asyncio.CancelledError, SystemExit):
+                    task.get_coro().close()
+        self.tasks.clear()
+        self.stepped_by_hand.clear()
+
     def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
-        submitted: concurrent.futures.Future[Any] = self.threads.submit(executor, partial(func, *args))
-        return asyncio.wrap_future(submitted, loop=self)
+        return asyncio.wrap_future(self.threads.submit(executor, partial(func, *args)), loop=self)
 
     def default_exception_handler(self, context: dict[str, Any]) -> None:
         # The other reports come from the garbage collector, at no fixed moment.
@@ -181,7 +203,12 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         for timers in self._sleeps, self._timeouts:
             while _earliest(timers) <= self._now:
                 due.append(heappop(timers))
-        self.ready += [Entry(CALLBACKS, False, handle) for _, _, handle in sorted(due)]
+        self.ready += [Queued(CALLBACKS, False, handle) for _, _, handle in sorted(due)]
+
+
+def unretrieved_errors(tasks: Iterable[asyncio.Task[Any]]) -> list[BaseException]:
+    """The errors of ended tasks that nobody has awaited."""
+    return [error for task in tasks if task._log_traceback and (error := task.exception()) is not None]
 
 
 def _is_step(callback: Any) -> bool:
@@ -205,6 +232,7 @@ def _refusing(name: str) -> Callable[..., Coroutine[Any, Any, None]]:
     return method
 
 
+# Every method of a loop that does I/O refuses.
 _IO = ("add_", "connect_", "create_", "getaddr", "getname", "sendfile", "sock_", "start_tls", "subprocess_")
 for _name in vars(asyncio.AbstractEventLoop):
     if _name.startswith(_IO) and _name not in ("create_task", "create_future"):

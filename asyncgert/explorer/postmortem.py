@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import sys
-import traceback
 from dataclasses import replace
 from types import FrameType, TracebackType
 
+from asyncgert import source
 from asyncgert.device import Device
 from asyncgert.explorer import diagnosis
 from asyncgert.explorer.choices import Follow
 from asyncgert.explorer.diagnosis import Stack
+from asyncgert.explorer.harness import Harness
 from asyncgert.explorer.loop import DeterministicLoop
 from asyncgert.explorer.schedule import Schedule
-from asyncgert.explorer.trial import Subject
 from asyncgert.hooks import DeviceOperation, Observer
 from asyncgert.ordering.findings import Finding
 
 
-class _Witness(Observer):
+class _StackCatcher(Observer):
     """Keeps the stack from which one operation was submitted."""
 
     def __init__(self, op_id: int | None) -> None:
@@ -28,27 +27,27 @@ class _Witness(Observer):
 
     def submitted(self, op: DeviceOperation) -> None:
         if op.id == self._op_id:
-            callers = diagnosis.users_frames(traceback.walk_stack(sys._getframe()))
-            self.stack = [(_frozen(frame, line), line) for frame, line in reversed(callers)]
+            callers = diagnosis.users_stack(source.calls())
+            self.stack = [(_frozen(frame, line), line) for frame, line in callers]
 
 
-def traceback_at(subject: Subject, finding: Finding) -> TracebackType | None:
+def traceback_at(harness: Harness, finding: Finding) -> TracebackType | None:
     """Run the finding's schedule again. The stack is that of its exception, last operation or hung wait."""
-    witness = _Witness(max(finding.op_ids, default=None))
+    catcher = _StackCatcher(max(finding.op_ids, default=None))
     raised: list[BaseException] = []
 
     async def watched(device: Device) -> None:
         loop = asyncio.get_running_loop()
         assert isinstance(loop, DeterministicLoop)
         loop.errors = raised
-        device.add_observer(witness)
-        await subject.scenario(device)
+        device.add_observer(catcher)
+        await harness.scenario(device)
 
-    replace(subject, scenario=watched).run(Follow(Schedule.parse(finding.schedule).departures))
+    replace(harness, scenario=watched).run(Follow(Schedule.parse(finding.schedule).departures))
     errors = [leaf for error in raised for leaf in diagnosis.leaves(error)]
     own = [diagnosis.stack_of(error) for error in errors if diagnosis.from_error(error).key == finding.key]
     # A scenario that hangs is cancelled in the end, which shows where it waited.
-    stacks = *own, witness.stack, *map(diagnosis.stack_of, errors)
+    stacks = *own, catcher.stack, *map(diagnosis.stack_of, errors)
     result = None
     for frame, line in reversed(next(filter(None, stacks), [])):
         result = TracebackType(result, frame, -1, line)
@@ -58,8 +57,9 @@ def traceback_at(subject: Subject, finding: Finding) -> TracebackType | None:
 def _frozen(frame: FrameType, line: int) -> FrameType:
     """A copy with the variables as they are now. The scenario goes on, and its loops would change them."""
     code = frame.f_code
-    source = "\n" * (line - code.co_firstlineno) + "__import__('sys')._getframe()"
-    stub = compile(source, code.co_filename, "eval")
+    # Python cannot make a frame, so we run a line that has its file, number and name, and returns its own.
+    text = "\n" * (line - code.co_firstlineno) + "__import__('sys')._getframe()"
+    stub = compile(text, code.co_filename, "eval")
     stub = stub.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno)
     copy: FrameType = eval(stub, frame.f_globals, dict(frame.f_locals))
     return copy

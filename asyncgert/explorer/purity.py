@@ -1,15 +1,22 @@
-"""Whether a launched function can touch anything but its operands. In doubt, it can.
+"""Whether a launched function is pure: it can touch nothing but its operands. In doubt, it is not.
 
-The search may skip the orders of two launches only if neither can tell which went first. So we walk all that
-a function can reach: its defaults, and the globals and closure variables that its code names. Each must be a
-constant, a part of Python or NumPy that `harmless.py` lists, or another function that passes this test.
+The exhaustive search may skip one order of two launches only if neither can tell which went first. Their
+operands are declared, but Python lets a function reach much more:
+
+    lambda x: x.fill(1)              pure
+    lambda x: np.add(x, STEP, x)     pure if STEP holds a number, but not if it holds an array
+    lambda x: log.append(x[0])       not pure: `log` is a list, which others can see
+
+So we walk all that a function can reach: its defaults, and the globals and closure variables that its
+bytecode names. Each must be a constant, a part of Python or NumPy that `harmless.py` lists, or another
+function that passes this test. The bytecode may read only listed attributes, and may assign only its locals.
 
 A variable that holds a constant can still be assigned again, as `value` is here:
 
     for value in 1, 2:
         stream.launch(lambda out: out.fill(value), writes=[x])
 
-So the walk also returns the variables that it went through, for the caller to keep an eye on.
+So the walk also returns the variables that it went through, and the caller watches them for changes.
 """
 
 from __future__ import annotations
@@ -49,7 +56,7 @@ class Variable:
 
 
 def variables_if_pure(function: object) -> list[Variable] | None:
-    """The outer variables that a call may read, or None if it may do more than that and use its arguments."""
+    """The outer variables that a pure function may read. None if it is not pure."""
     variables: list[Variable] = []
     seen, unseen = {id(function)}, [function]
     while unseen:
@@ -62,7 +69,7 @@ def variables_if_pure(function: object) -> list[Variable] | None:
 
 
 def _parts(value: Any, variables: list[Variable]) -> list[object] | None:
-    """What `value` leads to, or None if it is in doubt itself."""
+    """What code can reach through `value`, or None if `value` itself may have side effects."""
     kind = type(value)
     if kind in _CONSTANTS or harmless.is_listed(value) or issubclass(kind, np.dtype):
         return []
@@ -72,7 +79,7 @@ def _parts(value: Any, variables: list[Variable]) -> list[object] | None:
         return [value.start, value.stop, value.step]
     if kind is BuiltinMethodType and type(value.__self__) is np.ufunc:  # such as `np.add.reduce`
         return [value.__self__]
-    # These two take new attributes, which could hide anything behind a harmless name.
+    # A function or a partial can be given attributes, so `f.sum` could be anything despite its harmless name.
     if kind not in (FunctionType, functools.partial) or not harmless.ATTRIBUTES.isdisjoint(vars(value)):
         return None
     if kind is functools.partial:

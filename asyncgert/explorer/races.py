@@ -1,15 +1,18 @@
-"""Which steps of a run could have gone the other way round, to a different end.
+"""Which turns of a run could have gone the other way round, to a different end.
 
-A step *follows* its causes, its process's previous step, every earlier step that it conflicts with, and all
-that those follow. Two steps *race* if their conflict is all that puts one after the other:
+These races only tell the exhaustive search what to try next. Those that users are told of are the checker's.
+
+A turn *follows* its causes, its process's previous turn, every earlier turn that it conflicts with, and all
+that those follow. Two turns *race* if their conflict is all that puts one after the other:
 
     stream a:  write x, record e
     stream b:  wait e, read x       no race with the write, which it follows through the event
     stream c:  read x               a race: another run can swap the two
 
-To ask quickly whether one step follows another, the steps are dealt into *chains*, in which each follows the
-one before. A step's *clock* gives the latest step of each chain that it follows. A stream takes over the
-chain of another whose last step it follows, so clocks grow with the streams that overlap, not with the run.
+To ask quickly whether one turn follows another, the turns are dealt into *chains*, in which each follows the
+one before. A turn's *clock* gives the latest turn of each chain that it follows. One chain for each process
+would do, but a run may use a thousand streams one after another. So a stream takes over the chain of another
+whose last turn it follows, and clocks grow only with the number of streams that overlap.
 """
 
 from __future__ import annotations
@@ -18,34 +21,34 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
-from asyncgert.explorer.steps import HOST_PROCESS, Access, Step, process_of
+from asyncgert.explorer.turn import HOST_PROCESS, Access, Turn, process_of
 
-_Clock = dict[int, int]  # a step's position, by its chain
+_Clock = dict[int, int]  # a turn's position, by its chain
 _Nodes = tuple[int, ...]  # unlike lists, these are no work for the garbage collector
 _HOST_CHAIN = 0
-_EVERYTHING = "everything"  # every step reads it, so a step that writes it conflicts with all
+_EVERYTHING = "everything"  # every turn reads it, so a turn that writes it conflicts with all
 
 
 class Races:
-    def __init__(self, steps: list[Step]) -> None:
-        self.pairs: list[tuple[int, int]] = []  # the earlier and the later step of each race
-        self._own: dict[int, list[int]] = defaultdict(list)  # each process's steps
-        self._latest_followed: list[int] = []  # by each step, or -1
+    def __init__(self, turns: list[Turn]) -> None:
+        self.pairs: list[tuple[int, int]] = []  # the earlier and the later turn of each race
+        self._own: dict[int, list[int]] = defaultdict(list)  # each process's turns
+        self._latest_followed: list[int] = []  # for each turn, the latest turn that it follows, or -1
         self._clocks: list[_Clock] = []
-        self._chains: list[int] = []  # of each step
-        self._tails = [-1]  # the last step of each chain
+        self._chains: list[int] = []  # of each turn
+        self._tails = [-1]  # the last turn of each chain
         accesses = [
-            (*step.footprint.accesses, (_EVERYTHING, 0, 1, step.footprint.is_everything)) for step in steps
+            (*turn.footprint.accesses, (_EVERYTHING, 0, 1, turn.footprint.is_everything)) for turn in turns
         ]
         log = _AccessLog(access for each in accesses for access in each)
-        for position, step in enumerate(steps):
-            self._add(position, step, log.conflicts(accesses[position]))
+        for position, turn in enumerate(turns):
+            self._add(position, turn, log.conflicts(accesses[position]))
             log.add(accesses[position], self._chains[position], position)
 
     def starters(self, early: int, late: int, processes: Iterable[int]) -> list[int]:
         """Those of `processes` that can go in place of `early`, in a run where `late` comes ahead of it.
 
-        A process can if its next step is `late` or comes before it, and needs no step from `early` on.
+        A process can if its next turn is `late` or comes before it, and needs no turn from `early` on.
         """
         starters = {}
         for process in processes:
@@ -57,12 +60,12 @@ class Races:
                     starters[first] = process
         return [starters[first] for first in sorted(starters)]
 
-    def _add(self, position: int, step: Step, conflicts: set[int]) -> None:
-        process = process_of(step.actor)
+    def _add(self, position: int, turn: Turn, conflicts: set[int]) -> None:
+        process = process_of(turn.actor)
         own = self._own[process]
         clock: _Clock = {}
-        # The latest go first, as their clocks may cover the others.
-        for cause in sorted((*step.causes, *own[-1:]), reverse=True):
+        # The latest go first. If its clock covers an earlier conflict, that one is ordered and is no race.
+        for cause in sorted((*turn.causes, *own[-1:]), reverse=True):
             self._follow(clock, cause)
         for early in sorted(conflicts, reverse=True):
             if self._follow(clock, early):
@@ -75,7 +78,7 @@ class Races:
         own.append(position)
 
     def _follow(self, clock: _Clock, earlier: int) -> bool:
-        """Make `clock` cover the step `earlier`. False if it did already."""
+        """Make `clock` cover the turn `earlier`. False if it did already."""
         if clock.get(self._chains[earlier], -1) >= earlier:
             return False
         if not clock:
@@ -98,7 +101,7 @@ class Races:
 
 
 class _AccessLog:
-    """Finds the latest step of each chain that conflicts with an access, without a walk back through the run.
+    """Finds the latest turn of each chain that conflicts with an access, without a walk back through the run.
 
     The bytes of each thing form a segment tree: its leaves lie between the ends of all the run's ranges, node
     1 is the root, and node n has the halves 2n and 2n + 1. A range is made up of a few nodes, and two ranges

@@ -1,4 +1,14 @@
-"""The schedule string: `s1-[<profile>-]<fingerprint>-<departures>-<check>`. No profile means `ascend`."""
+"""The schedule string, such as `s1-cuda-42e3da-3.1-0.2-f52`.
+
+    s1       the version of the format
+    cuda     the device's profile, which is left out for `ascend`
+    42e3da   the run's fingerprint
+    3.1      a departure: take 3 defaults, then option 1
+    0.2      another: at the very next choice, option 2
+    f52      check digits, which catch a string that was mistyped or cut short
+
+All numbers but the version are hexadecimal.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +57,7 @@ class Schedule:
                 position += int(departure[1], 16) + 1
                 departures[position] = int(departure[2], 16)
             schedule = cls(departures, int(head[2], 16), head[1] or "ascend")
-            if str(schedule) == bare:  # which covers the check digits, and all that was skipped
+            if str(schedule) == bare:  # this tests the check digits, and that nothing stray was skipped
                 return schedule
         raise refusal(text, "is garbled: it is cut short or mistyped; copy all of it from the finding")
 

@@ -1,4 +1,4 @@
-"""The two sampling strategies."""
+"""The two strategies that make their choices at random."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from asyncgert.explorer.choices import Kind, Strategy
 
-_DEPTHS = (1, 2, 3, 2, 3, 5)
+_DEPTHS = (1, 2, 3, 2, 3, 5)  # each run draws one
 
 
 class Uniform(Strategy):
@@ -23,7 +23,9 @@ class Uniform(Strategy):
 class Priorities(Uniform):
     """PCT (Burckhardt et al., ASPLOS 2010): the actor of highest random priority goes.
 
-    At `depth - 1` random choices out of about `length`, the actor that would go drops below all the others.
+    Fair draws would almost never keep one task waiting through twenty turns of another, but a low priority
+    does. At `depth - 1` random choices out of about `length`, the actor that would go drops below all the
+    others. That finds bugs which need `depth` particular orders between the actors' turns.
     """
 
     def __init__(self, rng: random.Random, length: int) -> None:
@@ -33,7 +35,7 @@ class Priorities(Uniform):
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
         if kind is not Kind.TURN:
-            if position in self._drops:
+            if position in self._drops:  # only an actor can drop, so that waits for the next choice
                 self._drops.add(position + 1)
             return super().choose(position, kind, options)
         priority = self._priority

@@ -1,12 +1,16 @@
 """Real threads that take turns with the loop, so that only one of them runs at any moment.
 
-A job's function runs in one turn and its result arrives in a later one, so anything may overlap it. The
-function gives up its turn early where it sleeps, or waits on a Condition, as events, queues, semaphores,
-barriers and futures do.
+Each function that the scenario sends to a pool gets a thread. Two locks pass the turn back and forth: the
+loop releases `_go` and blocks on `_paused`, and the thread does the reverse.
+
+The function runs in one turn and its result arrives in a later one, so anything may overlap it. It also gives
+its turn back where it sleeps, or where it waits on a Condition, as events, queues, semaphores, barriers and
+futures do. A profile function on the thread sees those calls just before they block, so nothing is patched.
 """
 
 from __future__ import annotations
 
+import asyncio
 import dis
 import math
 import sys
@@ -19,12 +23,10 @@ from concurrent.futures import CancelledError, Executor, Future
 from contextlib import suppress
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from asyncgert.explorer import stalls
-
-if TYPE_CHECKING:
-    from asyncgert.explorer.loop import DeterministicLoop
+from asyncgert import source
+from asyncgert.explorer import watchdog
 
 # A thread that keeps sleeping is polling, so it must let everyone else go first, and let time pass.
 _SLEEPS_BEFORE_POLLING = 20
@@ -37,20 +39,21 @@ class _Abandoned(BaseException):
     """Unwinds a thread that is still waiting when its schedule ends."""
 
 
-class Job:
-    def __init__(self, threads: Threads, actor: int, pool: object, fn: Callable[[], Any]) -> None:
-        self.actor = actor
+class ThreadCall:
+    """One function that was sent to a pool, and the thread that runs it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: object, fn: Callable[[], Any]) -> None:
         self.pool = pool
         self.future: Future[Any] = Future()
         self.thread: threading.Thread | None = None
-        self.deliver: Callable[[], None] | None = None  # once the function has returned
+        self.deliver: Callable[[], None] | None = None  # sets the future, once the function has ended
         self.is_sleeping = False
-        self._threads = threads
+        self._loop = loop
         self._fn = fn
         self._go, self._paused = threading.Lock(), threading.Lock()
         self._go.acquire()
         self._paused.acquire()
-        self._waiter: Any = None  # the lock that a notify will release
+        self._waiter: Any = None  # while it waits: the lock that the Condition's `notify` will release
         self._sleeps = 0
         self._polls_until = math.inf
         self._is_abandoned = False
@@ -59,24 +62,22 @@ class Job:
     def can_go(self) -> bool:
         return self._waiter is None or not self._waiter.locked()
 
-    def stack(self) -> list[tuple[FrameType, int]]:
-        frame = sys._current_frames().get(self.thread.ident or 0) if self.thread else None
-        return list(traceback.walk_stack(frame))[::-1] if frame else []
+    def frames(self) -> list[FrameType]:
+        """Where its thread stands, the innermost last."""
+        frame = source.frames_of_threads().get(self.thread.ident or 0) if self.thread else None
+        return source.calls(frame) if frame else []
 
     def resume(self) -> bool:
         """Let the thread run until it pauses or ends. False if it does neither."""
         if self.thread is None:
+            self.future.set_running_or_notify_cancel()
             self.thread = threading.Thread(target=self._main, name="asyncgert explored", daemon=True)
             self.thread.start()
-        self._threads.running = self.thread.ident
         self._go.release()
-        stall = stalls.Stall()
-        try:
-            while not self._paused.acquire(timeout=stalls.IDLE_SECONDS):
-                if stall.is_hopeless():
-                    return False
-        finally:
-            self._threads.running = None
+        timer = watchdog.Watchdog()
+        while not self._paused.acquire(timeout=watchdog.IDLE_SECONDS):
+            if timer.has_expired():
+                return False
         if self.deliver is not None:
             self.thread.join()
         return time.monotonic() < self._polls_until
@@ -101,6 +102,7 @@ class Job:
             self._paused.release()
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
+        """The thread's profile function. It runs just before the call, and holds that up until its turn."""
         if event != "c_call":
             return
         if function is time.sleep:
@@ -113,8 +115,8 @@ class Job:
     def _sleep(self, frame: FrameType) -> None:
         self._sleeps += 1
         if self._sleeps > _SLEEPS_BEFORE_POLLING:
-            self._polls_until = min(self._polls_until, time.monotonic() + stalls.BUSY_SECONDS)
-            self._wait(self._go, _POLL_SECONDS)  # which stays locked
+            self._polls_until = min(self._polls_until, time.monotonic() + watchdog.BUSY_SECONDS)
+            self._wait(self._go, _POLL_SECONDS)  # that stays locked, so only the timer ends this wait
         elif not _may_hold_a_lock(frame):
             self.is_sleeping = True
             self._pause()
@@ -122,7 +124,7 @@ class Job:
 
     def _wait(self, waiter: Any, seconds: float) -> None:
         self._waiter = waiter
-        timer = self._threads.loop.call_later(seconds, self._expire)
+        timer = self._loop.call_later(seconds, self._expire)
         self._pause()
         self._waiter = None
         timer.cancel()
@@ -139,12 +141,15 @@ class Job:
 
 
 def _may_hold_a_lock(innermost: FrameType) -> bool:
-    """Whether some caller is inside a `with`, or acquires by hand. Waiting for a plain lock is invisible."""
+    """Whether some caller is inside a `with`, or acquires by hand.
+
+    Then the thread keeps its turn. Another that wanted the lock would block unseen, and never give it back.
+    """
     for frame, _ in traceback.walk_stack(innermost):
         code = dis.Bytecode(frame.f_code)
         offset = frame.f_lasti
         for entry in code.exception_entries:  # type: ignore[attr-defined]
-            if entry.start <= offset < entry.end:  # go on from its handler, which the next one covers
+            if entry.start <= offset < entry.end:  # follow the nested handlers outwards
                 offset = entry.target
                 if dis.opname[frame.f_code.co_code[offset + 2]] == "WITH_EXCEPT_START":
                     return True
@@ -153,58 +158,57 @@ def _may_hold_a_lock(innermost: FrameType) -> bool:
     return False
 
 
-class Threads:
-    def __init__(self, loop: DeterministicLoop, actors: Iterator[int]) -> None:
-        self.loop = loop
-        self.jobs: dict[int, Job] = {}
-        self.running: int | None = None  # the thread that has the turn
+class SerialThreads:
+    """Stands in for every pool of the scenario."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, actors: Iterator[int]) -> None:
+        self.calls: dict[int, ThreadCall] = {}  # by actor, until the result has been delivered
+        self.running: ThreadCall | None = None  # the one that has the turn
+        self._loop = loop
         self._actors = actors
 
     def submit(self, pool: object, fn: Callable[[], Any]) -> Future[Any]:
-        job = Job(self, next(self._actors), pool, fn)
-        self.jobs[job.actor] = job
-        return job.future
+        call = self.calls[next(self._actors)] = ThreadCall(self._loop, pool, fn)
+        return call.future
 
     def runnable(self) -> list[int]:
-        """The jobs that can go on. Each pool starts its own in order, and no more than it has threads."""
+        """The actors that can go on. Each pool starts its own in order, and no more than it has threads."""
         actors = []
         admitted: Counter[int] = Counter()
-        for actor, job in list(self.jobs.items()):
-            if job.future.cancelled():
-                del self.jobs[actor]
+        for actor, call in list(self.calls.items()):
+            if call.future.cancelled():
+                del self.calls[actor]
                 continue
-            admitted[id(job.pool)] += 1
-            if admitted[id(job.pool)] <= getattr(job.pool, "_max_workers", math.inf) and job.can_go:
+            admitted[id(call.pool)] += 1
+            if admitted[id(call.pool)] <= getattr(call.pool, "_max_workers", math.inf) and call.can_go:
                 actors.append(actor)
         return actors
 
-    def step(self, job: Job) -> None:
-        if job.deliver is not None:
-            del self.jobs[job.actor]
-            job.deliver()
-            return
-        if job.thread is None:
-            job.future.set_running_or_notify_cancel()
-        if not job.resume():
-            self.loop.refuse(
-                "a thread of the scenario neither ends nor waits in a way that explore can see:\n"
-                + "".join(traceback.StackSummary.extract(iter(job.stack()[-3:])).format())
-                + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue "
-                "or Future, hold no plain Lock meanwhile, and do no real I/O"
-            )
+    def give_turn(self, actor: int) -> bool:
+        """Deliver its result, or let its thread run on. False if the thread never gives the turn back."""
+        call = self.calls[actor]
+        if call.deliver is not None:
+            del self.calls[actor]
+            call.deliver()
+            return True
+        self.running = call
+        try:
+            return call.resume()
+        finally:
+            self.running = None
 
     def close(self, wait: bool) -> None:
-        jobs, self.jobs = self.jobs, {}
-        for job in jobs.values():
-            job.abandon()
-            if job.thread is not None and wait:
-                job.thread.join(stalls.IDLE_SECONDS)
-            if not job.future.cancel():
-                job.future.set_exception(CancelledError())
+        calls, self.calls = self.calls, {}
+        for call in calls.values():
+            call.abandon()
+            if call.thread is not None and wait:
+                call.thread.join(watchdog.IDLE_SECONDS)
+            if not call.future.cancel():
+                call.future.set_exception(CancelledError())
 
 
-class StandIn(Executor):
-    def __init__(self, threads: Threads, pool: Executor) -> None:
+class StandInPool(Executor):
+    def __init__(self, threads: SerialThreads, pool: Executor) -> None:
         self._threads, self._pool = threads, pool
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:

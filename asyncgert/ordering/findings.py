@@ -90,6 +90,14 @@ class Report:
         )
 
 
+def first_of_each(findings: Iterable[Finding]) -> dict[object, Finding]:
+    """By key, in the order in which they first came."""
+    firsts: dict[object, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.key, finding)
+    return firsts
+
+
 def quote(site: Site) -> str:
     """The place, and its line of source if the file is there."""
     file, line = site

@@ -12,8 +12,8 @@ import pytest
 import asyncgert as ag
 from asyncgert.explorer import footprints
 from asyncgert.explorer.exhaustive import Exhaustive
-from asyncgert.explorer.steps import Footprint
-from asyncgert.explorer.trial import Subject
+from asyncgert.explorer.harness import Harness
+from asyncgert.explorer.turn import Footprint
 
 DEVICE_STEPS = ["mix"] * 4 + [
     "log",
@@ -122,9 +122,9 @@ async def play(program, outcomes, device):
 def search(program, reduces, most):
     """All outcomes, the kinds of finding, and the number of runs. None if there are too many."""
     outcomes, kinds, strategy = set(), set(), Exhaustive(reduces)
-    subject = Subject(partial(play, program, outcomes), "ascend", 10_000)
+    harness = Harness(partial(play, program, outcomes), "ascend", 10_000)
     for count in range(1, most):
-        kinds |= {finding.kind for finding in subject.run(strategy).findings}
+        kinds |= {finding.kind for finding in harness.run(strategy).findings}
         if not strategy.advance():
             assert not strategy.has_diverged
             return outcomes, kinds, count
@@ -154,7 +154,7 @@ def test_the_reduction_loses_no_outcome_of_random_programs():
     [
         (footprints, "variables_if_pure", lambda function: []),
         (footprints, "_add_operands", lambda op, footprint: None),
-        (footprints.Footprints, "end", lambda self: None),
+        (footprints.FootprintRecorder, "end", lambda self: None),
         (Footprint, "conflicts", lambda self, other: False),
     ],
 )

@@ -1,6 +1,7 @@
 """What the deterministic loop keeps of asyncio's behaviour, and what it varies."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 import signal
@@ -12,7 +13,7 @@ import anyio
 import pytest
 
 import asyncgert as ag
-from asyncgert.explorer import stalls
+from asyncgert.explorer import watchdog
 
 
 def outcomes(program, schedules=3000, strategy="exhaustive"):
@@ -164,6 +165,27 @@ def test_a_hang_names_the_lines_that_wait_even_inside_a_kernel():
     assert "await asyncio.Event().wait()" in finding.message and "await session.run" in finding.message
 
 
+@pytest.mark.parametrize("how", ["async for", "async with", "anext"])
+def test_a_hang_inside_an_async_generator_is_cited_at_its_line(how):
+    async def stuck():
+        await asyncio.Event().wait()
+        yield
+
+    async def scenario(device):
+        if how == "async for":
+            async for _ in stuck():
+                pass
+        elif how == "async with":
+            async with contextlib.asynccontextmanager(stuck)():
+                pass
+        else:
+            await anext(stuck(), None)
+
+    [finding] = ag.explore(scenario, 2).findings
+    assert finding.sites == ((__file__, stuck.__code__.co_firstlineno + 1),)
+    assert "await asyncio.Event().wait()" in finding.message
+
+
 def test_a_device_wait_is_a_deadlock_only_once_nothing_can_end_it():
     async def scenario(device, records=True):
         a, b, notify = device.stream(), device.stream(), device.notify()
@@ -258,9 +280,10 @@ def test_a_scenario_that_never_ends_is_refused(scenario):
 
 
 @pytest.mark.parametrize("scenario", [blocks_for_ever, spins_for_ever])
+@pytest.mark.timeout(30, method="thread")  # the usual method takes the alarm that the explorer needs
 def test_a_scenario_that_keeps_the_loop_is_refused(scenario, monkeypatch):
-    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.05)
-    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "BUSY_SECONDS", 0.1)
     with pytest.raises(ag.ScenarioError, match=f"(?s)blocks the event loop.*{scenario.__name__}"):
         ag.explore(scenario)
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)

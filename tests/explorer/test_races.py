@@ -11,18 +11,18 @@ import pytest
 import asyncgert as ag
 from asyncgert import explorer
 from asyncgert.explorer.races import Races
-from asyncgert.explorer.steps import Step, process_of
+from asyncgert.explorer.turn import Turn, process_of
 
 
-def random_steps(rng):
-    steps = []
+def random_turns(rng):
+    turns = []
     for position in range(25):
-        step = Step(rng.randrange(-5, 2), rng.sample(range(position), min(position, rng.choice([0, 0, 1]))))
-        step.footprint.is_everything = rng.random() < 0.03
+        turn = Turn(rng.randrange(-5, 2), rng.sample(range(position), min(position, rng.choice([0, 0, 1]))))
+        turn.footprint.is_everything = rng.random() < 0.03
         for _ in range(rng.randrange(3)):
-            step.footprint.add(rng.choice("xxy"), rng.random() < 0.4, *sorted(rng.sample(range(20), 2)))
-        steps.append(step)
-    return steps
+            turn.footprint.add(rng.choice("xxy"), rng.random() < 0.4, *sorted(rng.sample(range(20), 2)))
+        turns.append(turn)
+    return turns
 
 
 def conflict(one, other):
@@ -35,18 +35,18 @@ def conflict(one, other):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_races_and_their_starters_are_those_of_the_definition(seed):
-    steps = random_steps(random.Random(seed))
-    processes = [process_of(step.actor) for step in steps]
+    turns = random_turns(random.Random(seed))
+    processes = [process_of(turn.actor) for turn in turns]
     pasts, expected = [], set()
-    for late, step in enumerate(steps):
-        given = {*step.causes, *(early for early in range(late) if processes[early] == processes[late])}
-        rivals = {early for early in range(late) if conflict(steps[early].footprint, step.footprint)}
-        assert rivals == {early for early in range(late) if steps[early].footprint.conflicts(step.footprint)}
+    for late, turn in enumerate(turns):
+        given = {*turn.causes, *(early for early in range(late) if processes[early] == processes[late])}
+        rivals = {early for early in range(late) if conflict(turns[early].footprint, turn.footprint)}
+        assert rivals == {early for early in range(late) if turns[early].footprint.conflicts(turn.footprint)}
         indirect = set().union(*(pasts[early] for early in given | rivals))
         expected |= {(early, late) for early in rivals - given - indirect}
         pasts.append(given | rivals | indirect)
 
-    races = Races(steps)
+    races = Races(turns)
     assert expected and set(races.pairs) == expected
     for early, late in expected:
         moved = [each for each in range(early + 1, late) if early not in pasts[each]] + [late]

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 import asyncgert as ag
-from asyncgert.explorer import stalls
+from asyncgert.explorer import watchdog
 from tests.explorer.test_loop import outcomes
 
 
@@ -120,8 +120,8 @@ def test_threads_that_wait_for_each_other_for_ever_are_a_deadlock():
 
 
 def test_a_wait_that_cannot_be_seen_is_refused(monkeypatch):
-    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.2)
-    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "BUSY_SECONDS", 0.2)
     lock = threading.Lock()
 
     def blocked():
@@ -133,14 +133,14 @@ def test_a_wait_that_cannot_be_seen_is_refused(monkeypatch):
 
 
 def test_a_thread_at_a_breakpoint_is_waited_for(monkeypatch):
-    monkeypatch.setattr(stalls, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
-    is_hopeless, at_prompt, answers = stalls.Stall.is_hopeless, threading.Event(), queue.SimpleQueue()
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(watchdog, "BUSY_SECONDS", 0)
+    has_expired, at_prompt, answers = watchdog.Watchdog.has_expired, threading.Event(), queue.SimpleQueue()
 
-    def look(stall):
+    def look(timer):
         if not at_prompt.is_set():
             return False
-        verdict = is_hopeless(stall)
+        verdict = has_expired(timer)
         at_prompt.clear()
         answers.put("continue")
         return verdict
@@ -153,12 +153,12 @@ def test_a_thread_at_a_breakpoint_is_waited_for(monkeypatch):
     def stops():
         pdb.Pdb(stdin=Keyboard(), stdout=io.StringIO(), nosigint=True, readrc=False).runcall(lambda: None)
 
-    monkeypatch.setattr(stalls.Stall, "is_hopeless", look)
+    monkeypatch.setattr(watchdog.Watchdog, "has_expired", look)
     assert not ag.explore(lambda device: asyncio.to_thread(stops), 1).findings
 
 
 def test_a_thread_that_polls_for_ever_is_refused(monkeypatch):
-    monkeypatch.setattr(stalls, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "BUSY_SECONDS", 0)
 
     def poll():
         while True:

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import asyncgert as ag
+from asyncgert.explorer.harness import Harness
 from asyncgert.explorer.strategies import Priorities, Uniform
-from asyncgert.explorer.trial import Subject
 from tests.released.scenarios import SCENARIOS, contents, logged, outcome
 from tests.trace.support import everything
 
@@ -22,7 +22,7 @@ def schedules_of(program):
         yield from (finding.schedule for finding in ag.explore(scenario, profile=profile).findings)
         for rng in map(random.Random, range(6 if profile == "ascend" else 1)):
             for strategy in Uniform(rng), Priorities(rng, 40):
-                yield str(Subject(scenario, profile, 200_000).run(strategy).schedule)
+                yield str(Harness(scenario, profile, 200_000).run(strategy).schedule)
 
 
 def save(path, data):

@@ -14,9 +14,9 @@ from collections import Counter
 from contextlib import suppress
 
 import asyncgert as ag
+from asyncgert.explorer.harness import Harness
 from asyncgert.explorer.schedule import Schedule
 from asyncgert.explorer.strategies import Uniform
-from asyncgert.explorer.trial import Subject
 from tests.explorer.scenarios import lucky_number, missing_wait, two_delays
 from tests.helpers import add, identity
 
@@ -133,7 +133,7 @@ def check(seed):
     """Try one real schedule as it may be pasted, and texts that are more or less like it."""
     rng = random.Random(seed)
     scenario = rng.choice(SCENARIOS)
-    outcome = Subject(scenario, rng.choice(["ascend", "cuda"]), MAX_STEPS).run(Uniform(rng))
+    outcome = Harness(scenario, rng.choice(["ascend", "cuda"]), MAX_STEPS).run(Uniform(rng))
     real = str(outcome.schedule)
     cut = rng.randrange(len(real))
     pasted = rng.choice(WRAPPINGS).format(real[:cut] + rng.choice(["", "\n  "]) + real[cut:])

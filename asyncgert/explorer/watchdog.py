@@ -1,4 +1,8 @@
-"""Noticing code that never gives its turn back. This is all that the wall clock decides: to give up."""
+"""Notices code that never gives its turn back, such as a task in `time.sleep(3600)` or `while True: pass`.
+
+Whether to give up is all that the wall clock ever decides here. A turn that uses no CPU is blocked, and gets
+a few seconds. One that computes may yet end, and gets longer. One that stands in a debugger gets for ever.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +16,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from asyncgert import source
+
 IDLE_SECONDS = 5.0
 BUSY_SECONDS = 30.0
 _DEBUGGER = re.compile(r"bdb$|pdb$|_?pydevd")  # by the name of its module
 
 
-class Stall:
-    """Times one step. Ask it every `IDLE_SECONDS`."""
+class Watchdog:
+    """Times one turn. Ask it every `IDLE_SECONDS`."""
 
     def __init__(self) -> None:
         self._deadline = time.monotonic() + BUSY_SECONDS
         self._used = time.process_time()
 
-    def is_hopeless(self) -> bool:
+    def has_expired(self) -> bool:
         before, self._used = self._used, time.process_time()
         if _is_in_debugger():
             self._deadline = time.monotonic() + BUSY_SECONDS
@@ -34,7 +40,7 @@ class Stall:
 
 def _is_in_debugger() -> bool:
     """In any thread, since the loop waits for a kernel's thread that stands at a breakpoint."""
-    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    frames = (frame for top in source.frames_of_threads().values() for frame, _ in traceback.walk_stack(top))
     return any(_DEBUGGER.match(frame.f_globals.get("__name__") or "") for frame in frames)
 
 
@@ -54,16 +60,16 @@ def watching(step: Callable[[], int | None], give_up: Callable[[str], object]) -
         yield
         return
     seen: int | None = None
-    stall = Stall()
+    watchdog = Watchdog()
 
-    def look(number: int, frame: FrameType | None) -> None:
-        nonlocal seen, stall
+    def on_alarm(number: int, frame: FrameType | None) -> None:
+        nonlocal seen, watchdog
         if seen is None or step() != seen:
-            seen, stall = step(), Stall()
-        elif stall.is_hopeless():
+            seen, watchdog = step(), Watchdog()
+        elif watchdog.has_expired():
             give_up("".join(traceback.format_stack(frame, limit=3)))
 
-    signal.signal(signal.SIGALRM, look)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, IDLE_SECONDS, IDLE_SECONDS)
     try:
         yield

@@ -1,17 +1,32 @@
-"""Who may go next: a callback, a task, a thread, a stream or the clock.
+"""Runs the loop, and at each turn lists who may go: a callback, a task, a thread, a stream or the clock.
 
-By default the host runs as under asyncio, and the device only on demand. Whoever is passed over then stays
-behind until nothing else can go, so one departure from the default is one delay, however long it lasts.
+The first on the list is the default. The list is ordered so that by default the host runs as under asyncio,
+and the device moves only when the host waits for it. Say tasks t and u have been woken, and stream a has work
+that nobody waits for:
+
+    options     taken
+    t  u  a     u       a departure, which passes over t
+    u  t  a     u       u has yielded, and t stays behind it, so this is the default
+    t  a        t       u is waiting now
+
+Whoever is passed over stays behind until nothing else can go. So one departure is one delay, however long it
+lasts, and a schedule that shows a bug is short.
+
+That would let a task which spins on `sleep(0)` starve the rest for ever. So every few hundred turns, whoever
+could have gone all that time is *overdue*, and goes without a choice. This is counted, never timed.
+
+The device and the scheduler have choices of their own. They ask this class, as their Timing and Chooser.
 """
 
 from __future__ import annotations
 
 import asyncio
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncgert.device.driver import Driver
 from asyncgert.device.engine import Engine
@@ -19,16 +34,13 @@ from asyncgert.device.operation import Operation
 from asyncgert.device.waits import review
 from asyncgert.explorer.choices import CALLBACKS, CLOCK, Choices, Kind
 from asyncgert.explorer.exits import raise_if_from_outside
-from asyncgert.explorer.loop import DeterministicLoop, Entry
-from asyncgert.explorer.threads import StandIn
+from asyncgert.explorer.footprints import FootprintRecorder
+from asyncgert.explorer.loop import DeterministicLoop, Queued
+from asyncgert.explorer.threads import StandInPool, ThreadCall
 
-if TYPE_CHECKING:
-    from asyncgert.explorer.footprints import Footprints
-
-# Code that spins must not starve the others, and how long it has spun is counted, not timed.
-_PATIENCE = 256  # turns of the host between looks for those who have been left waiting
-_LOOKS_BEFORE_TIMEOUT = 64
-_STEPS_BEFORE_YIELD = 64
+_TURNS_BETWEEN_CHECKS = 256  # for starvation; only the host's turns count
+_CHECKS_BEFORE_TIMEOUT = 64  # how long spinning code may keep the clock from a timeout
+_STEPS_BEFORE_YIELD = 64  # the most nodes that a scheduler's worker runs in one turn
 
 
 class _PassiveDriver(Driver):
@@ -36,24 +48,24 @@ class _PassiveDriver(Driver):
         """The device moves only when it gets a turn."""
 
 
-class Turns:
-    """Runs the loop. It is also the device's Timing and the scheduler's Chooser."""
+class Interleaver:
+    """Gives out the turns of one run. A *step*, as in `max_steps`, is a turn, a node or a device query."""
 
     def __init__(self, loop: DeterministicLoop, engine: Engine, choices: Choices, max_steps: int) -> None:
         self.steps_left = self._max_steps = max_steps
-        self.footprints: Footprints | None = None
+        self.footprints: FootprintRecorder | None = None  # only in an exhaustive search
         self.other_engines: dict[Engine, None] = {}  # of devices that the scenario brought itself
         self._loop, self._engine, self._choices = loop, engine, choices
         engine.driver, engine.timing, engine.trusted = _PassiveDriver(engine, None), self, None
         engine.driver.loop = loop
         loop.asyncgert_chooser = self
-        self._actor = CALLBACKS  # the host's, at present
-        self._stream: int | None = None  # the one that has been given the turn
-        self._delayed: dict[int, Entry] = {}
-        self._behind: dict[int, int] = {}  # streams and threads that were passed over, and when
-        self._waiting: set[int] = set()  # since the last look
+        self._host_actor = CALLBACKS  # the one that has the turn, or had it last
+        self._chosen_stream: int | None = None  # for `choose` to hand to the device
+        self._delayed: dict[int, Queued] = {}  # the wake-ups of tasks that were passed over
+        self._passed_over: dict[int, int] = {}  # streams and threads, each with the step at which it was
+        self._not_served: set[int] = set()  # those who could go at the last check, and have not since
         self._overdue: dict[int, int] = {}  # and how many turns each is owed
-        self._host_turns = self._still_looks = self._steps_unyielded = 0
+        self._host_turns = self._checks_at_this_time = self._steps_unyielded = 0
         self._device_context = Context()
 
     def run(self, is_over: Callable[[], bool]) -> bool:
@@ -65,8 +77,8 @@ class Turns:
             options = self._options()
             if not options:
                 return False
-            if self._host_turns >= _PATIENCE:
-                self._look_for_starved(options)
+            if self._host_turns >= _TURNS_BETWEEN_CHECKS:
+                self._check_for_starvation(options)
                 continue
             if self._overdue:
                 options = self._first_overdue(options)
@@ -81,12 +93,26 @@ class Turns:
         """Whether anything but the present task could run on the host, now or later."""
         loop = self._loop
         return bool(
-            loop.ready or loop.threads.jobs or loop.next_timer()[0] < math.inf or loop.has_several_tasks()
+            loop.ready or loop.threads.calls or loop.next_timer()[0] < math.inf or loop.has_several_tasks()
         )
 
+    def depends_on_everything(self) -> None:
+        """The present turn has effects that no footprint can name, so all its orders must be tried."""
+        if self.footprints is not None:
+            self.footprints.touch_everything()
+
     def _options(self) -> list[int]:
+        """The actors that may go now. Saved schedules depend on this order:
+
+        1. the loop's queue, as far as its first entry that is not a wake-up
+        2. threads
+        3. streams, if the host waits for the device
+        4. tasks, and then threads, that were passed over
+        5. the clock, if the next timer may overtake the above, or there is none of them
+        6. streams, if the host does not wait for the device
+        """
         loop, engine = self._loop, self._engine
-        if loop.cancelled:  # task groups and anyio's scopes cancel in the order of a set
+        if loop.cancelled:  # task groups cancel in the order of a set, which differs from run to run
             loop.ready += sorted(loop.cancelled, key=lambda entry: entry.actor)
             loop.cancelled.clear()
         due, may_overtake = loop.next_timer()
@@ -96,40 +122,43 @@ class Turns:
         options = []
         for actor, is_wake_up, _ in loop.ready:
             options.append(actor)
-            if not is_wake_up:  # nothing in the queue may pass it
+            if not is_wake_up:  # it cannot be delayed, so neither later entries nor a timer may pass it
                 may_overtake = False
                 break
-        threads = loop.threads.runnable() if loop.threads.jobs else ()
-        options += [actor for actor in threads if actor not in self._behind]
+        threads = loop.threads.runnable() if loop.threads.calls else ()
+        options += [actor for actor in threads if actor not in self._passed_over]
         streams = self._streams()
         if engine.driver.wanted:
             options += streams
             streams = []
         options += self._delayed
-        options += sorted(self._behind.keys() & threads, key=self._behind.__getitem__) if threads else ()
+        if threads:
+            options += sorted(self._passed_over.keys() & threads, key=self._passed_over.__getitem__)
         if not options and not streams and self._fails_a_wait():
-            return self._options()
+            return self._options()  # with the task that the DeadlockError wakes
         if may_overtake or (not options and due < math.inf):
             options.append(CLOCK)
         return options + streams
 
     def _streams(self) -> list[int]:
-        behind = self._behind
+        """Those that can go, by when their next operation would end. Those passed over come last."""
+        behind = self._passed_over
         heads = [(behind.get(~op.stream.id, 0), end, id, ~op.stream.id) for end, id, op in self._engine.ready]
         heads.sort()
         return [head[-1] for head in heads]
 
     def _fails_a_wait(self) -> bool:
+        """Let the device look for deadlocks. True if it ended some wait of the host with an error."""
         waits = len(self._engine.driver.waits)
         if waits and self._engine.parked:
             review(self._engine.driver)
         if len(self._engine.driver.waits) == waits:
             return False
-        if self.footprints is not None:
-            self.footprints.touch_everything()
+        self.depends_on_everything()
         return True
 
     def _choose(self, options: list[int]) -> int:
+        """End the present turn, and return the actor that has the next."""
         self._count_step()
         if self.footprints is not None:
             self.footprints.end()
@@ -137,12 +166,13 @@ class Turns:
             self._choices.note(self._engine.count)
         index = self._choices.choose(Kind.TURN, options)
         actor = options[index]
-        if self._behind:
-            self._behind.pop(actor, None)
-        self._waiting.discard(actor)
+        if self._passed_over:
+            self._passed_over.pop(actor, None)
+        self._not_served.discard(actor)
+        # A stream passes over only streams, and the host only threads. `_take` delays the tasks.
         for skipped in options[:index]:
-            if (skipped < 0) if actor < 0 else (skipped in self._loop.threads.jobs):
-                self._behind[skipped] = self._max_steps - self.steps_left
+            if (skipped < 0) if actor < 0 else (skipped in self._loop.threads.calls):
+                self._passed_over[skipped] = self._max_steps - self.steps_left
         if self.footprints is not None:
             self.footprints.begin(actor)
         return actor
@@ -156,12 +186,13 @@ class Turns:
             )
 
     def _take(self, actor: int) -> None:
+        """Run the actor's turn. A stream's turn ends one operation."""
         loop = self._loop
         if actor < 0:
-            self._stream = actor
+            self._chosen_stream = actor
             self._device_context.run(self._engine.run_now, self._engine.now)
             return
-        self._actor = actor
+        self._host_actor = actor
         self._host_turns += 1
         ready = loop.ready
         while ready and ready[0].actor != actor and ready[0].is_wake_up:
@@ -169,33 +200,44 @@ class Turns:
             self._delayed[entry.actor] = entry
         if actor == CLOCK:
             self._advance_clock()
-        elif (job := loop.threads.jobs.get(actor)) is not None:
-            loop.threads.step(job)
-            if job.is_sleeping:
-                self._behind[actor] = self._max_steps - self.steps_left
+        elif (call := loop.threads.calls.get(actor)) is not None:
+            if not loop.threads.give_turn(actor):
+                self._refuse_blocked(call)
+            if call.is_sleeping:
+                self._passed_over[actor] = self._max_steps - self.steps_left
         else:
-            handle = (self._delayed.pop(actor, None) or ready.popleft()).handle
-            if not handle.cancelled():
-                handle._run()
+            (self._delayed.pop(actor, None) or ready.popleft()).run()
+
+    def _refuse_blocked(self, call: ThreadCall) -> None:
+        innermost = ((frame, frame.f_lineno) for frame in call.frames()[-3:])
+        self._loop.refuse(
+            "a thread of the scenario neither ends nor waits in a way that explore can see:\n"
+            + "".join(traceback.StackSummary.extract(innermost).format())
+            + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue "
+            "or Future, hold no plain Lock meanwhile, and do no real I/O"
+        )
 
     def _advance_clock(self) -> None:
-        self._still_looks = 0
+        self._checks_at_this_time = 0
         self._loop.advance(self._loop.next_timer()[0])
 
-    def _look_for_starved(self, options: list[int]) -> None:
+    def _check_for_starvation(self, options: list[int]) -> None:
+        """Find who is overdue. Spinning code may also be waiting for a timer, or for a wait to fail."""
         self._host_turns = 0
         wanted = bool(self._engine.driver.wanted)
         able = [actor for actor in options if actor != CLOCK and (actor >= 0 or wanted)]
-        self._overdue = {actor: _PATIENCE if actor < 0 else 1 for actor in able if actor in self._waiting}
-        self._waiting = set(able)
-        self._still_looks += 1
+        starved = (actor for actor in able if actor in self._not_served)
+        self._overdue = {actor: _TURNS_BETWEEN_CHECKS if actor < 0 else 1 for actor in starved}
+        self._not_served = set(able)
+        self._checks_at_this_time += 1
         due, may_overtake = self._loop.next_timer()
-        if due < math.inf and self._still_looks > (1 if may_overtake else _LOOKS_BEFORE_TIMEOUT):
+        if due < math.inf and self._checks_at_this_time > (1 if may_overtake else _CHECKS_BEFORE_TIMEOUT):
             self._advance_clock()
             self._choices.is_complete = False
         self._fails_a_wait()
 
     def _first_overdue(self, options: list[int]) -> list[int]:
+        """Only the first overdue actor that can go, or else all of `options`."""
         for actor in list(self._overdue):
             self._overdue[actor] -= 1
             if not self._overdue[actor] or actor not in options:
@@ -208,24 +250,23 @@ class Turns:
     # As the device's Timing
 
     def runs_ahead(self) -> bool:
+        """At each device call of the host, a stream may have a turn first."""
         if self._loop.threads.running is not None:
             return False
-        actor = self._choose([self._actor, *self._streams()])
-        self._stream = actor if actor < 0 else None
+        actor = self._choose([self._host_actor, *self._streams()])
+        self._chosen_stream = actor if actor < 0 else None
         return actor < 0
 
     def choose(self, ready: Sequence[Operation]) -> int:
-        stream, self._stream = self._stream, None
-        if stream is None:  # a host call has to move the device
-            # It is part of the host's step, which then depends on everything.
+        stream, self._chosen_stream = self._chosen_stream, None
+        if stream is None:  # a host call has to move the device, so the stream goes within the host's turn
             options = self._streams()
             stream = options[self._choices.choose(Kind.FORCED, options)]
-            if self.footprints is not None:
-                self.footprints.touch_everything()
+            self.depends_on_everything()
         return [~op.stream.id for op in ready].index(stream)
 
     def consulted(self, op: Operation, to_wait: bool) -> None:
-        if op.end is None and not self._engine.running:
+        if op.end is None and not self._engine.running:  # a loop that polls must use up its steps too
             self._count_step()
         if self.footprints is not None:
             self.footprints.consulted(op, to_wait)
@@ -246,7 +287,7 @@ class Turns:
         self._loop.stepped_by_hand[task] = generator
 
     def stand_in(self, pool: Executor) -> Executor:
-        return StandIn(self._loop.threads, pool)
+        return StandInPool(self._loop.threads, pool)
 
     def device_bound(self, engine: Engine) -> None:
         if engine is not self._engine:

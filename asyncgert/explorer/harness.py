@@ -1,4 +1,8 @@
-"""One run of a scenario, from a new loop and device to nothing left behind."""
+"""One run of a scenario, from a new loop and device to an outcome, with nothing left behind.
+
+A run ends in one of three ways. The scenario returns or raises. Or nobody can go any more, which is a hang,
+and a finding too. Or it cannot be explored, as when it does real I/O, and a ScenarioError *refuses* it.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,15 @@ from typing import Any
 from asyncgert.device import Device, DeviceProfile
 from asyncgert.device.waits import fail_stuck_waits
 from asyncgert.errors import ScenarioError
-from asyncgert.explorer import diagnosis, stalls
+from asyncgert.explorer import diagnosis, watchdog
 from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.exits import raise_if_from_outside
-from asyncgert.explorer.footprints import Footprints
-from asyncgert.explorer.loop import DeterministicLoop
+from asyncgert.explorer.footprints import FootprintRecorder
+from asyncgert.explorer.interleaver import Interleaver
+from asyncgert.explorer.loop import DeterministicLoop, unretrieved_errors
 from asyncgert.explorer.schedule import Schedule
-from asyncgert.explorer.turns import Turns
-from asyncgert.ordering.findings import Finding
+from asyncgert.ordering.findings import Finding, first_of_each
 from asyncgert.ordering.ledger import NeededWaits
 
 Scenario = Callable[[Device], Awaitable[object]]
@@ -30,20 +34,27 @@ _CLEAN_UP_STEPS = 10_000
 _SECONDS_FOR_OTHER_THREADS = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
+    """What one run chose, and what it showed."""
+
     schedule: Schedule
     choices: list[Choice]
-    is_complete: bool
+    is_complete: bool  # the strategy was offered every option
     findings: list[Finding]
     warnings: list[Finding]
     needed: NeededWaits
     unchecked: list[str]
 
+    @property
+    def reported(self) -> dict[object, Finding]:
+        """The first finding or warning of each key."""
+        return first_of_each((*self.findings, *self.warnings))
+
 
 @dataclass(frozen=True)
-class Subject:
-    """All that a run depends on besides its choices."""
+class Harness:
+    """A scenario, and all else that its runs depend on besides their choices."""
 
     scenario: Scenario
     profile: str | DeviceProfile
@@ -65,32 +76,34 @@ class Subject:
     def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
         loop = DeterministicLoop()
         with loop.running():
-            return _Trial(self, loop, strategy, trace).run()
+            return _ScenarioRun(self, loop, strategy, trace).run()
 
 
-class _Trial:
-    def __init__(self, subject: Subject, loop: DeterministicLoop, strategy: Strategy, trace: Any) -> None:
-        self._subject, self._loop = subject, loop
+class _ScenarioRun:
+    def __init__(self, harness: Harness, loop: DeterministicLoop, strategy: Strategy, trace: Any) -> None:
+        self._harness, self._loop = harness, loop
         self._choices = Choices(strategy)
-        self._device = device = Device(subject.profile, check=True, trace=trace, wait_timeout=None)
+        self._device = device = Device(harness.profile, check=True, trace=trace, wait_timeout=None)
         device.rng = ChosenRandom(self._choices)
-        self._turns = turns = Turns(loop, device._engine, self._choices, subject.max_steps)
+        self._interleaver = interleaver = Interleaver(loop, device._engine, self._choices, harness.max_steps)
         if isinstance(strategy, Exhaustive):
-            turns.footprints = Footprints(device._engine, strategy.steps, turns.has_host_work)
-            device.add_observer(turns.footprints)
+            interleaver.footprints = FootprintRecorder(
+                device._engine, strategy.turns, interleaver.has_host_work
+            )
+            device.add_observer(interleaver.footprints)
         self._hang: Finding | None = None
-        self._ended_in_time: list[asyncio.Task[Any]] = []
+        self._ended_in_time: list[asyncio.Task[Any]] = []  # before clean-up could make them fail
         self._threads_before = threading.enumerate()
 
     def run(self) -> Outcome:
         loop, device = self._loop, self._device
         try:
-            with stalls.watching(self._step, self._give_up):
+            with watchdog.watching(self._progress, self._give_up):
                 self._run_to_end(loop.create_task(self._main()))
             self._choices.note(device._engine.count)
             return self._outcome()
         except ScenarioError as error:
-            for line in self._state():
+            for line in self._notes_for_refusal():
                 error.add_note(line)
             raise
         finally:
@@ -99,7 +112,7 @@ class _Trial:
     def _outcome(self) -> Outcome:
         device, choices = self._device, self._choices
         findings, warnings, needed, unchecked = device.findings, device.warnings, device._checker().needed, []
-        for engine in self._turns.other_engines:
+        for engine in self._interleaver.other_engines:
             lacks = "its timing is not varied" if engine.checking else "it is neither checked nor varied"
             unchecked.append(
                 f"the scenario has a device of its own, and {lacks}; use the one that it is given"
@@ -114,13 +127,12 @@ class _Trial:
         if self._hang is not None:
             findings.append(self._hang)
         errors = self._loop.errors
-        unheard = [task.exception() for task in self._ended_in_time if task._log_traceback]
-        errors += (error for error in unheard if error is not None)
+        errors += unretrieved_errors(self._ended_in_time)
         findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
-        schedule = replace(choices.close(), profile=self._subject.profile_name)
+        schedule = replace(choices.close(), profile=self._harness.profile_name)
         return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)
 
-    def _state(self) -> list[str]:
+    def _notes_for_refusal(self) -> list[str]:
         """What a run that is given up has shown so far. A lost signal may be why it never ends."""
         lines = [*diagnosis.waiters(self._loop).values(), *diagnosis.stuck_streams(self._device._engine)]
         if any(choice.taken for choice in self._choices.made):
@@ -129,8 +141,9 @@ class _Trial:
             )
         return lines + [f"found before that: {finding}" for finding in self._device.findings]
 
-    def _step(self) -> int | None:
-        return self._turns.steps_left if self._loop.threads.running is None else None
+    def _progress(self) -> int | None:
+        """A number that changes with each step. None while a thread runs, which has its own watchdog."""
+        return self._interleaver.steps_left if self._loop.threads.running is None else None
 
     def _give_up(self, stack: str) -> None:
         self._loop.refuse(
@@ -156,55 +169,49 @@ class _Trial:
             self._loop.errors.append(error)
 
     def _start(self) -> Awaitable[object]:
-        started = self._subject.scenario(self._device)
+        started = self._harness.scenario(self._device)
         if not inspect.isawaitable(started):
             self._loop.refuse(
-                f"the scenario {self._subject.name} is not async; write `async def scenario(device)`"
+                f"the scenario {self._harness.name} is not async; write `async def scenario(device)`"
             )
         return started
 
     def _run_to_end(self, main: asyncio.Task[None]) -> None:
         loop = self._loop
-        while not self._turns.run(main.done) and not self._hears_from_another_thread():
+        while not self._interleaver.run(main.done) and not self._hears_from_another_thread():
             if not fail_stuck_waits(
                 self._device._engine.driver, "nothing is left to run that could end this wait"
             ):
-                # A task that died unheard is the likely reason.
+                # The likely reason is a task that has failed without anyone awaiting it.
                 self._ended_in_time = [task for task in loop.tasks if task.done()]
                 self._hang = diagnosis.from_hang(loop)
                 break
-            if self._turns.footprints is not None:
-                self._turns.footprints.touch_everything()
+            self._interleaver.depends_on_everything()
         if loop.refusal is not None:
             raise loop.refusal
-        if self._turns.footprints is not None:
-            self._turns.footprints.end()
+        if self._interleaver.footprints is not None:
+            self._interleaver.footprints.end()
 
     def _hears_from_another_thread(self) -> bool:
-        ours = [*self._threads_before, *(job.thread for job in self._loop.threads.jobs.values())]
+        """What looks like a hang may be a wait for a thread that is not ours, which is to be refused."""
+        ours = [*self._threads_before, *(call.thread for call in self._loop.threads.calls.values())]
         others = any(thread not in ours for thread in threading.enumerate())
         return self._loop.disturbed.acquire(timeout=_SECONDS_FOR_OTHER_THREADS if others else 0)
 
     def _clean_up(self) -> None:
         """End what is left, as `asyncio.run` would, but never wait for what refuses to end."""
-        loop, turns = self._loop, self._turns
+        loop, interleaver = self._loop, self._interleaver
         self._choices.close()
         loop.is_over = True
         refusal, loop.refusal = loop.refusal, None
-        turns.footprints, turns.steps_left = None, _CLEAN_UP_STEPS
+        interleaver.footprints, interleaver.steps_left = None, _CLEAN_UP_STEPS
         with suppress(ScenarioError):
             loop.threads.close(wait=refusal is None)
             if left := [task for task in loop.tasks if not task.done()]:
                 for task in left:
                     task.cancel()
-                turns.run(lambda: all(task.done() for task in left))
+                interleaver.run(lambda: all(task.done() for task in left))
             # This also runs the tasks' done callbacks. One stops anyio's threads, or Python could not exit.
-            turns.run(loop.create_task(loop.shutdown_asyncgens()).done)
-        for task in list(loop.tasks):
-            task._log_traceback = task._log_destroy_pending = False  # type: ignore[attr-defined]
-            if not task.done():
-                with suppress(Exception, asyncio.CancelledError, SystemExit):
-                    task.get_coro().close()
+            interleaver.run(loop.create_task(loop.shutdown_asyncgens()).done)
+        loop.discard_tasks()
         loop.threads.close(wait=False)
-        loop.tasks.clear()
-        loop.stepped_by_hand.clear()
