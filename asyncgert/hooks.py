@@ -212,7 +212,7 @@ class Chooser(Protocol):
     def stand_in(self, pool: Executor) -> Executor:
         """What runs `pool`'s work instead. The loop's own `run_in_executor` covers the session's threads."""
 
-    def device_bound(self, engine: Any) -> None:
+    def device_bound(self, device: Any) -> None:
         """A device was made or entered on this loop."""
 
 

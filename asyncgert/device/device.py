@@ -96,7 +96,7 @@ class Device:
         self.default_stream = self._add_stream("default", engine.host_call("create"))
         if trace is not None:
             self.add_observer(trace.device_observer())
-        engine.bind()
+        engine.bind(self)
 
     @cached_property
     def rng(self) -> random.Random:
@@ -221,7 +221,7 @@ class Device:
         await self._close(drain=True)
 
     async def __aenter__(self) -> Self:
-        self._engine.bind()
+        self._engine.bind(self)
         return self
 
     async def __aexit__(self, exc_type: object, error: BaseException | None, traceback: object) -> None:

@@ -327,7 +327,7 @@ class Engine:
             call.after = tuple(op for op in operations if op is not None and op.end is not None)
             self.tell("submitted", call)
 
-    def bind(self) -> None:
+    def bind(self, device: object) -> None:
         """Belong to the running event loop's thread, unless another loop is using the device."""
         loop, earlier = asyncio._get_running_loop(), self.driver.loop
         if loop is not None:
@@ -335,4 +335,4 @@ class Engine:
                 self.thread, self.trusted, self.driver.loop = get_ident(), None, loop
             self.admit()
             if chooser := getattr(loop, "asyncgert_chooser", None):
-                chooser.device_bound(self)
+                chooser.device_bound(device)

@@ -83,6 +83,8 @@ class Strided:
     def ranges(self, itemsize: int) -> Ranges:
         if not all(self.shape):
             return []
+        if self.strides == (1,):
+            return [(self.offset * itemsize, (self.offset + self.shape[0]) * itemsize)]
         first, axes = self.offset, []
         for stride, length in zip(self.strides, self.shape, strict=True):
             if length > 1:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from asyncgert import source
-from asyncgert.device.engine import Engine
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import DeadlockError, DeviceError
 from asyncgert.explorer.loop import DeterministicLoop
 from asyncgert.ordering.edits import Site
@@ -84,8 +84,8 @@ def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
     return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
 
 
-def stuck_streams(engine: Engine) -> list[str]:
-    heads = sorted((lane.queue[0] for lane in engine.parked if lane.queue), key=lambda op: op.id)
+def stuck_streams(controls: DeviceControls) -> list[str]:
+    heads = controls.parked_operations()
     return [f"stream {op.stream.name!r} waits at {quote(op.site)}" for op in heads[:_MOST_LISTED]]
 
 

@@ -13,14 +13,12 @@ A footprint that names too much only costs runs, but one that names too little l
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from asyncgert.device import Buffer
-from asyncgert.device.engine import Engine
-from asyncgert.device.operation import Lane, Operation
+from asyncgert.device.lowlevel import DeviceControls, Operation
 from asyncgert.explorer.purity import Variable, variables_if_pure
 from asyncgert.explorer.turn import Footprint, Turn
 from asyncgert.hooks import DeviceOperation, Observer
@@ -31,8 +29,10 @@ _MOST_WATCHED = 64  # variables, since each is looked at after every turn
 
 
 class FootprintRecorder(Observer):
-    def __init__(self, engine: Engine, turns: list[Turn], has_host_work: Callable[[], bool]) -> None:
-        self._engine = engine
+    def __init__(
+        self, controls: DeviceControls, turns: list[Turn], has_host_work: Callable[[], bool]
+    ) -> None:
+        self._controls = controls
         self._turns = turns
         self._has_host_work = has_host_work
         self._enqueued_in: dict[int, int] = {}  # these two give a turn's position, by an operation's id
@@ -48,7 +48,7 @@ class FootprintRecorder(Observer):
             turn.footprint.add(_HOST, True)
             self._awaited.clear()
         else:
-            op = next(op for _, _, op in self._engine.ready if op.stream.id == ~actor)
+            op = next(op for _, _, op in self._controls.ready if op.stream.id == ~actor)
             turn = Turn(actor, [self._enqueued_in[op.id], *(self._ended_in[other.id] for other in op.after)])
             self._predict(op, turn.footprint)
         self._turns.append(turn)
@@ -81,25 +81,24 @@ class FootprintRecorder(Observer):
 
     def finished(self, op: DeviceOperation) -> None:
         self._ended_in[op.id] = len(self._turns) - 1
-        if self._engine.faults.first is not None:  # a fault may drop the work of any stream
+        if self._controls.has_faulted:  # a fault may drop the work of any stream
             self.touch_everything()
 
     def _predict(self, op: Operation, footprint: Footprint) -> None:
-        engine = self._engine
+        controls = self._controls
         footprint.add(op.id, True)
         _add_operands(op, footprint)
         if op.kind in ("callback", "stall") or (
             op.kind == "launch" and not self._add_variables(op, footprint)
         ):
             footprint.add(_HOST, True)
-        elif getattr(op.subject, "_signal", None) is not None:
+        elif controls.uses_signal(op):
             footprint.add(("signal", op.subject.name), True)
-        elif op.kind == "record" and engine.event_slots.limit < engine.count + _EVENT_SLOTS_TO_SPARE:
+        elif op.kind == "record" and controls.event_limit < controls.call_count + _EVENT_SLOTS_TO_SPARE:
             footprint.add(_HOST, True)  # event slots may run out, and then who has one depends on the order
         # The operation's end may also wake the host. Waking another stream is a cause, and no conflict.
-        others = [call for call in op.watchers or () if not isinstance(getattr(call, "__self__", None), Lane)]
-        waits = [call for call in others if isinstance(call, functools.partial)]
-        if len(others) > len(waits) or (waits and len(engine.driver.waits) > 1):
+        waits, other_work = controls.followers(op)
+        if other_work or (waits and controls.wait_count > 1):
             footprint.add(_HOST, True)
         elif waits and op not in self._awaited:  # the operations of one wait may end in any order
             footprint.add(_HOST, False)

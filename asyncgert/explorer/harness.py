@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
-from asyncgert.device.waits import fail_stuck_waits
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import ScenarioError
 from asyncgert.explorer import diagnosis, watchdog
 from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
@@ -84,11 +84,12 @@ class _ScenarioRun:
         self._harness, self._loop = harness, loop
         self._choices = Choices(strategy)
         self._device = device = Device(harness.profile, check=True, trace=trace, wait_timeout=None)
+        self._controls = DeviceControls(device)
         device.rng = ChosenRandom(self._choices)
-        self._interleaver = interleaver = Interleaver(loop, device._engine, self._choices, harness.max_steps)
+        self._interleaver = interleaver = Interleaver(loop, self._controls, self._choices, harness.max_steps)
         if isinstance(strategy, Exhaustive):
             interleaver.footprints = FootprintRecorder(
-                device._engine, strategy.turns, interleaver.has_host_work
+                self._controls, strategy.turns, interleaver.has_host_work
             )
             device.add_observer(interleaver.footprints)
         self._hang: Finding | None = None
@@ -96,11 +97,11 @@ class _ScenarioRun:
         self._threads_before = threading.enumerate()
 
     def run(self) -> Outcome:
-        loop, device = self._loop, self._device
+        loop = self._loop
         try:
             with watchdog.watching(self._progress, self._give_up):
                 self._run_to_end(loop.create_task(self._main()))
-            self._choices.note(device._engine.count)
+            self._choices.note(self._controls.call_count)
             return self._outcome()
         except ScenarioError as error:
             for line in self._notes_for_refusal():
@@ -111,14 +112,19 @@ class _ScenarioRun:
 
     def _outcome(self) -> Outcome:
         device, choices = self._device, self._choices
-        findings, warnings, needed, unchecked = device.findings, device.warnings, device._checker().needed, []
-        for engine in self._interleaver.other_engines:
-            lacks = "its timing is not varied" if engine.checking else "it is neither checked nor varied"
+        findings, warnings, needed, unchecked = (
+            device.findings,
+            device.warnings,
+            self._controls.checker.needed,
+            [],
+        )
+        for other in map(DeviceControls, self._interleaver.other_devices):
+            lacks = "its timing is not varied" if other.is_checked else "it is neither checked nor varied"
             unchecked.append(
                 f"the scenario has a device of its own, and {lacks}; use the one that it is given"
             )
-            if engine.checking:
-                checker = engine.checking.checker
+            if other.is_checked:
+                checker = other.checker
                 # Their ids would mark the wrong operations in the trace.
                 findings += [replace(finding, op_ids=()) for finding in checker.findings]
                 warnings += [replace(warning, op_ids=()) for warning in checker.warnings]
@@ -134,7 +140,7 @@ class _ScenarioRun:
 
     def _notes_for_refusal(self) -> list[str]:
         """What a run that is given up has shown so far. A lost signal may be why it never ends."""
-        lines = [*diagnosis.waiters(self._loop).values(), *diagnosis.stuck_streams(self._device._engine)]
+        lines = [*diagnosis.waiters(self._loop).values(), *diagnosis.stuck_streams(self._controls)]
         if any(choice.taken for choice in self._choices.made):
             lines.append(
                 "this was not the default schedule, so it may depend on the order; the seed repeats it"
@@ -179,9 +185,7 @@ class _ScenarioRun:
     def _run_to_end(self, main: asyncio.Task[None]) -> None:
         loop = self._loop
         while not self._interleaver.run(main.done) and not self._hears_from_another_thread():
-            if not fail_stuck_waits(
-                self._device._engine.driver, "nothing is left to run that could end this wait"
-            ):
+            if not self._controls.fail_stuck_waits("nothing is left to run that could end this wait"):
                 # The likely reason is a task that has failed without anyone awaiting it.
                 self._ended_in_time = [task for task in loop.tasks if task.done()]
                 self._hang = diagnosis.from_hang(loop)

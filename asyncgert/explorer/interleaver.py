@@ -28,10 +28,8 @@ from concurrent.futures import Executor
 from contextvars import Context
 from typing import Any
 
-from asyncgert.device.driver import Driver
-from asyncgert.device.engine import Engine
-from asyncgert.device.operation import Operation
-from asyncgert.device.waits import review
+from asyncgert.device import Device
+from asyncgert.device.lowlevel import DeviceControls, Operation
 from asyncgert.explorer.choices import CALLBACKS, CLOCK, Choices, Kind
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.footprints import FootprintRecorder
@@ -43,21 +41,17 @@ _CHECKS_BEFORE_TIMEOUT = 64  # how long spinning code may keep the clock from a 
 _STEPS_BEFORE_YIELD = 64  # the most nodes that a scheduler's worker runs in one turn
 
 
-class _PassiveDriver(Driver):
-    def wake(self) -> None:
-        """The device moves only when it gets a turn."""
-
-
 class Interleaver:
     """Gives out the turns of one run. A *step*, as in `max_steps`, is a turn, a node or a device query."""
 
-    def __init__(self, loop: DeterministicLoop, engine: Engine, choices: Choices, max_steps: int) -> None:
+    def __init__(
+        self, loop: DeterministicLoop, controls: DeviceControls, choices: Choices, max_steps: int
+    ) -> None:
         self.steps_left = self._max_steps = max_steps
         self.footprints: FootprintRecorder | None = None  # only in an exhaustive search
-        self.other_engines: dict[Engine, None] = {}  # of devices that the scenario brought itself
-        self._loop, self._engine, self._choices = loop, engine, choices
-        engine.driver, engine.timing, engine.trusted = _PassiveDriver(engine, None), self, None
-        engine.driver.loop = loop
+        self.other_devices: dict[Device, None] = {}  # that the scenario brought itself
+        self._loop, self._controls, self._choices = loop, controls, choices
+        controls.take_over(self, loop)
         loop.asyncgert_chooser = self
         self._host_actor = CALLBACKS  # the one that has the turn, or had it last
         self._chosen_stream: int | None = None  # for `choose` to hand to the device
@@ -111,7 +105,7 @@ class Interleaver:
         5. the clock, if the next timer may overtake the above, or there is none of them
         6. streams, if the host does not wait for the device
         """
-        loop, engine = self._loop, self._engine
+        loop = self._loop
         if loop.cancelled:  # task groups cancel in the order of a set, which differs from run to run
             loop.ready += sorted(loop.cancelled, key=lambda entry: entry.actor)
             loop.cancelled.clear()
@@ -128,7 +122,7 @@ class Interleaver:
         threads = loop.threads.runnable() if loop.threads.calls else ()
         options += [actor for actor in threads if actor not in self._passed_over]
         streams = self._streams()
-        if engine.driver.wanted:
+        if self._controls.is_wanted:
             options += streams
             streams = []
         options += self._delayed
@@ -143,16 +137,15 @@ class Interleaver:
     def _streams(self) -> list[int]:
         """Those that can go, by when their next operation would end. Those passed over come last."""
         behind = self._passed_over
-        heads = [(behind.get(~op.stream.id, 0), end, id, ~op.stream.id) for end, id, op in self._engine.ready]
+        heads = [
+            (behind.get(~op.stream.id, 0), end, id, ~op.stream.id) for end, id, op in self._controls.ready
+        ]
         heads.sort()
         return [head[-1] for head in heads]
 
     def _fails_a_wait(self) -> bool:
         """Let the device look for deadlocks. True if it ended some wait of the host with an error."""
-        waits = len(self._engine.driver.waits)
-        if waits and self._engine.parked:
-            review(self._engine.driver)
-        if len(self._engine.driver.waits) == waits:
+        if not self._controls.fail_deadlocked_waits():
             return False
         self.depends_on_everything()
         return True
@@ -163,7 +156,7 @@ class Interleaver:
         if self.footprints is not None:
             self.footprints.end()
         if len(options) > 1:
-            self._choices.note(self._engine.count)
+            self._choices.note(self._controls.call_count)
         index = self._choices.choose(Kind.TURN, options)
         actor = options[index]
         if self._passed_over:
@@ -190,7 +183,7 @@ class Interleaver:
         loop = self._loop
         if actor < 0:
             self._chosen_stream = actor
-            self._device_context.run(self._engine.run_now, self._engine.now)
+            self._device_context.run(self._controls.end_one)
             return
         self._host_actor = actor
         self._host_turns += 1
@@ -224,7 +217,7 @@ class Interleaver:
     def _check_for_starvation(self, options: list[int]) -> None:
         """Find who is overdue. Spinning code may also be waiting for a timer, or for a wait to fail."""
         self._host_turns = 0
-        wanted = bool(self._engine.driver.wanted)
+        wanted = self._controls.is_wanted
         able = [actor for actor in options if actor != CLOCK and (actor >= 0 or wanted)]
         starved = (actor for actor in able if actor in self._not_served)
         self._overdue = {actor: _TURNS_BETWEEN_CHECKS if actor < 0 else 1 for actor in starved}
@@ -266,7 +259,7 @@ class Interleaver:
         return [~op.stream.id for op in ready].index(stream)
 
     def consulted(self, op: Operation, to_wait: bool) -> None:
-        if op.end is None and not self._engine.running:  # a loop that polls must use up its steps too
+        if op.end is None and not self._controls.is_running:  # a loop that polls must use up its steps too
             self._count_step()
         if self.footprints is not None:
             self.footprints.consulted(op, to_wait)
@@ -289,7 +282,7 @@ class Interleaver:
     def stand_in(self, pool: Executor) -> Executor:
         return StandInPool(self._loop.threads, pool)
 
-    def device_bound(self, engine: Engine) -> None:
-        if engine is not self._engine:
-            self.other_engines[engine] = None
+    def device_bound(self, device: Device) -> None:
+        if device is not self._controls.device:
+            self.other_devices[device] = None
             self._choices.is_complete = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from asyncgert.device import Stream
-from asyncgert.device.buffer import Operand
+from asyncgert.device.lowlevel import Operand
 from asyncgert.graph.kernel import LAUNCH, kernel
 
 

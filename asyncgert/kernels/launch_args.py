@@ -18,7 +18,7 @@ from functools import cached_property
 from typing import Any
 
 from asyncgert.device import Buffer
-from asyncgert.device.faults import Described
+from asyncgert.device.lowlevel import Described
 from asyncgert.kernels.shape import viewed
 from asyncgert.ops.blocks import run_whole
 from asyncgert.ops.registry import quietly

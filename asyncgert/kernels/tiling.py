@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
-from asyncgert.device.allocator import ALIGNMENT, round_up
+from asyncgert.device.lowlevel import ALIGNMENT, round_up
 from asyncgert.errors import FeedError, KernelError, ModelError
 from asyncgert.graph.kernel import kernel
 from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency

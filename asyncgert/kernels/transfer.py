@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncgert.device import Buffer, Device, Stream
-from asyncgert.device.buffer import Operand
+from asyncgert.device.lowlevel import Operand
 from asyncgert.errors import FeedError
 from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, KernelOptions, kernel
 from asyncgert.kernels.memory import free_memory

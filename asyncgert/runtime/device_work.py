@@ -12,9 +12,15 @@ from typing import Any
 
 from asyncgert import kernels
 from asyncgert.device import Device
-from asyncgert.device.faults import Fault
-from asyncgert.device.operation import Lane, Operation
-from asyncgert.device.owner import Owner, current_owner, owner_context
+from asyncgert.device.lowlevel import (
+    DeviceControls,
+    Fault,
+    Operation,
+    Owner,
+    StreamState,
+    current_owner,
+    owner_context,
+)
 from asyncgert.errors import DeadlockError, DeviceArgumentError
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.keys import KeyTable
@@ -34,14 +40,15 @@ class SharedDevice:
         if not isinstance(device, Device):
             raise DeviceArgumentError(f"a session's device must be an ag.Device(), not {device!r}")
         self.device = device
+        self.controls = DeviceControls(device)
         self.stirred: dict[Run, None] = {}  # the runs that use it and may have ready kernels
-        device._engine.driver.host_is_busy = self._has_ready_kernels
+        self.controls.hold_clock_while(self._has_ready_kernels)
 
     def on_key_wait(self, keys: KeyTable, request: Request) -> None:
         """A run that waits for a key keeps its leases meanwhile, which may close a cycle."""
         if (owner := current_owner()) is not None:
             keys.charge(request, owner.holds())
-        self.device._lender.serve()
+        self.controls.serve_leases()
 
     def _has_ready_kernels(self) -> bool:
         # The wall clock decides where a worker yields, so the device must not run then.
@@ -56,7 +63,7 @@ class DeviceWork(Owner):
     __slots__ = ("_holds_clock", "_run", "_shared", "_stuck", "_worker")
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
-        super().__init__(shared.device._engine, run.info, None if detached else current_owner())
+        super().__init__(shared.controls.state, run.info, None if detached else current_owner())
         self.hold = Hold(run.loop)
         self._shared = shared
         self._run: Run | None = run
@@ -67,7 +74,7 @@ class DeviceWork(Owner):
         run.queued = self
         self.worker_is_idle()
 
-    def lanes_at_risk(self) -> Iterable[Lane]:
+    def lanes_at_risk(self) -> Iterable[StreamState]:
         # A kernel's `finally` runs before its run hears of the error.
         is_failing = sys.exception() is not None or (self._run is not None and self._run.is_stopping)
         return self.last if is_failing else ()
@@ -124,7 +131,7 @@ class DeviceWork(Owner):
             self._shared.stirred.pop(run, None)
             self.last.clear()
             if self.run.part == "init":  # its guarders are still to come, so the executor gives back for it
-                self._shared.device._lender.serve()
+                self._shared.controls.serve_leases()
             elif self.titles or self.loans:
                 self.give_back(failed)
 
@@ -132,18 +139,7 @@ class DeviceWork(Owner):
         """Everything comes back, except what a successful run made and someone still refers to."""
         assert self.run is not None
         heir = self.heir(self.engine) if self.run.part == "main" else self.engine.host
-        self._take_from(self, None if failed else heir)
-
-    def _take_from(self, owner: Owner, heir: Owner | None) -> None:
-        lender = self._shared.device._lender
-        with lender.paused():
-            for loan in list(owner.loans):
-                lender.release(loan)
-            for title in list(owner.titles):
-                if heir is None or title.is_abandoned:
-                    title.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
-                else:
-                    heir.adopt(title)
+        self._shared.controls.take_back(self, None if failed else heir)
 
     async def isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
         assert self._run is not None
@@ -157,7 +153,7 @@ class DeviceWork(Owner):
             elif not self._run.is_stopping and is_recoverable(error):
                 await _wait_out_work(attempt, attempt.drain, None)
                 _note_fault(attempt, error)
-                self._take_from(attempt, None)
+                self._shared.controls.take_back(attempt, None)
             raise
         finally:
             attempt.end()
@@ -188,7 +184,7 @@ class AttemptWork(Owner):
         self.heard_of_runs_fault = False
         self._whole = whole
 
-    def lanes_at_risk(self) -> Iterable[Lane]:
+    def lanes_at_risk(self) -> Iterable[StreamState]:
         return [*self._whole.lanes_at_risk(), *(self.last if sys.exception() is not None else ())]
 
     def claim(self, op: Operation) -> Owner:

@@ -6,6 +6,7 @@ from collections import Counter
 from weakref import WeakKeyDictionary
 
 from asyncgert.device import Device
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import TraceError
 from asyncgert.hooks import RunInfo
 from asyncgert.trace import Trace
@@ -66,5 +67,5 @@ class DeviceTaps:
 
 
 def _records_everything(recorder: Recorder, device: Device) -> bool:
-    observers = device._engine.observers
+    observers = DeviceControls(device).observers
     return any(isinstance(each, DeviceRecorder) and each.of_everything is recorder for each in observers)

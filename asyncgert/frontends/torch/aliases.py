@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from asyncgert.device import Buffer
-from asyncgert.frontends.torch.storages import Block, Region
+from asyncgert.device.lowlevel import Region
+from asyncgert.frontends.torch.storages import Block
 from asyncgert.ordering.edits import Site
 
 

@@ -29,7 +29,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
     with simulation, torch._C.DisableTorchFunction():
         blocks = [simulation.storages.block(tensor) for tensor in (*reads, *writes)]
         simulation.look_at_aliases(blocks)
-        first_new = simulation.device._engine.count
+        first_new = simulation.controls.call_count
     thread = simulation.thread
     outer, thread.in_kernel = thread.in_kernel, True
     try:

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from asyncgert.device import Buffer, Stream
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.ordering.clocks import CheckedStream
-from asyncgert.ordering.reuse import Pools
 
 PINNED_POOL = "pinned memory"
 _STREAMS_IN_A_POOL = 32
@@ -37,11 +37,11 @@ class PinnedPools:
     block as `record_stream` would. Nothing else does, so a custom kernel may still be using it.
     """
 
-    def __init__(self, checked: Pools) -> None:
-        self._checked = checked
+    def __init__(self, controls: DeviceControls) -> None:
+        self._controls = controls
         self._pools: defaultdict[int, CheckedStream] = defaultdict(lambda: CheckedStream(0, PINNED_POOL))
 
     def add(self, buffer: Buffer) -> None:
-        memory = buffer.allocation.checked
+        memory = self._controls.checked_memory(buffer)
         memory.pool = self._pools[(buffer.nbytes - 1).bit_length()]
-        self._checked.allocate(memory)
+        self._controls.checker.pools.allocate(memory)

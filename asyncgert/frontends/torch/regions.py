@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from asyncgert.device.layout import Strided
+from asyncgert.device.lowlevel import Strided
 from asyncgert.ranges import Ranges, merged, merged_runs
 
 # For some of a tensor's dimensions, the positions that are used. The arrays broadcast together.

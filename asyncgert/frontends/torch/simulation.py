@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, Device, DeviceProfile, Event, Stream
-from asyncgert.device.operation import Operation
-from asyncgert.device.owner import Owner, owner_context
+from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
@@ -49,20 +48,6 @@ class HostThread(threading.local):
         self.is_indexing = False  # a device tensor, so the numbers and lists in the call become tensors
 
 
-class Blame(Owner):
-    """Gives each device call the user's line, in place of ours."""
-
-    def __init__(self, device: Device) -> None:
-        super().__init__(device._engine, None)
-        self.site: Site = "", 0
-        self.label: str | None = None
-
-    def claim(self, op: Operation) -> Owner:
-        op.code = self.site
-        op.label = op.label or self.label
-        return self.engine.host
-
-
 class Simulation:
     """Its methods that reach the device are called inside `with simulation:`, which finds the user's line."""
 
@@ -70,6 +55,7 @@ class Simulation:
 
     def __init__(self, profile: str | DeviceProfile, trace: Trace) -> None:
         self.device = Device(profile, check=True, trace=trace)
+        self.controls = DeviceControls(self.device)
         vendor = vendor_of(self.device.profile)
         self.vendor = vendor or CUDA
         self.offers_npu = vendor is not CUDA
@@ -77,14 +63,12 @@ class Simulation:
         self.asked_for_fills = False
         self.storages = Storages()
         self.aliases = Aliases()
-        self.spares = Spares(self._free)
+        self.spares = Spares(self.controls, self._free)
         self.thread = HostThread(self.device.default_stream)
         self.unchecked: dict[str, None] = {}
         self.has_launched = False
-        self._engine = self.device._engine
-        assert self._engine.checking is not None
-        self._pinned = PinnedPools(self._engine.checking.checker.pools)
-        self._blame = Blame(self.device)
+        self._pinned = PinnedPools(self.controls)
+        self._blame = Blame(self.controls)
         self._lock = threading.RLock()
         self._first_thread = threading.get_ident()
         self._entries: list[Token[Owner | None]] = []
@@ -98,7 +82,7 @@ class Simulation:
         self._entries.append(owner_context.set(self._blame))
         if len(self._entries) > 1:
             return
-        self._engine.thread = threading.get_ident()  # the lock makes all threads one host
+        self.controls.move_to_this_thread()  # the lock makes all threads one host
         if self.storages.dead:
             self._release_dead()
         frame = user_frame()
@@ -197,7 +181,7 @@ class Simulation:
             return
         self.enqueue_on(stream or self.stream).launch(None, reads, writes, duration, name)
         self.has_launched = True
-        if self._engine.count > self._caught_up + _QUEUE_DEPTH:
+        if self.controls.call_count > self._caught_up + _QUEUE_DEPTH:
             self.catch_up()
 
     def kernel_duration(self, nbytes: int) -> float:
@@ -205,8 +189,7 @@ class Simulation:
         return profile.launch_overhead + nbytes / profile.memory_bandwidth
 
     def latest_step(self, stream: Stream) -> CheckedOp | None:
-        last = stream._lane.last
-        return None if last is None else last.step
+        return self.controls.latest_checked_op(stream)
 
     def in_flight(self, block: Block) -> None:
         """The latest work of the current stream uses this host memory."""
@@ -224,13 +207,13 @@ class Simulation:
 
     def catch_up(self) -> None:
         """Let the queued work end. The host learns nothing from this, so it gives no order."""
-        self._caught_up = self._engine.count
-        self._engine.run_now(float("inf"))
+        self._caught_up = self.controls.call_count
+        self.controls.end_all()
 
     def host_touches(self, name: str, region: Any, writes: bool) -> None:
         if not self.thread.in_kernel:
             self._blame.label = name
-            region._access("write" if writes else "read")
+            self.controls.host_access(region, "write" if writes else "read")
             self._blame.label = None
 
     def query(self, what: Stream | Event) -> bool:

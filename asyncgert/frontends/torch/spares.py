@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from asyncgert.device import Buffer, Stream
-from asyncgert.device.operation import Lane
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.frontends.torch.storages import Block
 from asyncgert.ordering.edits import Site
 
@@ -21,28 +21,29 @@ _Spare = tuple[int, int, Block, Site]  # its last use, an id to break ties, and 
 
 
 class Spares:
-    def __init__(self, free: Callable[[Buffer, Site], None]) -> None:
+    def __init__(self, controls: DeviceControls, free: Callable[[Buffer, Site], None]) -> None:
+        self._controls = controls
         self._free = free
-        self._kept: defaultdict[Lane, list[_Spare]] = defaultdict(list)
+        self._kept: defaultdict[int, list[_Spare]] = defaultdict(list)
         # An heir is not checked against the frees since its buffer's allocation, so those must be harmless.
         self._last_shared_free = 0
 
     def give(self, block: Block, site: Site) -> None:
         allocation = block.buffer.allocation
-        uses = allocation.checked.last_uses
-        use = uses.get(allocation.pool.track)
+        uses = self._controls.checked_memory(block.buffer).last_uses
+        use = uses.get(self._controls.checked_stream(allocation.pool))
         if use is None or len(uses) > 1 or allocation.used_on:
             self._free(block.buffer, site)
-            self._last_shared_free = allocation.engine.count
+            self._last_shared_free = self._controls.call_count
             return
-        kept = self._kept[allocation.pool]
+        kept = self._kept[allocation.pool.id]
         insort(kept, (use.index, allocation.id, block, site))
         if len(kept) > _KEPT:
             _, _, block, site = kept.pop(0)
             self._free(block.buffer, site)
 
     def take(self, nbytes: int, stream: Stream, name: str) -> Buffer | None:
-        kept = self._kept[stream._lane]
+        kept = self._kept[self._controls.stream_id(stream)]
         for spare in kept[:-1]:
             block = spare[2]
             if (
@@ -50,7 +51,7 @@ class Spares:
                 and (allocation := block.buffer.allocation).made.id > self._last_shared_free
             ):
                 kept.remove(spare)
-                allocation.name = allocation.checked.name = name
+                allocation.name = self._controls.checked_memory(block.buffer).name = name
                 return block.buffer
         return None
 

@@ -11,28 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from asyncgert.device import Buffer, HostBuffer, Stream
+from asyncgert.device import Buffer, Stream
+from asyncgert.device.lowlevel import Region
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.frontends.torch.source import user_site
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
-from asyncgert.ranges import Ranges
 
 
 class Place(Enum):
     HOST = "pageable"
     PINNED = "pinned"
     DEVICE = "device"
-
-
-class Region(HostBuffer):
-    """Any bytes of a buffer. It only tells the checker what is touched, as torch holds the values."""
-
-    __slots__ = ()
-
-    def __init__(self, whole: Buffer, ranges: Ranges) -> None:
-        super().__init__(whole.allocation, whole._layout, whole)
-        self._ranges = ranges
 
 
 @dataclass(slots=True, eq=False)
@@ -62,7 +52,6 @@ class Storages:
     def add(self, storage: UntypedStorage, place: Place, buffer: Buffer) -> Block:
         key = storage._cdata
         block = Block(place, buffer, storage.nbytes(), weakref.ref(storage, lambda _: self._died(key)))
-        buffer._ranges = [(0, block.nbytes)] if block.nbytes else []  # to spare the general reckoning
         self.blocks[key] = block
         return block
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from asyncgert import device as simulated
+from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.frontends.torch.devices import accelerator, require_accelerator, type_of
 from asyncgert.frontends.torch.simulation import Simulation, active
 from asyncgert.ordering.clocks import CheckedOp
@@ -42,7 +43,9 @@ class Stream(_TorchStream):
     @classmethod
     def _of(cls, queue: simulated.Stream) -> Self:
         new: Any = _TorchStream.__new__
-        stream: Self = new(cls, stream_id=queue._lane.id, device_index=0, device_type=_CUDA)
+        stream: Self = new(
+            cls, stream_id=DeviceControls(queue.device).stream_id(queue), device_index=0, device_type=_CUDA
+        )
         stream._queue, stream._outer = queue, []
         return stream
 
@@ -182,9 +185,9 @@ class Event(_TorchEvent):
             )
 
     def _current(self) -> simulated.Event:
-        device = active().device
-        if self._event._engine is not device._engine:
-            self._event, self._record = device.event(self._event.name), None
+        simulation = active()
+        if not simulation.controls.has_event(self._event):
+            self._event, self._record = simulation.device.event(self._event.name), None
         return self._event
 
     def __repr__(self) -> str:
