@@ -1,7 +1,10 @@
-"""Signals that can get lost. A notify or a flag is one bit, so a wait can hang in three ways:
+"""Finds signals that can get lost.
 
-    merged     a: record  record             the second record finds the bit set, and does nothing
-               b: wait    wait
+A notify or a flag is one bit. A record sets it, and a wait blocks until it is set. A notify's wait then
+clears the bit, and a flag's leaves that to a reset. So a wait can hang in three ways:
+
+    merged     a: record  record             the second record finds the bit set and does nothing,
+               b: wait    wait               so b's second wait hangs
 
     stranded   a: record                     b's reset may clear the flag before c has reached its wait
                b: wait    reset
@@ -11,9 +14,11 @@
                b: wait                           comes only once b has passed
                c: wait
 
-All three are judged by order, so a run in which every wait passed shows them too. But a wait that misses
-one record is saved by a later one, unless that record is itself waiting for it. So the last two are only
-suspected at first, and reported once no such record can come.
+All three are judged by order, so a run in which every wait passed shows them too. `Bit` finds merged records,
+`FlagBit` stranded waits, and `NotifyBit` taken records.
+
+A wait that misses one record is saved by a later one, unless that record itself comes after the wait. So the
+last two are only *suspected* at first, and are reported once no record that could save the wait can come.
 """
 
 from __future__ import annotations
@@ -31,20 +36,19 @@ from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.happens_before import HappensBefore
 
 _SWEEP_EVERY = 16  # ops, at least
+_Report = Callable[[Sequence[CheckedOp], Callable[[], Finding]], None]
 
 
 class Bits:
-    """A device's flags and notifies, as far as a verdict on them is outstanding."""
+    """Keeps those of a device's flags and notifies that are under suspicion."""
 
-    def __init__(
-        self, order: HappensBefore, report: Callable[[Sequence[CheckedOp], Callable[[], Finding]], None]
-    ) -> None:
+    def __init__(self, order: HappensBefore, report: _Report) -> None:
         self.order = order
         self.report = report
         self.records_enqueued = 0
         self.flags: dict[FlagBit, None] = {}
         self.notifies: dict[NotifyBit, None] = {}
-        self._room = _SWEEP_EVERY
+        self._sweep_at = _SWEEP_EVERY
 
     def judge(self, op: CheckedOp) -> None:
         """Call this as an op that acts on a bit is placed."""
@@ -52,14 +56,14 @@ class Bits:
             for notify in list(self.notifies):
                 notify.consider_rescue(op)
         op.bit.judge(op)
-        if len(self.flags) > self._room:
+        if len(self.flags) > self._sweep_at:
             self.conclude()
 
     def conclude(self) -> None:
         """Report what nothing can save any more."""
         for bit in (*self.flags, *self.notifies):
             bit.conclude()
-        self._room = _SWEEP_EVERY + 2 * len(self.flags)
+        self._sweep_at = _SWEEP_EVERY + 2 * len(self.flags)
 
 
 class Bit:
@@ -72,11 +76,11 @@ class Bit:
         self._bits = bits
         self._record: CheckedOp | None = None  # the latest
         self._clears: dict[CheckedStream, CheckedOp] = {}  # the first on each stream that follows that record
-        # Its records are in no fixed order, which the other rules assume. That is to be mended first.
+        # The other two rules assume that records come in a fixed order, so they are silent after a merge.
         self._has_merged = False
 
     def judge(self, op: CheckedOp) -> None:
-        # If a clear lies between each two records in a row, one lies between any two.
+        # Each record must follow a clear that follows the previous record. Older ones need no check.
         previous = self._record
         if op.role == "clear":
             if previous is not None and op.follows(previous):
@@ -85,8 +89,8 @@ class Bit:
             if previous is not None and not any(map(op.follows, self._clears.values())):
                 self._has_merged = True
                 first, second = sorted((previous, op), key=lambda record: record.index)
-                word = partial(wording.merged_records, self.name, self.cleared_by, first, second)
-                self._bits.report((first, second), word)
+                describe = partial(wording.merged_records, self.name, self.cleared_by, first, second)
+                self._bits.report((first, second), describe)
             self._record, self._clears = op, {}
 
     def released(self, wait: CheckedOp, record: CheckedOp) -> CheckedOp:
@@ -101,13 +105,15 @@ class Bit:
 
 
 class _Round(NamedTuple):
+    """A record of a flag, and the resets that end it."""
+
     record: CheckedOp
     resets: dict[CheckedStream, CheckedOp]  # the first on each stream that follows it
 
 
 class _Reset(NamedTuple):
     op: CheckedOp
-    follows_record: bool  # the latest; if not, either of the two may come first
+    follows_record: bool  # the flag's latest; if not, either of the two may come first
 
 
 class _Stranding(NamedTuple):
@@ -127,10 +133,11 @@ class _Waiter:
 
 
 class FlagBit(Bit):
-    """A reset strands a wait if it may run first, and no record follows it without also following the wait.
+    """A wait is suspect if some reset does not follow it, and so may run first.
 
-    That is certain once a record follows the wait, or the host has seen the wait end: every later record
-    then follows the wait too.
+    A later record that follows the reset, but not the wait, sets the flag again and saves the wait. Once a
+    record follows the wait, or the host has seen the wait end, all later records follow the wait too. Then
+    none can save it, and the suspicion is reported.
 
     A wait may also come too early, and pass by an old record whose reset has yet to run. So it is placed
     after the oldest record that it could have found, whichever let it pass in this run.
@@ -143,8 +150,9 @@ class FlagBit(Bit):
         self._rounds: deque[_Round] = deque()
         self._resets: dict[CheckedStream, _Reset] = {}  # the latest on each stream that no record follows
         self._waiters: dict[CheckedStream, _Waiter] = {}
-        self._overtaken: dict[CheckedStream, tuple[CheckedOp, CheckedOp]] = {}  # a record, and a wait
-        self._credit = _SWEEP_EVERY
+        # Each stream's latest wait that a record follows, with the record before that. Nothing can save it.
+        self._past_saving: dict[CheckedStream, tuple[CheckedOp, CheckedOp]] = {}
+        self._until_sweep = _SWEEP_EVERY
 
     def judge(self, op: CheckedOp) -> None:
         if op.role == "pass":
@@ -155,13 +163,14 @@ class FlagBit(Bit):
         super().judge(op)
         if op.role == "set":
             self._recorded(op, previous)
-        self._credit -= 1
-        if self._credit < 0:
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
             self._sweep()
 
     def released(self, wait: CheckedOp, record: CheckedOp) -> CheckedOp:
         if self._has_merged:
             return record
+        # The oldest record of which no reset is sure to come before the wait.
         rounds = self._rounds
         oldest = bisect_left(
             rounds, True, key=lambda round: not any(map(wait.is_reached_after, round.resets.values()))
@@ -187,7 +196,7 @@ class FlagBit(Bit):
     def _passed(self, wait: CheckedOp) -> None:
         waiter = self._waiters.setdefault(wait.stream, _Waiter())
         waiter.waits.append(wait)
-        if self._resets:  # placed earlier, so not after this wait
+        if self._resets:  # they were placed before this wait, so none of them follows it
             self._suspect(waiter, next(iter(self._resets.values())))
 
     def _was_reset(self, op: CheckedOp) -> None:
@@ -195,15 +204,17 @@ class FlagBit(Bit):
         self._resets[op.stream] = reset
         for waiter in self._waiters.values():
             self._suspect(waiter, reset)
-        if reset.follows_record:  # and so all that the record follows
+        if reset.follows_record:
             return
-        for record, wait in self._overtaken.values():
+        # It may run before the latest record, and so strand a wait of an earlier round, or end that round.
+        for record, wait in self._past_saving.values():
             if not op.follows(wait):
                 self._report(_Stranding(record, reset._replace(follows_record=op.follows(record)), wait))
         if followed := bisect_left(self._rounds, True, key=lambda round: not op.follows(round.record)):
             self._rounds[followed - 1].resets.setdefault(op.stream, op)
 
     def _recorded(self, record: CheckedOp, previous: CheckedOp | None) -> None:
+        """Start a round. Each suspect wait is now either saved, or past saving, or suspect anew."""
         self._rounds.append(_Round(record, self._clears))
         resets = [reset.op for reset in self._resets.values() if not record.follows(reset.op)]
         self._resets = {op.stream: _Reset(op, follows_record=False) for op in resets}
@@ -214,13 +225,14 @@ class FlagBit(Bit):
             if stranding is not None and record.follows(stranding.wait):
                 self._report(stranding)
             while waiter.waits and record.follows(waiter.waits[0]):
-                self._overtaken[stream] = previous, waiter.waits.popleft()
+                self._past_saving[stream] = previous, waiter.waits.popleft()
             if waiter.waits:  # this record saves them from the resets that it follows
                 self._waiters[stream] = waiter
                 for reset in self._resets.values():
                     self._suspect(waiter, reset)
 
     def _suspect(self, waiter: _Waiter, reset: _Reset) -> None:
+        """Keep the earliest of the stream's waits that the reset does not follow."""
         waits = waiter.waits
         first = bisect_left(waits, True, key=lambda wait: not reset.op.follows(wait))
         if first < len(waits) and (not waiter.stranding or waits[first].index < waiter.stranding.wait.index):
@@ -231,11 +243,11 @@ class FlagBit(Bit):
     def _report(self, stranding: _Stranding) -> None:
         record, (reset, follows_record), wait = stranding
         if not self._has_merged:
-            word = partial(wording.stranded_wait, self.name, record, reset, wait, follows_record)
-            self._bits.report((record, reset, wait), word)
+            describe = partial(wording.stranded_wait, self.name, record, reset, wait, follows_record)
+            self._bits.report((record, reset, wait), describe)
 
     def _sweep(self) -> None:
-        """Drop what the host has seen end. This runs each time that what is kept may have doubled."""
+        """Drop what is settled. This runs whenever the size may have doubled."""
         self.conclude()
         while len(self._rounds) > 1 and self._rounds[1].record.is_settled:
             self._rounds.popleft()
@@ -243,10 +255,10 @@ class FlagBit(Bit):
             while waiter.waits and waiter.waits[0].is_settled:
                 waiter.waits.popleft()
         self._waiters = {stream: waiter for stream, waiter in self._waiters.items() if waiter.waits}
-        self._overtaken = {stream: pair for stream, pair in self._overtaken.items() if not pair[1].is_settled}
+        self._past_saving = {at: pair for at, pair in self._past_saving.items() if not pair[1].is_settled}
         for stream in [stream for stream, reset in self._resets.items() if reset.op.is_settled][1:]:
             del self._resets[stream]  # one of them is enough to keep the flag clear
-        self._credit = _SWEEP_EVERY + len(self._waiters) + len(self._overtaken) + len(self._resets)
+        self._until_sweep = _SWEEP_EVERY + len(self._waiters) + len(self._past_saving) + len(self._resets)
 
 
 class _Theft(NamedTuple):
@@ -259,7 +271,7 @@ class _Theft(NamedTuple):
 
 
 class NotifyBit(Bit):
-    """A wait that may be reached before the previous one has passed may take that one's record.
+    """A wait is suspect if it may be reached before the previous one has passed, and so take its record.
 
     That is harmless if the waiters are interchangeable, as when each answers or passes the signal on. So it
     is reported only if the thief leads to no record at all, of any bit, that could set things going again.
@@ -279,7 +291,7 @@ class NotifyBit(Bit):
         has_new_records, self._records_then = records > self._records_then, records
         if taken is None or wait.is_reached_after(taken[1]):
             return record
-        # A host that saw one waiter pass, and then recorded, may well have done the same for the other.
+        # If the host recorded again after it saw one waiter pass, it may well do the same for the other.
         if not (has_new_records and self._bits.order.host_has_seen(taken[1])):
             self.conclude()
             self._theft = _Theft(*taken, record, wait)
@@ -287,6 +299,7 @@ class NotifyBit(Bit):
         return record
 
     def consider_rescue(self, record: CheckedOp) -> None:
+        """Drop the suspicion if the thief leads to `record`, which may be of any bit."""
         self.conclude()
         theft = self._theft
         # On these two streams the record would be stuck behind the victim.
@@ -304,8 +317,8 @@ class NotifyBit(Bit):
         if host_hangs and thief.is_settled:
             self._dismiss()
             if not self._has_merged:
-                word = partial(wording.taken_record, self.name, record, victim, thief)
-                self._bits.report((record, thief, victim), word)
+                describe = partial(wording.taken_record, self.name, record, victim, thief)
+                self._bits.report((record, thief, victim), describe)
 
     def _dismiss(self) -> None:
         self._theft = None

@@ -1,9 +1,26 @@
-"""Judges the order of a program's ops. It knows nothing of the device that runs them."""
+"""Judges the order of a program's operations, or *ops*. It knows nothing of the device that runs them.
+
+It never looks at when an op ran, only at what the program put before it. That is why one run finds a race
+that would show only under another timing. This is how it finds the one between these two launches:
+
+    a.launch(writes=[x[4:]], name="fill")      op 1
+    b.launch(reads=[x], name="use")            op 2
+
+1. `touch` attaches to each op the bytes that it reads and writes, and the op is then enqueued.
+2. `happens_before.py` *places* the op, which gives it a clock: the latest op of each other stream that is
+   sure to be over when it starts. Stream b has waited for nothing, so the clock of "use" is empty.
+3. `_judge` hands the op's accesses to the history of x (`history.py`). That knows that "fill" last wrote
+   bytes 16:32, and asks whether "use" follows "fill". Its clock has no entry for a, so it does not.
+4. `wording.py` makes a Finding of the two ops. The fix is the wait that would add that entry.
+
+After `b.wait_stream(a)`, the clock of "use" would be `{a: 2}`, which covers op 1, and there would be no race.
+The same question, `op.follows(earlier)`, decides reuse of memory (`reuse.py`) and lost signals (`bits.py`).
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from asyncgert.ordering import wording
@@ -11,27 +28,24 @@ from asyncgert.ordering.bits import Bits
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.happens_before import HappensBefore
-from asyncgert.ordering.history import Conflict
+from asyncgert.ordering.history import Conflicts
 from asyncgert.ordering.ledger import Ledger, NeededWaits
-from asyncgert.ordering.reuse import CheckedMemory, Leftover, Pools
+from asyncgert.ordering.reuse import CheckedMemory, FreedUse, Pools
 from asyncgert.ranges import Ranges
-
-# The memory, its bytes, whether they are written, and whether this may be their stream's first use of it.
-Access = tuple[CheckedMemory, Ranges, bool, bool]
 
 
 class Checker:
     """Tell it of each op in the host's order, and of each held op once more, when it has run."""
 
     def __init__(self) -> None:
-        self.order = HappensBefore(self._judge)
-        self.pools = Pools()
-        self.bits = Bits(self.order, partial(self._find, "lost-signal"))
         self._findings = Ledger()
         self._warnings = Ledger()
+        self.order = HappensBefore(self._judge)
+        self.pools = Pools()
+        self.bits = Bits(self.order, partial(self._findings.add, "lost-signal"))
         self.needed = NeededWaits()
-        self._suspects: list[tuple[Leftover, CheckedMemory, CheckedOp]] = []
-        self.saw_bits = False
+        self._undecided_reuses: list[tuple[FreedUse, CheckedMemory, CheckedOp]] = []
+        self.saw_bits = False  # if so, a fix must not wait for a whole stream, which could deadlock
 
     @property
     def findings(self) -> list[Finding]:
@@ -47,18 +61,19 @@ class Checker:
         if not ranges:
             return
         free = memory.freed
-        if free is None or op.index < free.index:
-            op.accesses.append((memory, ranges, writes, memory.pool is not None and memory.note_use(op)))
+        if free is None or op.index < free.index:  # a callback may have been enqueued before the free
+            is_first = memory.pool is not None and memory.note_use(op)
+            op.accesses.append((memory, ranges, writes, is_first))
         else:
-            self._find("use-after-free", (free, op), partial(wording.use_of_freed, memory, free, op))
+            self._findings.add("use-after-free", (free, op), partial(wording.use_of_freed, memory, free, op))
 
     def release(self, op: CheckedOp, record: CheckedOp | None) -> None:
         """A held op has run: a callback, or a wait that `record` let pass."""
         after = op.after if record is None else [*op.after, op.bit.released(op, record)]
         self.order.release(op, after)
-        suspects, self._suspects = self._suspects, []
-        for suspect in suspects:
-            self._judge_reuse(*suspect)
+        reuses, self._undecided_reuses = self._undecided_reuses, []
+        for reuse in reuses:
+            self._judge_reuse(*reuse)
         self.order.settle()
 
     def free(self, memory: CheckedMemory, op: CheckedOp, marked: Iterable[CheckedStream]) -> None:
@@ -70,25 +85,29 @@ class Checker:
     def empty_wait(self, event: str, wait: CheckedOp) -> None:
         wait.stream.empty_wait = wait
         self.needed.add(wait.name, wait.site)
-        self._warn("empty-wait", (wait,), partial(wording.empty_wait, event, wait))
+        self._warnings.add("empty-wait", (wait,), partial(wording.empty_wait, event, wait))
 
     def replaced_record(self, event: str, first: CheckedOp, second: CheckedOp) -> None:
-        self._warn("replaced-record", (first, second), partial(wording.replaced_record, event, first, second))
+        self._warnings.add(
+            "replaced-record", (first, second), partial(wording.replaced_record, event, first, second)
+        )
 
     def report(self, finding: Finding) -> None:
-        self._findings.add(finding.kind, finding.ops, finding.sites, lambda: finding)
+        """List a finding that the device has made itself."""
+        self._findings.add_finding(finding)
 
-    def _judge(self, op: CheckedOp, implied: bool) -> None:
+    def _judge(self, op: CheckedOp, is_needless: bool) -> None:
+        """Called as each op is placed, so every op that happens before it has been judged already."""
         if op.role == "work":
             for memory, ranges, writes, is_first in op.accesses:
                 if conflicts := memory.history.access(ranges, op, writes):
                     self._report_races(memory, op, writes, conflicts)
-                if is_first and memory.inherited:
+                if is_first and memory.inherited:  # later ops of this stream follow all that this one does
                     self._check_reuse(memory, op)
             op.accesses.clear()
-        elif implied:
+        elif is_needless:
             if not self.needed.include(op.name, op.site):
-                self._warn("needless-wait", (op,), partial(wording.needless_wait, op))
+                self._warnings.add("needless-wait", (op,), partial(wording.needless_wait, op))
         elif op.role == "wait":
             if op.stream.empty_wait is not op:
                 op.stream.empty_wait = None
@@ -96,32 +115,28 @@ class Checker:
         elif op.role != "record":
             self.bits.judge(op)
 
-    def _report_races(
-        self, memory: CheckedMemory, op: CheckedOp, writes: bool, conflicts: list[Conflict]
-    ) -> None:
-        by_op: defaultdict[CheckedOp, list[Conflict]] = defaultdict(list)
+    def _report_races(self, memory: CheckedMemory, op: CheckedOp, writes: bool, conflicts: Conflicts) -> None:
+        """One finding for each other op, however many ranges the two share."""
+        by_op: defaultdict[CheckedOp, Conflicts] = defaultdict(list)
         for conflict in conflicts:
-            by_op[conflict[2]].append(conflict)
+            by_op[conflict.other].append(conflict)
         for other, overlap in by_op.items():
-            self._find("race", (other, op), partial(wording.race, memory, op, writes, overlap, self.saw_bits))
+            self._findings.add(
+                "race", (other, op), partial(wording.race, memory, op, writes, overlap, self.saw_bits)
+            )
 
     def _check_reuse(self, memory: CheckedMemory, op: CheckedOp) -> None:
-        for leftovers, count in memory.inherited:
-            for leftover in leftovers[:count]:
-                if not op.follows(leftover.use):
-                    self._judge_reuse(leftover, memory, op)
+        for freed_uses, count in memory.inherited:
+            for freed in freed_uses[:count]:
+                if not op.follows(freed.use):
+                    self._judge_reuse(freed, memory, op)
 
-    def _judge_reuse(self, old: Leftover, new: CheckedMemory, op: CheckedOp) -> None:
+    def _judge_reuse(self, old: FreedUse, new: CheckedMemory, op: CheckedOp) -> None:
+        """`op` does not follow the old use. That is a bug, unless `record_stream` held the block back."""
         if old.is_covered:
             return
-        if old.may_yet_be_covered:
-            self._suspects.append((old, new, op))
+        if old.may_yet_be_covered:  # by an op that is not placed yet
+            self._undecided_reuses.append((old, new, op))
         else:
-            word = partial(wording.early_reuse, old, new, op, self.saw_bits)
-            self._find("use-after-free", (old.use, old.free, op), word)
-
-    def _find(self, kind: str, ops: Sequence[CheckedOp], word: Callable[[], Finding]) -> None:
-        self._findings.add(kind, [op.name for op in ops], [op.site for op in ops], word)
-
-    def _warn(self, kind: str, ops: Sequence[CheckedOp], word: Callable[[], Finding]) -> None:
-        self._warnings.add(kind, [op.name for op in ops], [op.site for op in ops], word)
+            describe = partial(wording.early_reuse, old, new, op, self.saw_bits)
+            self._findings.add("use-after-free", (old.use, old.free, op), describe)

@@ -1,70 +1,74 @@
-"""Vector clocks that stay cheap however many streams come and go.
+"""Streams and ops as the checker sees them, and the vector clocks that say which op happens before which.
 
-An op's clock says, for each other stream, the latest op there that happens before it. Kept as a plain
-table, each wait would copy an entry for every stream. Three things avoid that:
+Ops are numbered in the order in which the host enqueues them; that is their `index`. A stream runs its own
+ops in order, so one number says how much of it is over. An op's *clock* has that number for each other
+stream, and so covers everything that happens before the op:
 
-- What the host has seen end is before everything that it enqueues later. That is kept once, as each
-  stream's `settled`, and clocks forget it.
-- A clock is a tree that is never changed: books of pages of streams. A new clock copies one path of the
-  old one, and shares the rest.
-- A clock has an `origin`: one op that comes after all that the clock holds. Whoever has seen that op
-  has nothing to learn from the clock. So most waits take one of two clocks whole, and compare no entries.
+    index   op             clock
+    1       a: write x     {}
+    2       a: record e    {}
+    3       b: wait e      {a: 2}          a wait takes in the record, and the record's own clock
+    4       b: record f    {a: 2}
+    5       c: wait f      {a: 2, b: 4}
+    6       c: read x      {a: 2, b: 4}    it follows the write, since 1 <= 2
+
+That is all that `follows` needs. The rest is for speed, since a server may use thousands of streams, and with
+plain tables each wait would copy an entry for every one:
+
+- An op that the host has seen end is *settled*: it is before all that is enqueued from then on. That is kept
+  once, as a number on its stream, and clocks forget it. So does every other record that the checker keeps.
+- A clock is a tree that is never changed: books of pages of streams. A new clock copies one path of the old
+  one, and shares the rest.
+- A clock has an `origin`: one op that is, or comes after, each op that the clock holds. Whoever has seen that
+  op has nothing to learn from the clock. So most waits take one of two clocks whole, and compare no entries.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from asyncgert.ordering.edits import Site
-
-if TYPE_CHECKING:
-    from asyncgert.ordering.bits import Bit
-    from asyncgert.ordering.checker import Access
 
 Page = dict["CheckedStream", int]
 Book = dict[int, Page]
 Clock = dict[int, Book]
 Origin = tuple["CheckedStream", int]  # an op's stream and index. The op itself would keep history alive.
-# `record` and `wait` are an event's, and do nothing but pass order on. The last three act on a Bit.
+# `work` may touch memory. An event's `record` and `wait` only pass order on. The other three act on the bit
+# of a flag or a notify: a record sets it, a flag's wait passes it, and a reset or a notify's wait clears it.
 Role = Literal["work", "record", "wait", "set", "pass", "clear"]
 
 _PAGE_SIZE = 32  # streams, and as many pages make a book
 _EMPTY: dict[Any, Any] = {}
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CheckedStream:
-    """A stream, or the host: its ops happen in the order of their indices."""
+    """A stream, or the host, which has the number 0. Its ops happen in the order of their indices."""
 
-    __slots__ = (
-        "awaited",
-        "book",
-        "clock",
-        "closed",
-        "empty_wait",
-        "is_host",
-        "last",
-        "name",
-        "origin",
-        "page",
-        "settled",
-        "since",
-    )
+    number: int
+    name: str
+    last: CheckedOp | None = None  # the latest to be enqueued
+    settled: int = 0  # its ops up to this index are before every op that is yet to be placed
+    awaited: int = 0  # the index of its latest op that the host itself has waited for
+    closed: bool = False
+    empty_wait: CheckedOp | None = None  # its latest wait, if that had no record
+    # These three are those of its latest placed op.
+    clock: Clock = field(default_factory=dict)
+    origin: Origin = field(init=False)
+    last_effect: int = 0
+    page: int = field(init=False)  # these two say where clocks keep its entry
+    book: int = field(init=False)
 
-    def __init__(self, number: int, name: str) -> None:
-        self.name = name
-        self.is_host = number == 0
-        self.page = number // _PAGE_SIZE
-        self.book = self.page // _PAGE_SIZE
-        self.last: CheckedOp | None = None
-        self.clock: Clock = {}  # these three are those of its latest placed op
-        self.origin: Origin = self, 0
-        self.since = 0
-        self.settled = 0  # its ops up to this index are before every op that is yet to be placed
-        self.awaited = 0  # the index of its latest op that the host itself has waited for
-        self.closed = False
-        self.empty_wait: CheckedOp | None = None  # its latest wait, if that had no record
+    def __post_init__(self) -> None:
+        self.origin = self, 0
+        self.page, self.book = self.number // _PAGE_SIZE, self.number // _PAGE_SIZE**2
+
+    @property
+    def is_host(self) -> bool:
+        return self.number == 0
 
     def forget_past(self) -> None:
         """For a stream that is closed and settled. Clocks may still name it, and it would keep older ones."""
@@ -72,42 +76,27 @@ class CheckedStream:
         self.clock, self.origin = {}, (self, 0)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CheckedOp:
-    """One operation. It is placed once all that happens before it is known."""
+    """One operation. It is *placed*, or given its clock, once all that happens before it is known."""
 
-    __slots__ = (
-        "accesses",
-        "after",
-        "bit",
-        "clock",
-        "followers",
-        "index",
-        "missing",
-        "name",
-        "op_id",
-        "origin",
-        "role",
-        "since",
-        "site",
-        "stream",
-    )
-
-    clock: Clock  # what is before it on other streams; until it is placed, only what the host knew
-    origin: Origin  # of its clock
-    since: int  # the index of its stream's latest op, up to itself, that did work or brought new order
-    bit: Bit
-
-    def __init__(self, stream: CheckedStream, name: str, site: Site, op_id: int) -> None:
-        self.stream = stream
-        self.name = name
-        self.site = site
-        self.op_id = op_id
-        self.index = sys.maxsize  # in the host's order, once it is enqueued
-        self.role: Role = "work"
-        self.accesses: list[Access] = []  # until it is placed
-        self.after: Sequence[CheckedOp] = ()
-        self.missing = 0  # how many things it needs before it can be placed
-        self.followers: list[CheckedOp] | None = None
+    stream: CheckedStream
+    name: str
+    site: Site
+    op_id: int
+    index: int = sys.maxsize  # in the host's order, once it is enqueued
+    role: Role = "work"
+    # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.
+    accesses: list[Any] = field(default_factory=list)
+    bit: Any = None
+    # Until it is placed:
+    after: Sequence[CheckedOp] = ()  # what it waits for, besides the previous op of its stream
+    missing: int = 0  # how many unplaced ops it follows directly, plus one while it is held
+    followers: list[CheckedOp] | None = None  # the ops that count it as missing
+    # Once it is placed. Before that, `clock` has only what the host knew when it enqueued the op.
+    clock: Clock = field(init=False)
+    origin: Origin = field(init=False)
+    last_effect: int = 0  # the index of its stream's latest op, up to itself, that worked or brought order
 
     @property
     def is_settled(self) -> bool:
@@ -124,7 +113,7 @@ class CheckedOp:
         return index <= stream.settled or has_seen(self.clock, stream, index)
 
     def knows(self, stream: CheckedStream, index: int) -> bool:
-        """As `follows`, for the op at that place."""
+        """As `follows`, for an op that is given by its stream and index."""
         return index <= self.index if stream is self.stream else has_seen(self.clock, stream, index)
 
     def is_reached_after(self, earlier: CheckedOp) -> bool:
@@ -137,7 +126,7 @@ class CheckedOp:
 
     def learn_from(self, earlier: CheckedOp) -> None:
         """Come after `earlier`, and after all that it comes after."""
-        if earlier.knows(*self.origin):
+        if earlier.knows(*self.origin):  # it has seen all that this op has, so its clock will do
             clock = {} if _is_settled(earlier.origin) else earlier.clock
             self.origin = earlier.stream, earlier.index
         else:
@@ -166,6 +155,7 @@ def advance(clock: Clock, op: CheckedOp) -> Clock:
 
 
 def join(mine: Clock, theirs: Clock) -> Clock:
+    """The later entry of the two for each stream. Branches that they share are not looked into."""
     if not mine or not theirs or mine is theirs:
         return mine or theirs
     joined = mine | theirs

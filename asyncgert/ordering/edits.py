@@ -38,7 +38,7 @@ WORDING: Mapping[str, str] = MappingProxyType(
 
 @dataclass(frozen=True)
 class CitedOp:
-    """An operation of the program."""
+    """An operation, as a fix points to it."""
 
     name: str
     op_id: int

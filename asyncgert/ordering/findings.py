@@ -9,34 +9,43 @@ from typing import Any
 
 from asyncgert.ordering.edits import Edit, Site
 from asyncgert.source import Location
-from asyncgert.text import printable
+from asyncgert.text import counted, printable
 
-Key = tuple[str, tuple[str, ...], tuple[Site, ...]]
+FindingKey = tuple[str, tuple[str, ...], tuple[Site, ...]]
 
 
-def key_of(kind: str, names: Iterable[str], sites: Iterable[Site]) -> Key:
+def key_of(kind: str, names: Iterable[str], sites: Iterable[Site]) -> FindingKey:
     return kind, tuple(sorted(names)), tuple(sorted(sites))
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One bug or warning. `ops` names its operations; `sites` and `op_ids` go with them, one each."""
+    """One bug or warning."""
 
     kind: str
+    """Such as `race`, `use-after-free`, `lost-signal`, `deadlock` or `exception`."""
     ops: tuple[str, ...] = ()
+    """The names of the operations that take part."""
     fix: str = ""
+    """What to change, as code that can be pasted where possible."""
     schedule: str = ""
+    """What `ag.replay` takes to show it again. It is empty unless the explorer made the run."""
     message: str = ""
+    """What is wrong, with the lines of source."""
     sites: tuple[Site, ...] = ()
+    """The file and line of each operation."""
     op_ids: tuple[int, ...] = ()
-    edit: Edit | None = None  # the fix as data
+    """The device's id of each operation."""
+    edit: Edit | None = None
+    """The fix as data, for a tool that words it differently."""
 
     @property
-    def key(self) -> Key:
+    def key(self) -> FindingKey:
         """Findings with equal keys are one bug. Which operation came first does not matter."""
         return key_of(self.kind, self.ops, self.sites)
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, without `op_ids` and `edit`."""
         return {
             "kind": self.kind,
             "ops": list(self.ops),
@@ -57,16 +66,23 @@ class Finding:
 
 @dataclass
 class Report:
-    """The verdict on a program. `exhausted` says that no schedule was left out."""
+    """The verdict on a program. Print it to see all that it holds."""
 
     findings: list[Finding] = field(default_factory=list)
+    """The bugs, each listed once."""
     warnings: list[Finding] = field(default_factory=list)
+    """What is suspect or wasteful, such as a needless wait."""
     schedules: int = 1
+    """How many ran, without those that shrinking took."""
     exhausted: bool = False
-    trace: Any = None  # an `ag.Trace`, if one was kept
+    """Whether an exhaustive search left no schedule out."""
+    trace: Any = None
+    """An `ag.Trace`, if one was kept."""
     unchecked: list[str] = field(default_factory=list)
+    """What the program did that could not be judged."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, without the trace."""
         return {
             "findings": [finding.to_dict() for finding in self.findings],
             "warnings": [warning.to_dict() for warning in self.warnings],
@@ -77,8 +93,8 @@ class Report:
 
     def __str__(self) -> str:
         summary = (
-            f"{_count(len(self.findings), 'finding')} and {_count(len(self.warnings), 'warning')} "
-            f"in {_count(self.schedules, 'schedule')}{', which is all there are' if self.exhausted else ''}"
+            f"{counted(len(self.findings), 'finding')} and {counted(len(self.warnings), 'warning')} "
+            f"in {counted(self.schedules, 'schedule')}{', which is all there are' if self.exhausted else ''}"
         )
         return "\n\n".join(
             [
@@ -103,7 +119,3 @@ def quote(site: Site) -> str:
     file, line = site
     source = linecache.getline(file, line).strip() if line else ""  # linecache would read a whole model
     return f"{Location(file, line)}: {source}".rstrip(": ")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

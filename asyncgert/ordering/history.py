@@ -1,91 +1,115 @@
-"""Who last read and wrote each byte of one piece of memory."""
+"""Who last read and wrote each byte of one piece of memory. This is where races are found.
+
+Two accesses race if they share a byte, one of them writes, and neither follows the other. Ops arrive in an
+order that happens-before allows, so an earlier arrival never follows a later one, and one question is enough:
+does the new op follow the old one? A read asks that of the last write of its bytes. A write also asks it of
+the reads since, and then replaces them all.
+
+    op                     writes afterwards      reads afterwards      asks
+    1  a: write 0:8        0:8 by 1
+    2  b: read  4:8        0:8 by 1               4:8 by 2              follows 1?
+    3  a: write 0:6        0:6 by 3, 6:8 by 1     6:8 by 2              follows 1? follows 2?
+
+To forget an access that a later one replaced loses no verdict. Whatever races with the old one also races
+with the new one, unless those two raced, which has been reported. A read is replaced by a later read only if
+that follows it, since a write must come after both of two parallel reads.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ranges import RangeMap, Ranges
-
-Conflict = tuple[int, int, CheckedOp, bool]  # the bytes, the other op, and whether that one wrote them
 
 _FEW_WRITERS = 64
 _SWEEP_EVERY = 64  # ranges, at least
 
 
-class Spans(RangeMap[CheckedOp]):
-    """Sorted, separate byte ranges, each with the op that read it, or that wrote it."""
+class Conflict(NamedTuple):
+    start: int
+    stop: int
+    other: CheckedOp
+    other_writes: bool
+
+
+Conflicts = list[Conflict]
+
+
+class _Accesses(RangeMap[CheckedOp]):
+    """The op that read each byte, or the one that wrote it."""
 
     __slots__ = ("written",)
 
     def __init__(self, written: bool = False) -> None:
         self.written = written
 
-    def unordered(self, ranges: Ranges, op: CheckedOp) -> list[Conflict]:
+    def unordered(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
         """The parts of `ranges` whose op does not happen before `op`."""
-        found: list[Conflict] = []
+        found: Conflicts = []
         if not self or (len(self) == 1 and op.follows(self[0][2])):
             return found
         for start, stop in ranges:
             for low, high, other in self.overlapping(start, stop):
                 if not op.follows(other):
-                    found.append((max(low, start), min(high, stop), other, self.written))
+                    found.append(Conflict(max(low, start), min(high, stop), other, self.written))
         return found
 
 
 class History:
-    """Each byte's last write, and the reads since that no later read follows.
+    """Each byte's last write, and the reads since that no later read follows."""
 
-    Forgetting the others loses no verdict: what races with a forgotten access also races with the one that
-    displaced it, unless those two raced, which was reported.
-    """
-
-    __slots__ = ("_credit", "_parallel_reads", "_reads", "_writers", "_writes")
+    __slots__ = ("_parallel_reads", "_reads", "_until_sweep", "_writers", "_writes")
 
     def __init__(self) -> None:
-        self._writes = Spans(written=True)
-        self._writers: dict[CheckedStream, CheckedOp] = {}
-        self._reads = Spans()
-        self._parallel_reads: dict[CheckedStream, Spans] = {}
-        self._credit = _SWEEP_EVERY
+        self._writes = _Accesses(written=True)
+        self._writers: dict[CheckedStream, CheckedOp] = {}  # each stream's latest write
+        self._reads = _Accesses()
+        # Most reads follow the ones before, and replace them above. A stream whose reads do not gets its own.
+        self._parallel_reads: dict[CheckedStream, _Accesses] = {}
+        self._until_sweep = _SWEEP_EVERY
 
-    def access(self, ranges: Ranges, op: CheckedOp, writes: bool) -> list[Conflict]:
+    def access(self, ranges: Ranges, op: CheckedOp, writes: bool) -> Conflicts:
         """Add an access, and return the earlier ones that it races with."""
-        self._credit -= len(ranges)
-        if self._credit < 0:
+        self._until_sweep -= len(ranges)
+        if self._until_sweep < 0:
             self._sweep()
         if writes:
             return self._write(ranges, op)
-        spans = self._parallel_reads.get(op.stream)
-        if spans is None:
-            spans = self._reads
-            if spans and spans.unordered(ranges, op):
-                spans = self._parallel_reads[op.stream] = Spans()
-        spans.assign(ranges, op)
-        # Asking each writer first keeps a read of a whole buffer cheap after many small writes.
+        accesses = self._parallel_reads.get(op.stream)
+        if accesses is None:
+            accesses = self._reads
+            if accesses and accesses.unordered(ranges, op):
+                accesses = self._parallel_reads[op.stream] = _Accesses()
+        accesses.assign(ranges, op)
+        # After many small writes, it is cheaper to ask about each stream's latest than about every range.
         writers = self._writers.values()
         if len(self._writes) > len(writers) <= _FEW_WRITERS and all(map(op.follows, writers)):
             return []
         return self._writes.unordered(ranges, op)
 
-    def _write(self, ranges: Ranges, op: CheckedOp) -> list[Conflict]:
+    def _write(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
         conflicts = self._writes.unordered(ranges, op)
         self._writes.assign(ranges, op)
         self._writers[op.stream] = op
-        for spans in (self._reads, *self._parallel_reads.values()):
-            if spans:
-                conflicts += spans.unordered(ranges, op)
-                spans.assign(ranges, None)
+        for accesses in (self._reads, *self._parallel_reads.values()):
+            if accesses:
+                conflicts += accesses.unordered(ranges, op)
+                accesses.assign(ranges, None)
         if self._parallel_reads:
             self._drop_empty_readers()
         return conflicts
 
     def _sweep(self) -> None:
-        """Drop what the host has seen end. This runs each time that the history may have doubled."""
+        """Drop what is settled, as nothing can race with it. This runs whenever the size may have doubled."""
         everything = self._writes, self._reads, *self._parallel_reads.values()
-        for spans in everything:
-            spans[:] = [span for span in spans if not span[2].is_settled]
+        for accesses in everything:
+            accesses[:] = [(start, stop, op) for start, stop, op in accesses if not op.is_settled]
         self._drop_empty_readers()
         self._writers = {stream: op for stream, op in self._writers.items() if not op.is_settled}
-        self._credit = _SWEEP_EVERY + len(self._writers) + sum(map(len, everything))
+        self._until_sweep = _SWEEP_EVERY + len(self._writers) + sum(map(len, everything))
 
     def _drop_empty_readers(self) -> None:
-        self._parallel_reads = {stream: spans for stream, spans in self._parallel_reads.items() if spans}
+        self._parallel_reads = {
+            stream: accesses for stream, accesses in self._parallel_reads.items() if accesses
+        }

@@ -5,25 +5,31 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
-from asyncgert.ordering.findings import Finding, Key, key_of
+from asyncgert.ordering.findings import Finding, FindingKey, key_of
 
 MOST_PER_PLACE = 50  # of one kind at the same source lines, which then differ only in their names
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: dict[Key, Finding] = {}
+        self.entries: dict[FindingKey, Finding] = {}
         self._per_place: Counter[tuple[str, frozenset[Site]]] = Counter()
 
-    def add(
-        self, kind: str, names: Sequence[str], sites: Sequence[Site], word: Callable[[], Finding]
-    ) -> None:
-        """`word` is called only for a new finding, since wording costs more than checking."""
-        key, place = key_of(kind, names, sites), (kind, frozenset(sites))
+    def add(self, kind: str, ops: Sequence[CheckedOp], describe: Callable[[], Finding]) -> None:
+        """`describe` is called only for a new finding, since wording one costs more than finding it."""
+        self._add(key_of(kind, [op.name for op in ops], [op.site for op in ops]), describe)
+
+    def add_finding(self, finding: Finding) -> None:
+        self._add(finding.key, lambda: finding)
+
+    def _add(self, key: FindingKey, describe: Callable[[], Finding]) -> None:
+        kind, _, sites = key
+        place = kind, frozenset(sites)
         if key not in self.entries and self._per_place[place] < MOST_PER_PLACE:
             self._per_place[place] += 1
-            self.entries[key] = word()
+            self.entries[key] = describe()
 
 
 class NeededWaits:
@@ -45,7 +51,7 @@ class NeededWaits:
         return ((name, site) for site, names in self._names.items() for name in names)
 
     def refute(self, warning: Finding) -> bool:
-        """Whether it calls one of these waits needless."""
+        """Whether `warning` calls one of these waits needless, and so is wrong."""
         return warning.kind == "needless-wait" and self.include(warning.ops[0], warning.sites[0])
 
     def include(self, name: str, site: Site) -> bool:

@@ -1,49 +1,59 @@
-"""What the next user of a pool's memory has to come after.
+"""Finds memory that is used again while its last user may still be at work.
 
-Any later allocation from a pool may get any block that was freed into it. So the rule is about pools, and
-the verdict does not depend on which block the allocator picked.
+A free puts the block back into its stream's pool at once, without waiting for the device. That is safe for
+that stream, whose next use queues behind the old ones. It is not safe if another stream uses the block too:
+
+    x = alloc(stream=a)
+    b.launch(reads=[x])      this use is left in a's pool by the free
+    free(x)
+    y = alloc(stream=a)      y inherits all the uses that are in the pool now
+    a.launch(writes=[y])     a finding, since it does not follow b's read
+
+Any later allocation from a pool may get any block that was freed into it. So the rule is about pools, and the
+verdict does not depend on which block the allocator picked.
+
+`x.record_stream(b)` holds the block back until all that b had queued at the free has ended. A use that
+happens before that end is *covered*, and nothing need follow it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ordering.history import History
 
-_COMPACT_AT = 16
+_SWEEP_EVERY = 16  # uses, at least
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CheckedMemory:
     """One allocation, or one plain array. Only device memory has a `pool` and an `address`."""
 
-    __slots__ = ("_room", "address", "freed", "history", "inherited", "last_uses", "name", "nbytes", "pool")
-
-    def __init__(
-        self, name: str, nbytes: int = 0, address: int = 0, pool: CheckedStream | None = None
-    ) -> None:
-        self.name = name
-        self.nbytes = nbytes
-        self.address = address
-        self.pool = pool
-        self.history = History()
-        self.freed: CheckedOp | None = None
-        self.last_uses: dict[CheckedStream, CheckedOp] = {}
-        self.inherited: list[tuple[list[Leftover], int]] = []  # the first so many of each list
-        self._room = _COMPACT_AT
+    name: str
+    nbytes: int = 0
+    address: int = 0
+    pool: CheckedStream | None = None
+    history: History = field(default_factory=History)
+    freed: CheckedOp | None = None
+    last_uses: dict[CheckedStream, CheckedOp] = field(default_factory=dict)
+    # The pools' lists, each with its length at the allocation. To copy them would take quadratic time.
+    inherited: list[tuple[list[FreedUse], int]] = field(default_factory=list)
+    _sweep_at: int = field(default_factory=lambda: _SWEEP_EVERY)
 
     def note_use(self, op: CheckedOp) -> bool:
-        """Returns whether this may be the first use on its stream."""
+        """Returns whether this may be the first use on its stream, which must follow what is inherited."""
         is_first = op.stream not in self.last_uses
-        if is_first and len(self.last_uses) >= self._room:
+        if is_first and len(self.last_uses) >= self._sweep_at:
             self.last_uses = {stream: use for stream, use in self.last_uses.items() if not use.is_settled}
-            self._room = _COMPACT_AT + 2 * len(self.last_uses)
+            self._sweep_at = _SWEEP_EVERY + 2 * len(self.last_uses)
         self.last_uses[op.stream] = op
         return is_first
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Leftover:
+class FreedUse:
     """A stream's last use of a freed buffer. The block stays out of use until the ops `held_for` end."""
 
     use: CheckedOp
@@ -64,70 +74,69 @@ class Leftover:
 
 
 class Pool:
-    """A list that only grows until it is replaced, so that an allocation can keep a prefix for nothing."""
+    """The freed uses that a new allocation inherits. The list is only appended to, or replaced whole."""
 
-    __slots__ = ("_room", "leftovers")
+    __slots__ = ("_sweep_at", "freed_uses")
 
     def __init__(self) -> None:
-        self.leftovers: list[Leftover] = []
-        self._room = _COMPACT_AT
+        self.freed_uses: list[FreedUse] = []
+        self._sweep_at = _SWEEP_EVERY
 
-    def add(self, leftover: Leftover) -> None:
-        if not (leftover.use.is_settled or leftover.is_covered):
-            self.leftovers.append(leftover)
-            if len(self.leftovers) > self._room:
-                self._compact()
+    def add(self, freed: FreedUse) -> None:
+        if not (freed.use.is_settled or freed.is_covered):
+            self.freed_uses.append(freed)
+            if len(self.freed_uses) > self._sweep_at:
+                self._sweep()
 
-    def _compact(self) -> None:
-        """Drop each use that a later leftover follows: to miss the first is to miss the second too."""
-        kept: list[Leftover] = []
+    def _sweep(self) -> None:
+        """Drop each use that a later one follows. Whoever does not follow the first misses the second too."""
+        kept: list[FreedUse] = []
+        # Asking every later use would be quadratic, so only the newest of all and of the same stream count.
         latest: dict[CheckedStream, CheckedOp] = {}
         newest: CheckedOp | None = None
-        for leftover in reversed(self.leftovers):
-            use = leftover.use
-            rivals = filter(None, (newest, latest.get(use.stream)))
-            if use.is_settled or leftover.is_covered or any(rival.follows(use) for rival in rivals):
+        for freed in reversed(self.freed_uses):
+            use = freed.use
+            later_uses = filter(None, (newest, latest.get(use.stream)))
+            if use.is_settled or freed.is_covered or any(op.follows(use) for op in later_uses):
                 continue
-            kept.append(leftover)
-            if not leftover.may_yet_be_covered:
+            kept.append(freed)
+            if not freed.may_yet_be_covered:
                 latest[use.stream] = use
                 newest = newest or use
-        self.leftovers = kept[::-1]
-        self._room = _COMPACT_AT + 2 * len(kept)
+        self.freed_uses = kept[::-1]
+        self._sweep_at = _SWEEP_EVERY + 2 * len(kept)
 
 
 class Pools:
     """One pool for each stream. A closed stream's blocks go to every stream once its work has ended."""
 
     def __init__(self) -> None:
-        self._own: dict[CheckedStream, Pool] = {}
+        self._own: defaultdict[CheckedStream, Pool] = defaultdict(Pool)
         self._shared = Pool()
 
     def allocate(self, memory: CheckedMemory) -> None:
         if memory.pool is not None:
             for pool in self._own.get(memory.pool), self._shared:
-                if pool is not None and pool.leftovers:
-                    memory.inherited.append((pool.leftovers, len(pool.leftovers)))
+                if pool is not None and pool.freed_uses:
+                    memory.inherited.append((pool.freed_uses, len(pool.freed_uses)))
 
     def free(self, memory: CheckedMemory, free: CheckedOp, held_for: tuple[CheckedOp, ...]) -> None:
         if (stream := memory.pool) is not None:
             marked = {op.stream for op in held_for}  # each covers its own use, which spares a search
             for use in [use for use in memory.last_uses.values() if use.stream not in marked]:
-                self._add(Leftover(use, free, held_for, memory.name, memory.address, memory.nbytes, stream))
+                self._add(FreedUse(use, free, held_for, memory.name, memory.address, memory.nbytes, stream))
 
     def close(self, stream: CheckedStream) -> None:
         stream.closed = True
         if pool := self._own.pop(stream, None):
-            for leftover in pool.leftovers:
-                self._add(leftover)
+            for freed in pool.freed_uses:
+                self._add(freed)
 
-    def _add(self, leftover: Leftover) -> None:
-        stream = leftover.pool
+    def _add(self, freed: FreedUse) -> None:
+        stream = freed.pool
         if not stream.closed:
-            if stream not in self._own:
-                self._own[stream] = Pool()
-            self._own[stream].add(leftover)
+            self._own[stream].add(freed)
         elif stream.last is None:
-            self._shared.add(leftover)
-        else:
-            self._shared.add(replace(leftover, held_for=(*leftover.held_for, stream.last)))
+            self._shared.add(freed)
+        else:  # as if `record_stream` had named the closed stream
+            self._shared.add(replace(freed, held_for=(*freed.held_for, stream.last)))

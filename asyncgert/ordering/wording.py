@@ -8,20 +8,18 @@ from dataclasses import replace
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import CitedOp, Edit
 from asyncgert.ordering.findings import Finding, quote
-from asyncgert.ordering.history import Conflict
-from asyncgert.ordering.reuse import CheckedMemory, Leftover
+from asyncgert.ordering.history import Conflicts
+from asyncgert.ordering.reuse import CheckedMemory, FreedUse
 from asyncgert.ranges import merged
 
 _RANGES_SHOWN = 3
 
 
-def race(
-    memory: CheckedMemory, op: CheckedOp, writes: bool, overlap: Sequence[Conflict], by_event: bool
-) -> Finding:
+def race(memory: CheckedMemory, op: CheckedOp, writes: bool, overlap: Conflicts, by_event: bool) -> Finding:
     _, _, other, other_writes = overlap[0]
     verbs = {other: "writes" if other_writes else "reads", op: "writes" if writes else "reads"}
     first, second = sorted(verbs, key=lambda access: access.index)
-    where = f"{_bytes([(start, stop) for start, stop, _, _ in overlap])} of {memory.name!r}"
+    where = f"{_bytes([(each.start, each.stop) for each in overlap])} of {memory.name!r}"
     headline = f"nothing orders {first.name!r} and {second.name!r}, which both use {where}"
     ops = [(first, f"{verbs[first]} them"), (second, f"{verbs[second]} them")]
     edit, wait = _order(first, second, by_event), first.stream.empty_wait
@@ -37,7 +35,7 @@ def use_of_freed(memory: CheckedMemory, free: CheckedOp, op: CheckedOp) -> Findi
     return _finding("use-after-free", headline, [(free, "frees it"), (op, "uses it")], edit)
 
 
-def early_reuse(old: Leftover, new: CheckedMemory, op: CheckedOp, by_event: bool) -> Finding:
+def early_reuse(old: FreedUse, new: CheckedMemory, op: CheckedOp, by_event: bool) -> Finding:
     shared = min(old.address + old.nbytes, new.address + new.nbytes) - max(old.address, new.address)
     headline = (
         f"{new.name!r} may get the memory of {old.name!r} while {old.use.name!r} is still using it; "
@@ -112,7 +110,7 @@ def replaced_record(event: str, first: CheckedOp, second: CheckedOp) -> Finding:
 
 
 def _order(first: CheckedOp, second: CheckedOp, by_event: bool) -> Edit:
-    """Put `second` after `first`. With notifies about, waiting for a whole stream could deadlock."""
+    """The edit that puts `second` after `first`: a wait for its whole stream, or for an event after it."""
     who = "synchronize" if second.stream.is_host else "wait"
     what = "event" if by_event or first.stream.closed else "stream"
     return Edit(f"{who}_{what}", second.stream.name, first.stream.name, _cite(second), _cite(first))

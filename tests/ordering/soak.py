@@ -14,7 +14,7 @@ from tests.ordering.brute_force import Truth
 from tests.ordering.programs import Call, Generator, is_bit, run
 
 # Small programs never fill a page, a history or a pool, so every other batch runs with tiny ones.
-TINY = [(clocks, "_PAGE_SIZE", 2), (history, "_SWEEP_EVERY", 1), (reuse, "_COMPACT_AT", 0)]
+TINY = [(clocks, "_PAGE_SIZE", 2), (history, "_SWEEP_EVERY", 1), (reuse, "_SWEEP_EVERY", 0)]
 TINY += [(bits, "_SWEEP_EVERY", 0)]
 BATCH = 50
 SHARE = 5_000  # for one process at a time

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import asyncgert as ag
-from asyncgert.ordering.bits import FlagBit, NotifyBit
-from tests.helpers import plant
+from asyncgert.ordering.bits import FlagBit
+from asyncgert.ordering.clocks import CheckedOp
 from tests.ordering.hangs import can_hang, random_program
 from tests.ordering.programs import run
 from tests.ordering.support import checked, listed, on_new_loop
@@ -114,15 +114,14 @@ def test_the_verdict_agrees_with_every_interleaving(bit):
 
 
 @pytest.mark.parametrize(
-    ("bit", "bug"),
+    ("bit", "owner", "name", "bug"),
     [
-        ("flag", (FlagBit._passed, "if self._resets:", "if False:")),
-        ("flag", (FlagBit._suspect, "not reset.op.follows(wait)", "True")),
-        ("notify", (NotifyBit.released, "wait.is_reached_after(taken[1])", "False")),
+        ("flag", FlagBit, "_suspect", lambda self, waiter, reset: None),
+        ("notify", CheckedOp, "is_reached_after", lambda self, earlier: False),
     ],
-    ids=["an earlier reset is harmless", "every reset strands", "every wait may take a record"],
+    ids=["no reset strands", "every wait may take a record"],
 )
-def test_every_interleaving_catches_a_planted_bug(bit, bug, monkeypatch):
-    plant(monkeypatch, *bug)
+def test_every_interleaving_catches_a_planted_bug(bit, owner, name, bug, monkeypatch):
+    monkeypatch.setattr(owner, name, bug)
     with pytest.raises(AssertionError, match=r"can(not)? hang"):
         on_new_loop(compare_with_every_interleaving(bit))

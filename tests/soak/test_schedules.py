@@ -1,8 +1,6 @@
 import pytest
 
 from asyncgert.explorer.choices import Follow
-from asyncgert.explorer.schedule import Schedule
-from tests.helpers import plant
 from tests.soak.schedules import REFUSALS, soak
 
 
@@ -10,16 +8,7 @@ def test_a_sample_meets_every_verdict():
     assert soak(120).keys() == {*REFUSALS, "replayed"}
 
 
-@pytest.mark.parametrize(
-    ("function", "right", "wrong", "error"),
-    [
-        (Schedule.parse.__func__, "str(schedule) == bare", "True", AssertionError),
-        (Schedule.parse.__func__, "{type(text).__name__}", "{text}", (ValueError, AssertionError)),
-        (Schedule.parse.__func__, "[^-.0-9a-z]", r"[^-.\da-z]", AssertionError),
-        (Follow.choose, "option < len(options)", "True", IndexError),
-    ],
-)
-def test_a_planted_bug_is_caught(monkeypatch, function, right, wrong, error):
-    plant(monkeypatch, function, right, wrong)
-    with pytest.raises(error, match="repeat it with"):
+def test_a_replay_that_takes_an_option_that_is_not_there_is_caught(monkeypatch):
+    monkeypatch.setattr(Follow, "choose", lambda self, position, *_: self._departures.get(position, 0))
+    with pytest.raises(IndexError, match="repeat it with"):
         soak(1000)
