@@ -90,7 +90,9 @@ def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
     frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
-        if is_users(frame.f_code, libraries) or _role(frame.f_code) is _BOUNDARY:
+        code = frame.f_code  # this is on the path of every device call, so `is_users` is written out
+        role = known[0] if (known := _roles.get(id(code))) else _role(code)
+        if role is not _PASSED_OVER and not (libraries and code.co_filename.startswith(libraries)):
             break
         frame = outer
     return frame

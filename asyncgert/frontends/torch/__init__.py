@@ -1,4 +1,15 @@
-"""PyTorch's stream code, on the simulated device. torch is an extra, so it is imported on first use."""
+"""PyTorch's stream code, on the simulated device. torch is an extra, so it is imported on first use.
+
+To torch every tensor stays on the CPU, and every operator really runs there. We keep a shadow of each storage
+that the program believes to be on the device, and tell the device which bytes each operator touched. The
+device's checker does the rest. For `y = x * 2`:
+
+    functions.py   sees the Python call, and takes out a `device="cuda"` if there is one
+    operators.py   sees `aten.mul`, runs it, and works out that it read `x` and wrote `y`
+    simulation.py  gives `y` a shadow, and launches an empty kernel with those reads and writes
+
+`running.py` puts all that in place for the length of one check, along with our stand-ins for `torch.cuda`.
+"""
 
 from __future__ import annotations
 

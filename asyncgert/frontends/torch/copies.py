@@ -16,22 +16,23 @@ from __future__ import annotations
 from torch import Tensor
 
 from asyncgert.device import Buffer
+from asyncgert.frontends.torch.private import storage_of
+from asyncgert.frontends.torch.shadows import Space, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.storages import Place, storage_of
 
 
 class Copy:
-    """One that has run on the CPU. Report it inside `with simulation:`."""
+    """A copy that has run on the CPU. Report it inside `with simulation:`."""
 
     def __init__(self, simulation: Simulation, target: Tensor, source: Tensor, non_blocking: bool) -> None:
         self._simulation, self._target, self._source = simulation, target, source
         self._non_blocking = non_blocking
-        self._target_block, self._source_block = map(simulation.storages.block, (target, source))
-        self._is_upload = self._target_block is not None and self._target_block.place is Place.DEVICE
+        self._target_shadow, self._source_shadow = map(simulation.shadows.of, (target, source))
+        self._is_upload = is_on_device(self._target_shadow)
         self._name = "copy to the device" if self._is_upload else "copy to the host"
         self._host = source if self._is_upload else target
-        host_block = self._source_block if self._is_upload else self._target_block
-        self._is_pinned = host_block is not None and host_block.place is Place.PINNED
+        host_shadow = self._source_shadow if self._is_upload else self._target_shadow
+        self._is_pinned = host_shadow is not None and host_shadow.space is Space.PINNED
         # The transfer has the dtype of the end that does not convert.
         self._converts_target = self._is_upload == non_blocking
         self._nbytes = target.numel() * (source if self._converts_target else target).element_size()
@@ -43,7 +44,7 @@ class Copy:
             return
         if not target.numel() or simulation.thread.in_kernel:
             return
-        if self._non_blocking and not self._is_pinned and simulation.aliases.hold(self._host):
+        if self._non_blocking and not self._is_pinned and simulation.aliases.contain(self._host):
             simulation.skip(
                 f"a {self._name} of pinned memory that came back from NumPy; copy the pinned tensor"
             )
@@ -62,7 +63,7 @@ class Copy:
         reads, writes = self._regions()
         is_pinned = self._is_pinned and not gathers
         if not is_pinned:  # the CPU reads it, into torch's temporary or the driver's
-            self._on_host(reads, writes=False)
+            self._simulation.host_touches(self._name, reads, writes=False)
             reads = []
         if scatters:
             with self._simulation.temporary(self._nbytes) as temporary:
@@ -77,9 +78,9 @@ class Copy:
         simulation = self._simulation
         # torch scatters as soon as the transfer's call returns: it counts on a pageable download to wait.
         waits = scatters or self._waits(self._is_pinned)
-        if not waits and self._target_block is None:
-            self._target_block = simulation.adopt(self._target.untyped_storage(), Place.HOST)
-        if not waits and self._target_block in simulation.aliases:
+        if not waits and self._target_shadow is None:
+            self._target_shadow = simulation.adopt(self._target.untyped_storage(), Space.HOST)
+        if not waits and self._target_shadow in simulation.aliases:
             simulation.skip("reads through a NumPy array of the pinned memory that this copy writes")
         reads, writes = self._regions()
         transferred = [] if scatters else writes
@@ -90,7 +91,7 @@ class Copy:
         else:
             self._transfer(reads, transferred, waits, uses_host_tensor=not scatters)
         if scatters or self._flips_sign:
-            self._on_host(writes, writes=True)
+            simulation.host_touches(self._name, writes, writes=True)
 
     @property
     def _flips_sign(self) -> bool:
@@ -108,25 +109,20 @@ class Copy:
         simulation.launch(self._name, reads, writes, self._nbytes / simulation.device.profile.copy_bandwidth)
         if waits:
             simulation.synchronize(simulation.stream)
-        elif uses_host_tensor and (block := self._source_block if self._is_upload else self._target_block):
-            simulation.in_flight(block)
-            if (stream := simulation.stream) not in block.copied_on:
-                block.copied_on += (stream,)
+        elif uses_host_tensor and (shadow := self._source_shadow if self._is_upload else self._target_shadow):
+            simulation.in_flight(shadow)
+            if (stream := simulation.stream) not in shadow.copied_on:
+                shadow.copied_on += (stream,)
 
     def _kernel(self, reads: list[Buffer], writes: list[Buffer]) -> None:
         simulation = self._simulation
         simulation.launch(self._name, reads, writes, simulation.kernel_duration(2 * self._nbytes))
 
-    def _on_host(self, regions: list[Buffer], writes: bool) -> None:
-        for region in regions:
-            self._simulation.host_touches(self._name, region, writes)
-
     def _regions(self) -> tuple[list[Buffer], list[Buffer]]:
         """Those of the source and of the target. Plain host memory that nothing is using has none."""
-        source, target = self._source_block, self._target_block
-        return [source.region(self._source)] if source else [], [
-            target.region(self._target)
-        ] if target else []
+        source, target = self._source_shadow, self._target_shadow
+        reads = [source.region(self._source)] if source else []
+        return reads, [target.region(self._target)] if target else []
 
 
 def _share_dense_layout(target: Tensor, source: Tensor) -> bool:

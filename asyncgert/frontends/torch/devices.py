@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from asyncgert.frontends.torch.private import no_function_mode
 from asyncgert.frontends.torch.simulation import Simulation
 
 
 class NpuDevice(str):
-    """`torch.device("npu")`. It is a string, as torch cannot forget a device type that it is told of."""
+    """`torch.device("npu")`. It is a string, since torch could not unlearn a new device type afterwards."""
 
     type = "npu"
 
@@ -25,12 +26,12 @@ class NpuDevice(str):
 def accelerator(simulation: Simulation, index: int | None = 0) -> Any:
     if simulation.device_type == "npu":
         return NpuDevice("npu" if index is None else f"npu:{index}")
-    with torch._C.DisableTorchFunction():
+    with no_function_mode():
         return torch.device("cuda" if index is None else f"cuda:{index}")
 
 
 def type_of(simulation: Simulation, device: Any) -> str:
-    """The type of a `device` argument, with the simulated device's for each of its names."""
+    """The type of a `device` argument, where an index, "cuda" and "npu" all mean the simulated one."""
     if isinstance(device, int):
         kind, index = simulation.device_type, str(max(device, 0))
     else:

@@ -1,28 +1,39 @@
-"""The calls that must not reach torch as they are, or that never reach its dispatcher."""
+"""The first of the two modes: it sees each call of a torch function, as the program wrote it.
+
+A CPU build of torch would refuse `device="cuda"`, so the mode replaces that with "cpu" and notes the wish in
+`thread.target`. The operator mode, further in, then gives the result a shadow on the device.
+
+The rest of this module are handlers for calls that need more: those that ask where a tensor is, that move it,
+or that read its values without any operator, such as `tolist`.
+"""
 
 from __future__ import annotations
 
-import sys
+import inspect
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device as default_device
 
-from asyncgert.frontends.torch.accumulators import next_node_number, note_new_accumulators
+from asyncgert.frontends.torch import private
+from asyncgert.frontends.torch.accumulators import note_new_accumulators
 from asyncgert.frontends.torch.devices import NpuDevice, accelerator, is_accelerator, type_of
 from asyncgert.frontends.torch.kernels import launch_kernel
+from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
+from asyncgert.frontends.torch.shadows import Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.storages import Place, tensors_in
-from asyncgert.frontends.torch.streams import queue_of
+from asyncgert.frontends.torch.streams import simulated_stream
 from asyncgert.frontends.torch.transfers import is_there, move
+from asyncgert.source import users_line
 
 # Each takes the simulation, torch's own function, and the call's arguments.
 Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
+_TORCH_NN = os.path.dirname(torch.nn.__file__) + os.sep
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 
 
@@ -34,8 +45,8 @@ class FunctionMode(TorchFunctionMode):
         simulation, kwargs = self._simulation, kwargs or {}
         if Simulation.current is not simulation:
             return func(*args, **kwargs)
-        default = default_device.CURRENT_DEVICE
-        if default and kwargs.get("device") is None and func in default_device._device_constructors():
+        default = private.default_device()
+        if default and kwargs.get("device") is None and private.takes_default_device(func):
             kwargs["device"] = default
         thread = simulation.thread
         outer = thread.target, thread.arguments
@@ -55,7 +66,7 @@ class FunctionMode(TorchFunctionMode):
             thread.target, thread.arguments = outer
 
     def is_on(self) -> bool:
-        return self in torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+        return self in private.function_modes()
 
     @contextmanager
     def for_callbacks(self) -> Iterator[None]:
@@ -64,24 +75,21 @@ class FunctionMode(TorchFunctionMode):
         outer = thread.target, thread.arguments
         thread.target = thread.arguments = None
         try:
-            if self.is_on():
+            with nullcontext() if self.is_on() else self:
                 yield
-            else:
-                with self:
-                    yield
         finally:
             thread.target, thread.arguments = outer
 
 
-def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Place | None:
+def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Space | None:
     """Where the arguments ask for the result to be. They are left asking for plain CPU memory."""
     if kwargs.get("device") is not None and is_accelerator(simulation, kwargs["device"]):
         kwargs["device"] = "cpu"
-        return Place.DEVICE
+        return Space.DEVICE
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
-        return Place.PINNED
-    return None if kwargs.get("device") is None else Place.HOST
+        return Space.PINNED
+    return None if kwargs.get("device") is None else Space.HOST
 
 
 def _handles(*functions: Any) -> Callable[[Handler], Handler]:
@@ -92,20 +100,18 @@ def _handles(*functions: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def _getter(name: str) -> Any:
-    return getattr(Tensor, name).__get__
+# What a device tensor says of itself. Reading a property reaches the mode as a call of its `__get__`.
+_ANSWERS: dict[Any, Callable[[Simulation], object]] = {
+    inspect.getattr_static(Tensor, "device").__get__: accelerator,
+    inspect.getattr_static(Tensor, "is_cuda").__get__: lambda simulation: simulation.device_type == "cuda",
+    inspect.getattr_static(Tensor, "is_cpu").__get__: lambda simulation: False,
+    Tensor.get_device: lambda simulation: 0,
+}
 
 
-def _on_device_answer(function: Any, answer: Callable[[Simulation], object]) -> None:
-    @_handles(function)
-    def handler(simulation: Simulation, func: Any, tensor: Tensor) -> object:
-        return answer(simulation) if simulation.on_device(tensor) else func(tensor)
-
-
-_on_device_answer(_getter("device"), accelerator)
-_on_device_answer(_getter("is_cuda"), lambda simulation: simulation.device_type == "cuda")
-_on_device_answer(_getter("is_cpu"), lambda simulation: False)
-_on_device_answer(Tensor.get_device, lambda simulation: 0)
+@_handles(*_ANSWERS)
+def _where(simulation: Simulation, func: Any, tensor: Tensor) -> object:
+    return _ANSWERS[func](simulation) if simulation.on_device(tensor) else func(tensor)
 
 
 @_handles(torch.device)
@@ -119,38 +125,39 @@ def _device(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> Any
     return func(*args, **kwargs)
 
 
-def _take_destination(simulation: Simulation, args: list[Any], kwargs: dict[str, Any]) -> Place | None:
+def _take_destination(simulation: Simulation, args: list[Any], kwargs: dict[str, Any]) -> Space | None:
     """As `_take_target`, for the several signatures of `to`."""
     if kwargs.get("device") is not None:
         return _take_target(simulation, kwargs)
     first = args[0] if args else kwargs.get("other", kwargs.get("tensor"))
     if isinstance(first, Tensor):
-        return Place.DEVICE if simulation.on_device(first) else Place.HOST
+        return Space.DEVICE if simulation.on_device(first) else Space.HOST
     if not isinstance(first, str | int | torch.device):
         return None
     if not is_accelerator(simulation, first):
-        return Place.HOST
+        return Space.HOST
     args[0] = "cpu"
-    return Place.DEVICE
+    return Space.DEVICE
 
 
-@_handles(torch._C._nn._parse_to)
+@_handles(private.parse_to)
 def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> Any:
     rest = list(args)
-    place = _take_destination(simulation, rest, kwargs)
+    space = _take_destination(simulation, rest, kwargs)
     device, *options = func(*rest, **kwargs)
-    return accelerator(simulation) if place is Place.DEVICE else device, *options
+    return accelerator(simulation) if space is Space.DEVICE else device, *options
 
 
 @_handles(Tensor.to, Tensor.type_as)
 def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     rest = list(args)
-    place = _take_destination(simulation, rest, kwargs)
-    if place is None or is_there(simulation, tensor, place):
+    space = _take_destination(simulation, rest, kwargs)
+    if space is None or is_there(simulation, tensor, space):
         return func(tensor, *rest, **kwargs)
+    # The usual `.to(device)` and `.cuda()` have no arguments that torch must read for us.
     if len(rest) == 1 and isinstance(rest[0], str) and rest[0] == "cpu" and _asks_only_to_move(kwargs):
-        return move(simulation, tensor, place, **kwargs)
-    with torch._C._DisableTorchDispatch():  # let torch read the arguments, and refuse wrong ones
+        return move(simulation, tensor, space, **kwargs)
+    with no_operator_mode():  # let torch read the arguments, and refuse wrong ones
         sample = func(torch.empty((0,) * tensor.dim(), device="cpu"), *rest, **kwargs)
     if not sample.is_cpu:  # "meta" takes no values
         return func(tensor, *rest, **kwargs)
@@ -158,7 +165,7 @@ def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs:
     return move(
         simulation,
         tensor,
-        place,
+        space,
         kwargs.get("non_blocking", next((arg for arg in rest if isinstance(arg, bool)), False)),
         dtype=sample.dtype if names_dtype else None,
         memory_format=kwargs.get("memory_format"),
@@ -169,7 +176,7 @@ def _asks_only_to_move(kwargs: dict[str, Any]) -> bool:
     return not kwargs or (len(kwargs) == 1 and isinstance(kwargs.get("non_blocking"), bool))
 
 
-@_handles(torch.ops.aten._to_copy, torch.ops.aten._to_copy.default)
+@_handles(private.to_copy, private.to_copy.default)
 def _to_copy(simulation: Simulation, func: Any, tensor: Tensor, **kwargs: Any) -> Any:
     options = {name: kwargs[name] for name in _OPTIONS_OF_TO if kwargs.get(name) is not None}
     return _to(simulation, Tensor.to, tensor, copy=True, **options)
@@ -204,7 +211,7 @@ def _type(
         return func(tensor, dtype, non_blocking, **kwargs)
     parts = (dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}").split(".")
     device = parts[1] if parts[1:2] in (["cuda"], ["npu"]) else "cpu"
-    with torch._C._DisableTorchDispatch():
+    with no_operator_mode():
         element = func(torch.empty(0, device="cpu"), f"torch.{parts[-1]}").dtype
     return _to(simulation, Tensor.to, tensor, device, element, non_blocking, **kwargs)
 
@@ -241,8 +248,7 @@ def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any 
 def _unravel_index(simulation: Simulation, func: Any, indices: Tensor, shape: Any) -> Any:
     """It uploads the shape, which waits. We would miss that, as torch lifts this mode inside the call."""
     if simulation.on_device(indices) and not simulation.thread.in_kernel:
-        with simulation:
-            simulation.synchronize(simulation.stream)
+        simulation.synchronize(simulation.stream)
     return func(indices, shape)
 
 
@@ -260,56 +266,52 @@ def _from_data(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> 
     if func is torch.as_tensor and len(args) == 3:
         kwargs["device"] = args[-1]
         args = args[:-1]
-    place = _take_target(simulation, kwargs)
-    if func is Tensor.new_tensor and place is None:
-        place = Place.DEVICE if simulation.on_device(args[0]) else Place.HOST
+    space = _take_target(simulation, kwargs)
+    if func is Tensor.new_tensor and space is None:
+        space = Space.DEVICE if simulation.on_device(args[0]) else Space.HOST
     for data in args:
         if isinstance(data, list | tuple):
             for element in tensors_in(data):
                 _read(simulation, func.__name__, element)
     simulation.thread.arguments = ()
     result = func(*args, **kwargs)
-    if place is None:
+    if space is None:
         return result
     if not result.is_leaf or any(result is data for data in args):
-        return move(simulation, result, place)
-    return move(simulation, result.detach(), place).requires_grad_(result.requires_grad)
+        return move(simulation, result, space)
+    return move(simulation, result.detach(), space).requires_grad_(result.requires_grad)
 
 
 @_handles(Tensor.pin_memory)
 def _pin_memory(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> Tensor:
     if simulation.on_device(tensor):
         raise RuntimeError("Only a CPU tensor can be pinned, and this one is on the device.")
-    return move(simulation, tensor, Place.PINNED)
+    return move(simulation, tensor, Space.PINNED)
 
 
 @_handles(Tensor.is_pinned)
 def _is_pinned(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> bool:
-    return simulation.storages.place(tensor) is Place.PINNED
+    return simulation.shadows.space(tensor) is Space.PINNED
 
 
 @_handles(Tensor.record_stream, torch.ops.aten.record_stream, torch.ops.aten.record_stream.default)
 def _record_stream(simulation: Simulation, func: Any, tensor: Tensor, s: Any) -> None:
-    block = simulation.storages.block(tensor)
-    if block is None or block.place is not Place.DEVICE:
+    shadow = simulation.shadows.of(tensor)
+    if not is_on_device(shadow):
         raise NotImplementedError("`record_stream` is for device tensors, and this one is on the CPU.")
     with simulation:
-        block.buffer.record_stream(queue_of(s))
+        shadow.buffer.record_stream(simulated_stream(s))
 
 
 def _read(simulation: Simulation, name: str, tensor: Tensor) -> None:
-    if block := simulation.storages.block(tensor):
-        with simulation:
-            if block.place is Place.DEVICE:
-                simulation.download(name, block.region(tensor))
-            else:
-                simulation.host_touches(name, block.region(tensor), writes=False)
+    if shadow := simulation.shadows.of(tensor):
+        simulation.host_reads(name, shadow, shadow.region(tensor))
 
 
 @_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__)
 def _show(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     _read(simulation, func.__name__.strip("_"), tensor)
-    with torch._C._DisableTorchDispatch():
+    with no_operator_mode():
         return func(tensor, *args, **kwargs)
 
 
@@ -318,24 +320,20 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
     if simulation.on_device(tensor) and not simulation.thread.in_kernel:
         if not kwargs.get("force"):
             raise TypeError("NumPy cannot see a tensor that is on the device. Call `.cpu()` on it first.")
-        tensor = move(simulation, tensor.detach(), Place.HOST)
+        tensor = move(simulation, tensor.detach(), Space.HOST)
     array = func(tensor, *args, **kwargs)
     _read(simulation, "numpy", tensor)
-    block = simulation.storages.block(tensor)
-    if block is not None and block.place is Place.PINNED:
+    shadow = simulation.shadows.of(tensor)
+    if shadow is not None and shadow.space is Space.PINNED:
         with simulation:
-            simulation.look_at_aliases([block])
-            simulation.aliases.add(block, array, simulation.site)
+            simulation.look_at_aliases([shadow])
+            simulation.aliases.add(shadow, array, simulation.site)
     return array
 
 
 @_handles(Tensor.data_ptr, Tensor.__dlpack__)
 def _escape(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if simulation.storages.block(tensor) and not simulation.thread.in_kernel and not _called_by_torch():
-        simulation.skip(f"what is done with a tensor's `{func.__name__}()`; describe it with ag.torch_launch")
+    # torch's own modules only compare addresses.
+    if simulation.shadows.of(tensor) and not users_line().file.startswith(_TORCH_NN):
+        simulation.skip_raw_use(f"what is done with a tensor's `{func.__name__}()`")
     return func(tensor, *args, **kwargs)
-
-
-def _called_by_torch() -> bool:
-    """Its modules only compare addresses."""
-    return str(sys._getframe(3).f_globals.get("__name__")).startswith("torch.nn.")

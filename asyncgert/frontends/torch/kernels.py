@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from asyncgert.device import Buffer
 from asyncgert.errors import DeviceArgumentError
+from asyncgert.frontends.torch.private import no_function_mode
+from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.storages import Place, tensors_in
 
 
 def tensor_list(tensors: Iterable[Tensor], role: str) -> list[Tensor]:
@@ -22,13 +21,15 @@ def tensor_list(tensors: Iterable[Tensor], role: str) -> list[Tensor]:
 
 
 def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Tensor], name: str) -> Any:
+    """Run `work` unobserved, and report it as one launch. It also writes the new tensors that it returns."""
     simulation = Simulation.current
     if simulation is None:
         return work()
-    read, written = _regions(simulation, reads, name), _regions(simulation, writes, name)
-    with simulation, torch._C.DisableTorchFunction():
-        blocks = [simulation.storages.block(tensor) for tensor in (*reads, *writes)]
-        simulation.look_at_aliases(blocks)
+    with simulation, no_function_mode():
+        shadows = [_reachable(simulation, tensor, name) for tensor in (*reads, *writes)]
+        regions = list(map(Shadow.region, shadows, (*reads, *writes)))
+        read, written = regions[: len(reads)], regions[len(reads) :]
+        simulation.look_at_aliases(shadows)
         first_new = simulation.controls.call_count
     thread = simulation.thread
     outer, thread.in_kernel = thread.in_kernel, True
@@ -36,28 +37,24 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         result = work()
     finally:
         thread.in_kernel = outer
-    with simulation, torch._C.DisableTorchFunction():
-        simulation.aliases.accept(blocks)
-        for block in map(simulation.storages.block, tensors_in(result)):
-            if block and block.place is Place.DEVICE and block.buffer.allocation.made.id > first_new:
-                written.append(block.buffer)
+    with simulation, no_function_mode():
+        simulation.aliases.accept(shadows)
+        for shadow in map(simulation.shadows.of, tensors_in(result)):
+            if is_on_device(shadow) and shadow.buffer.allocation.made.id > first_new:
+                written.append(shadow.buffer)
         simulation.launch(name, read, written, simulation.device.profile.launch_overhead)
-        for block in blocks:
-            if block and block.place is Place.PINNED:
-                simulation.in_flight(block)
-                block.met_a_kernel = True
+        for shadow in shadows:
+            if shadow.space is Space.PINNED:
+                simulation.in_flight(shadow)
+                shadow.used_by_kernel = True
     return result
 
 
-def _regions(simulation: Simulation, tensors: list[Tensor], name: str) -> list[Buffer]:
-    regions = []
-    with torch._C.DisableTorchFunction():
-        for tensor in tensors:
-            block = simulation.storages.block(tensor)
-            if block is None or block.place is Place.HOST:
-                raise DeviceArgumentError(
-                    f"the kernel {name!r} cannot reach a tensor in ordinary CPU memory; "
-                    "move it to the device, or pin it"
-                )
-            regions.append(block.region(tensor))
-    return regions
+def _reachable(simulation: Simulation, tensor: Tensor, name: str) -> Shadow:
+    shadow = simulation.shadows.of(tensor)
+    if shadow is None or shadow.space is Space.HOST:
+        raise DeviceArgumentError(
+            f"the kernel {name!r} cannot reach a tensor in ordinary CPU memory; "
+            "move it to the device, or pin it"
+        )
+    return shadow

@@ -12,12 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from asyncgert.frontends.torch import streams
-from asyncgert.frontends.torch.devices import (
-    accelerator,
-    is_accelerator,
-    require_accelerator,
-    type_of,
-)
+from asyncgert.frontends.torch.devices import accelerator, is_accelerator, require_accelerator, type_of
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import Simulation, active
 
@@ -91,7 +86,7 @@ def _sleep(cycles: int) -> None:
 
 
 def _is_in_use(device_type: str) -> bool:
-    """No device is, in a forked child."""
+    """In a forked child there is no check, and so no device."""
     return Simulation.current is not None and Simulation.current.device_type == device_type
 
 
@@ -115,9 +110,8 @@ def _refuse_real_device() -> NoReturn:
 
 def _to_dlpack(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Unlike `Tensor.__dlpack__`, this goes round the function mode."""
-    simulation = Simulation.current
-    if simulation is not None and not simulation.thread.in_kernel and simulation.storages.block(tensor):
-        simulation.skip("what is done with a tensor's `to_dlpack()`; describe it with ag.torch_launch")
+    if Simulation.current is not None and active().shadows.of(tensor):
+        active().skip_raw_use("what is done with a tensor's `to_dlpack()`")
     return torch._C._to_dlpack(tensor, *args, **kwargs)
 
 
@@ -126,10 +120,10 @@ def _device_module(device: Any = None) -> Any:
     return getattr(torch, kind)
 
 
-# Each namespace gets the ones that it has.
+# By name. `torch.cuda` and `torch.accelerator` get those that they have, and `torch.npu` gets all.
 _STAND_INS: dict[str, Any] = {
-    "Stream": streams.DeviceStream,
-    "Event": streams.DeviceEvent,
+    "Stream": streams.VendorStream,
+    "Event": streams.VendorEvent,
     "StreamContext": streams.StreamContext,
     "stream": lambda stream: streams.StreamContext(stream),
     "current_stream": streams.current_stream,
@@ -183,7 +177,11 @@ def install(patches: Patches, simulation: Simulation) -> None:
     really_initialized = torch.cuda.is_initialized
     stand_ins |= {torch.cuda._lazy_init: _refuse_real_device, torch.cuda._lazy_call: _always(None)}
     stand_ins[torch.get_device_module] = _device_module
-    stand_ins |= {torch.Stream: streams.Stream, torch.Event: streams.Event, torch.Generator: Generator}
+    stand_ins |= {
+        torch.Stream: streams.GenericStream,
+        torch.Event: streams.GenericEvent,
+        torch.Generator: Generator,
+    }
     stand_ins[torch._C._to_dlpack] = _to_dlpack
     patches.replace_everywhere(stand_ins)
     patches.set(torch.utils.dlpack, "to_dlpack", vars(torch)["to_dlpack"])

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
-
-_ABSENT = object()
+from unittest import mock
 
 
 class Patches(ExitStack):
+    """All its changes are undone, the latest first, when its `with` block ends."""
+
     def set(self, owner: Any, name: str, value: object) -> None:
-        before = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-        if before is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, before)
+        self.enter_context(mock.patch.object(owner, name, value, create=True))
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Replace a function or a method with `around`, which gets the original before its arguments."""
@@ -35,22 +31,15 @@ class Patches(ExitStack):
             self.callback(sys.modules.__setitem__, module.__name__, before)
 
     def replace_everywhere(self, stand_ins: Mapping[Any, Any]) -> None:
-        """Replace objects under all their global names, to which `from torch.cuda import ...` adds."""
-        self.enter_context(_replacing(stand_ins))
-
-
-@contextmanager
-def _replacing(stand_ins: Mapping[Any, Any]) -> Iterator[None]:
-    pairs = [
-        (original, new if isinstance(new, type) else _named_after(original, new))
-        for original, new in stand_ins.items()
-    ]
-    spared = {name for name in list(sys.modules) if _is_spared(name)}
-    try:
+        """Replace objects under all their global names, also those from `from torch.cuda import ...`."""
+        pairs = [
+            (original, new if isinstance(new, type) else _named_after(original, new))
+            for original, new in stand_ins.items()
+        ]
+        spared = {name for name in list(sys.modules) if _is_spared(name)}
+        # The undoing searches again, so it also reaches the modules that are imported meanwhile.
+        self.callback(_rebind, {id(new): original for original, new in pairs}, spared)
         _rebind({id(original): new for original, new in pairs}, spared)
-        yield
-    finally:
-        _rebind({id(new): original for original, new in pairs}, spared)  # also in what was imported meanwhile
 
 
 @functools.cache
@@ -73,7 +62,7 @@ def _rebind(replacements: dict[int, object], spared: set[str]) -> None:
 
 
 def _named_after(original: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A new function each time, so that it stands for one original."""
+    """A new function each time, so that the undoing can tell which original it stands for."""
 
     @functools.wraps(original, updated=())
     def stand_in(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from asyncgert.device import Buffer, Stream
 from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.ordering.clocks import CheckedStream
 
-PINNED_POOL = "pinned memory"
 _STREAMS_IN_A_POOL = 32
 
 
@@ -39,7 +38,8 @@ class PinnedPools:
 
     def __init__(self, controls: DeviceControls) -> None:
         self._controls = controls
-        self._pools: defaultdict[int, CheckedStream] = defaultdict(lambda: CheckedStream(0, PINNED_POOL))
+        # The checker knows a pool by its stream. Number 0 makes each of these one of the host's.
+        self._pools: defaultdict[int, CheckedStream] = defaultdict(lambda: CheckedStream(0, "pinned"))
 
     def add(self, buffer: Buffer) -> None:
         memory = self._controls.checked_memory(buffer)

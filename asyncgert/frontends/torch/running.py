@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import _thread
 import inspect
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,19 +12,20 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils import _device as default_device
 
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
-from asyncgert.frontends.torch import internals, namespaces
+from asyncgert.frontends.torch import bypasses, namespaces
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.operators import OperatorMode
 from asyncgert.frontends.torch.patches import Patches
+from asyncgert.frontends.torch.private import default_device, no_function_mode
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.source import is_library
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Report
+from asyncgert.source import calls, frames_of_threads, is_users
 from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -71,24 +70,24 @@ def _installed(simulation: Simulation) -> Iterator[None]:
 
         try:
             namespaces.install(patches, simulation)
-            internals.install(patches, simulation, functions)
+            bypasses.install(patches, simulation, functions)
         except AttributeError as error:
             raise UnsupportedError(
                 f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."
             ) from error
         _follow_threads(patches, simulation, lambda work: modes()(work))
-        patches.callback(_restore_default_device, default_device.CURRENT_DEVICE)
+        patches.callback(_restore_default_device, default_device())
         patches.enter_context(modes())
         yield
 
 
 def _restore_default_device(device: torch.device | None) -> None:
-    if default_device.CURRENT_DEVICE != device:  # noqa: SIM300
+    if default_device() != device:
         torch.set_default_device(device)
 
 
 def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable[[Any], Any]) -> None:
-    """torch's modes hold for one thread. A pool's threads may be older than the check."""
+    """torch's modes hold for one thread, so each new thread enters them, and each job of a thread pool."""
 
     def start_thread(start: Callable[..., None], thread: Any) -> None:
         thread.run = in_modes(thread.run)
@@ -101,7 +100,9 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
         return submit(pool, in_modes(work), *args, **kwargs)
 
     def start_process(start: Callable[..., None], process: Any) -> None:
-        if not str(getattr(process._target, "__module__", "")).startswith("torch.utils.data."):
+        if not str(getattr(process._target, "__module__", "")).startswith(
+            "torch.utils.data."
+        ):  # a loader's worker
             simulation.skip("what another process does")
         start(process)
 
@@ -114,25 +115,26 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
 
 
 def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
-    """Modes cannot be put on a running thread. Most are harmless, such as a notebook's or a test runner's."""
-    frames = sys._current_frames()
+    """A running thread cannot be given our modes. That matters only if it is in code that imports torch."""
+    frames = frames_of_threads()
     for thread in set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}:
         frame = frames.get(thread.ident or 0)
         if frame is not None and any(
-            not is_library(caller.f_code.co_filename) and caller.f_globals.get("torch") is torch
-            for caller, _ in traceback.walk_stack(frame)
+            is_users(caller.f_code, TORCH_FOLDER) and caller.f_globals.get("torch") is torch
+            for caller in calls(frame)
         ):
             yield thread
 
 
 def _report(simulation: Simulation, trace: Trace) -> Report:
     device, kind = simulation.device, simulation.device_type
-    with simulation, torch._C.DisableTorchFunction():
+    with simulation, no_function_mode():
         simulation.look_at_aliases()
         simulation.catch_up()
         simulation.aliases.clear()
-        simulation.storages.blocks.clear()
+        simulation.shadows.live.clear()
     findings = [reworded(finding, kind) for finding in device.findings]
+    # The user cannot remove a needless wait of autograd's.
     warnings = [reworded(warning, kind) for warning in device.warnings if ENGINE_EVENT not in warning.ops[0]]
     for finding in findings:
         trace.add_finding(finding.op_ids, str(finding))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 
-from asyncgert.frontends.torch.regions import SELECTORS, Selection
+from asyncgert.frontends.torch.private import arguments_of, is_composite
+from asyncgert.frontends.torch.regions import SELECTORS
 
 _BUILT_IN = {"aten", "prim", "prims", "profiler"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -24,6 +24,8 @@ _HOST_ARGUMENTS = {"indices", "lengths", "input_lengths", "target_lengths", "bat
 
 @dataclass(frozen=True, slots=True)
 class Operand:
+    """An argument that can hold tensors."""
+
     position: int
     name: str
     reads: bool
@@ -32,60 +34,35 @@ class Operand:
     may_be_on_host: bool
 
 
-@dataclass(frozen=True, slots=True)
 class Schema:
-    name: str
-    operands: tuple[Operand, ...]  # the arguments that can hold tensors
-    defaults: Mapping[str, Any]  # of every argument, in order
-    is_built_in: bool
-    is_composite: bool
-    is_view: bool
-    is_template: bool  # it takes only the shape and the dtype of its first argument
-    fills_results: bool
-    is_empty: bool  # `empty` or one of its like, which fill their results only in deterministic mode
-    resizes: bool
-    results_on_device: int | None  # how many, if the rest stay on the host
-    needs_values: bool  # by its tags: it returns one, or a shape that depends on them
-    select: Callable[..., Selection] | None
+    """Get one from `schema_of`, so that it is worked out once for each operator."""
+
+    def __init__(self, operator: Any) -> None:
+        name, tags, arguments = operator.overloadpacket.__name__, operator.tags, arguments_of(operator)
+        self.is_built_in: bool = operator.namespace in _BUILT_IN
+        self.name: str = name if self.is_built_in else f"{operator.namespace}::{name}"
+        name = self.name
+        metadata_only = name in _METADATA_ONLY or torch.Tag.inplace_view in tags
+        self.defaults = {argument.name: argument.default_value for argument in arguments}  # in order
+        self.is_composite = self.is_built_in and is_composite(operator)
+        self.is_view: bool = operator.is_view and name != "lift_fresh"
+        # It takes only the shape and the dtype of its first argument.
+        self.is_template = name.endswith("_like") or name.startswith("new_")
+        self.is_empty = name in _UNINITIALISED  # these fill their results only in deterministic mode
+        self.fills_results = not (self.is_empty or metadata_only)
+        self.resizes = name in _RESIZES
+        self.results_on_device = 1 if name == "_pack_padded_sequence" else None  # how many; None for all
+        # It returns a value, or a shape that depends on values, so the host must wait for them.
+        self.needs_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        self.select = SELECTORS.get(name)  # if it touches only a part of its first argument
+        self.operands: list[Operand] = []
+        for position, argument in enumerate(arguments):
+            if "Tensor" in str(argument.type):
+                writes = argument.is_write and not metadata_only
+                reads = not (writes or metadata_only or (self.is_template and position == 0))
+                in_training = name in _BATCH_NORMS and argument.name in _STATISTICS
+                on_host = argument.name in _HOST_ARGUMENTS
+                self.operands.append(Operand(position, argument.name, reads, writes, in_training, on_host))
 
 
-@cache
-def schema_of(operator: Any) -> Schema:
-    name, tags, arguments = operator.overloadpacket.__name__, operator.tags, operator._schema.arguments
-    is_built_in = operator.namespace in _BUILT_IN
-    if not is_built_in:
-        name = f"{operator.namespace}::{name}"
-    metadata_only = name in _METADATA_ONLY or torch.Tag.inplace_view in tags
-    is_template = name.endswith("_like") or name.startswith("new_")
-    operands = []
-    for position, argument in enumerate(arguments):
-        if "Tensor" in str(argument.type):
-            writes = argument.is_write and not metadata_only
-            reads = not (writes or metadata_only or (is_template and position == 0))
-            in_training = name in _BATCH_NORMS and argument.name in _STATISTICS
-            on_host = argument.name in _HOST_ARGUMENTS
-            operands.append(Operand(position, argument.name, reads, writes, in_training, on_host))
-    return Schema(
-        name,
-        tuple(operands),
-        {argument.name: argument.default_value for argument in arguments},
-        is_built_in,
-        is_composite=is_built_in and _has_kernel(operator, torch.DispatchKey.CompositeImplicitAutograd),
-        is_view=operator.is_view and name != "lift_fresh",
-        is_template=is_template,
-        fills_results=name not in _UNINITIALISED and not metadata_only,
-        is_empty=name in _UNINITIALISED,
-        resizes=name in _RESIZES,
-        results_on_device=1 if name == "_pack_padded_sequence" else None,
-        needs_values=torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags,
-        select=SELECTORS.get(name),
-    )
-
-
-def _has_kernel(operator: Any, key: Any) -> bool:
-    name = operator.name()
-    return bool(
-        torch._C._dispatch_has_kernel(name)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-        and not torch._C._dispatch_has_kernel_for_dispatch_key(name, torch.DispatchKey.CPU)
-    )
+schema_of = cache(Schema)

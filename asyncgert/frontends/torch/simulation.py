@@ -1,4 +1,14 @@
-"""One check's device, and every call that is made on it in the name of the user's line."""
+"""One check's device, and every call that is made on it.
+
+The other modules work out what a torch call does, and say so here: `adopt` a new storage, `launch` a kernel,
+`synchronize`. Each such call must be inside `with simulation:`, which may be nested. The outermost one
+
+- takes a lock, so that the device sees all the program's threads as one host;
+- frees the storages that have died since the last call;
+- finds the user's line, which every device call in the block will cite, and the variable that it assigns.
+
+No event loop runs the device. Its queues advance when the host polls, or in `catch_up`.
+"""
 
 from __future__ import annotations
 
@@ -8,49 +18,31 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Token
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
-import torch
 from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, Device, DeviceProfile, Event, Stream
 from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
+from asyncgert.frontends.torch.names import assigned_name
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
-from asyncgert.frontends.torch.source import assigned_name, user_frame, user_site
+from asyncgert.frontends.torch.private import fills_new_memory
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Shadow, Shadows, Space
 from asyncgert.frontends.torch.spares import Spares
-from asyncgert.frontends.torch.storages import Block, Place, Storages
+from asyncgert.frontends.torch.threads import HostThread
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
-from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
+from asyncgert.source import users_frame, users_line
 from asyncgert.trace import Trace
 
-if TYPE_CHECKING:
-    from asyncgert.frontends.torch.backward import BackwardPass
-
 _QUEUE_DEPTH = 512  # device calls after which the clock catches up, so that the queues stay short
-_SWITCHES_KEPT = 4096
 _BYTE = np.dtype("uint8")
 
 
-class HostThread(threading.local):
-    """What torch keeps for each thread, and what the calls under way have asked for."""
-
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self.switches = [(0, stream)]  # the autograd node from which on each stream was current
-        self.backward: BackwardPass | None = None
-        self.target: Place | None = None  # from a `device=` or `pin_memory=` argument
-        self.arguments: Any = None  # those of the torch function that is running
-        self.in_kernel = False
-        self.is_indexing = False  # a device tensor, so the numbers and lists in the call become tensors
-
-
 class Simulation:
-    """Its methods that reach the device are called inside `with simulation:`, which finds the user's line."""
-
     current: Simulation | None = None  # process-wide, as the changes to torch are
 
     def __init__(self, profile: str | DeviceProfile, trace: Trace) -> None:
@@ -60,8 +52,8 @@ class Simulation:
         self.vendor = vendor or CUDA
         self.offers_npu = vendor is not CUDA
         self.streams = StreamPools(self._new_stream)
-        self.asked_for_fills = False
-        self.storages = Storages()
+        self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
+        self.shadows = Shadows()
         self.aliases = Aliases()
         self.spares = Spares(self.controls, self._free)
         self.thread = HostThread(self.device.default_stream)
@@ -72,8 +64,8 @@ class Simulation:
         self._lock = threading.RLock()
         self._first_thread = threading.get_ident()
         self._entries: list[Token[Owner | None]] = []
-        self._name: str | None = None
-        self._names: Counter[str] = Counter(default=1)
+        self._name: str | None = None  # of the variable that the user's line assigns
+        self._names: Counter[str] = Counter(default=1)  # how many streams have each
         self._unsynchronized: dict[Stream, None] = {}
         self._caught_up = 0
 
@@ -83,9 +75,9 @@ class Simulation:
         if len(self._entries) > 1:
             return
         self.controls.move_to_this_thread()  # the lock makes all threads one host
-        if self.storages.dead:
+        if self.shadows.dead:
             self._release_dead()
-        frame = user_frame()
+        frame = users_frame(TORCH_FOLDER)
         self._blame.site = frame.f_code.co_filename, frame.f_lineno
         self._name = assigned_name(frame)
 
@@ -116,57 +108,42 @@ class Simulation:
 
     @property
     def fills_empty(self) -> bool:
-        """Deterministic mode fills new memory with NaN, or with the largest integer."""
-        return (
-            torch._C._get_deterministic_algorithms()
-            and torch._C._get_deterministic_fill_uninitialized_memory()
-            and (self.asked_for_fills or self.vendor.fills_empty_unasked)
-        )
-
-    def switch_to(self, stream: Stream) -> None:
-        thread, next_node = self.thread, torch._C._autograd._get_sequence_nr()
-        thread.stream, switches = stream, thread.switches
-        if switches[-1][0] == next_node:
-            switches.pop()
-        if not switches or switches[-1][1] is not stream:
-            switches.append((next_node, stream))
-            if len(switches) > _SWITCHES_KEPT:
-                del switches[0]
+        """Whether `torch.empty` and its like launch a kernel."""
+        return fills_new_memory() and (self.asked_for_fills or self.vendor.fills_empty_unasked)
 
     def new_event(self) -> Event:
         return self.device.event(self._name_or("event"))
 
-    def adopt(self, storage: UntypedStorage, place: Place, filled_on: Stream | None = None) -> Block:
+    def adopt(self, storage: UntypedStorage, space: Space, filled_on: Stream | None = None) -> Shadow:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
         name, nbytes = self._name_or("tensor"), storage.nbytes()
-        if place is not Place.DEVICE:
-            buffer = self.device.alloc_host(nbytes, _BYTE, name)
-            if place is Place.PINNED:
-                self.look_at_aliases()  # which lets go of the blocks whose NumPy arrays have died
+        if space is not Space.DEVICE:
+            buffer: Buffer = self.device.alloc_host(nbytes, _BYTE, name)
+            if space is Space.PINNED:
+                self.look_at_aliases()  # which lets go of the memory whose NumPy arrays have died
                 self._release_dead()
                 self._pinned.add(buffer)
-            return self.storages.add(storage, place, buffer)
+            return self.shadows.add(storage, space, buffer)
         if filled_on is None or self.thread.in_kernel:
             self.spares.free_all()
         elif spare := self.spares.take(nbytes, filled_on, name):
-            return self.storages.add(storage, place, spare)
-        return self.storages.add(
-            storage, place, self.device.alloc(nbytes, _BYTE, filled_on or self.stream, name)
-        )
+            return self.shadows.add(storage, space, spare)
+        buffer = self.device.alloc(nbytes, _BYTE, filled_on or self.stream, name)
+        return self.shadows.add(storage, space, buffer)
 
     @contextmanager
     def temporary(self, nbytes: int) -> Iterator[Buffer]:
         """Device memory that torch takes from the current stream's pool for the length of one call."""
         storage = UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
-        yield self.adopt(storage, Place.DEVICE, self.stream).buffer
+        yield self.adopt(storage, Space.DEVICE, self.stream).buffer
 
-    def resized(self, storage: UntypedStorage, block: Block) -> Block:
+    def resized(self, storage: UntypedStorage, shadow: Shadow) -> Shadow:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
-        self._name = block.buffer.name
-        new = self.adopt(storage, block.place)
-        if block.place is Place.DEVICE and block.nbytes and new.nbytes:
-            self.launch("resize_", [block.buffer], [new.buffer])
-        self._release(block, self.site)
+        self._name = shadow.buffer.name
+        new = self.adopt(storage, shadow.space)
+        if shadow.space is Space.DEVICE and shadow.nbytes and new.nbytes:
+            self.launch("resize_", [shadow.buffer], [new.buffer])
+        self._release(shadow, self.site)
         return new
 
     def launch(
@@ -188,15 +165,12 @@ class Simulation:
         profile = self.device.profile
         return profile.launch_overhead + nbytes / profile.memory_bandwidth
 
-    def latest_step(self, stream: Stream) -> CheckedOp | None:
-        return self.controls.latest_checked_op(stream)
-
-    def in_flight(self, block: Block) -> None:
+    def in_flight(self, shadow: Shadow) -> None:
         """The latest work of the current stream uses this host memory."""
         stream = self.stream
-        if step := self.latest_step(stream):
-            block.device_uses[stream] = step
-        self.aliases.in_flight(block)
+        if latest := self.controls.latest_checked_op(stream):
+            shadow.device_uses[stream] = latest
+        self.aliases.in_flight(shadow)
 
     def enqueue_on(self, stream: Stream) -> Stream:
         """Return `stream`, which is about to get work."""
@@ -210,54 +184,65 @@ class Simulation:
         self._caught_up = self.controls.call_count
         self.controls.end_all()
 
-    def host_touches(self, name: str, region: Any, writes: bool) -> None:
-        if not self.thread.in_kernel:
+    def host_touches(self, name: str, regions: Iterable[Buffer], writes: bool) -> None:
+        for region in () if self.thread.in_kernel else regions:
             self._blame.label = name
             self.controls.host_access(region, "write" if writes else "read")
             self._blame.label = None
 
     def query(self, what: Stream | Event) -> bool:
-        self.look_at_aliases()
-        return what.query()
+        with self:
+            self.look_at_aliases()
+            return what.query()
 
     def synchronize(self, what: Stream | Event | None = None) -> None:
-        """Wait for a stream, an event or the device. Polling needs no event loop, and orders as much."""
+        """Wait for a stream, an event or the device. A query that answers true orders as a wait would."""
         if self.thread.in_kernel:
             return
-        self.look_at_aliases()
-        for each in list(self._unsynchronized) if what is None else [what]:
-            while not each.query():
-                pass
-            if isinstance(each, Stream):
-                self._unsynchronized.pop(each, None)
+        with self:
+            self.look_at_aliases()
+            for each in list(self._unsynchronized) if what is None else [what]:
+                while not each.query():
+                    pass
+                if isinstance(each, Stream):
+                    self._unsynchronized.pop(each, None)
 
-    def download(self, name: str, region: Buffer) -> None:
-        """A blocking copy to memory that nothing else can see."""
-        if region.byte_ranges():
-            self.launch(name, [region], [])
-            self.synchronize(self.stream)
+    def host_reads(self, name: str, shadow: Shadow, region: Buffer) -> None:
+        """The host needs these values now. From the device that takes a blocking copy."""
+        with self:
+            if shadow.space is not Space.DEVICE:
+                self.host_touches(name, [region], writes=False)
+            elif region.byte_ranges():
+                self.launch(name, [region], [])
+                self.synchronize(self.stream)
 
-    def look_at_aliases(self, blocks: Iterable[Block | None] | None = None) -> None:
+    def look_at_aliases(self, shadows: Iterable[Shadow | None] | None = None) -> None:
         """Report what has been written through NumPy."""
         if self.aliases:
             here = self.site
-            for region, site in self.aliases.writes(blocks):
+            for region, site in self.aliases.writes(shadows):
                 self._blame.site = site
-                self.host_touches("a write through numpy", region, writes=True)
+                self.host_touches("a write through numpy", [region], writes=True)
             self._blame.site = here
 
     def on_device(self, tensor: Tensor) -> bool:
-        return self.storages.place(tensor) is Place.DEVICE
+        return self.shadows.space(tensor) is Space.DEVICE
 
     def skip(self, what: str, with_line: bool = True) -> None:
         """List `what` as unchecked."""
-        self.unchecked[_at_users_line(what) if with_line else what] = None
+        self.unchecked[f"{what} ({users_line(TORCH_FOLDER)})" if with_line else what] = None
+
+    def skip_raw_use(self, what: str) -> None:
+        """The program has got hold of an address or a handle, which it may pass to a kernel of its own."""
+        if not self.thread.in_kernel:
+            self.skip(f"{what}; describe it with ag.torch_launch")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self.skip(what)  # in case the program catches the error
-        raise UnsupportedError(f"Cannot check {_at_users_line(what)}. {remedy}")
+        raise UnsupportedError(f"Cannot check {what} ({users_line(TORCH_FOLDER)}). {remedy}")
 
     def _new_stream(self) -> Stream:
+        """Named `side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""
         name = self._name or "stream"
         earlier = self._names[name]
         self._names[name] += 1
@@ -269,27 +254,22 @@ class Simulation:
         return (self._name or default).replace("[]", "[i]")
 
     def _release_dead(self) -> None:
-        dead = self.storages.dead
+        dead = self.shadows.dead
         while dead:
             self._release(*dead.popleft())
 
-    def _release(self, block: Block, site: Site) -> None:
-        if block.place is Place.DEVICE:
-            self.spares.give(block, site)
-        elif block.met_a_kernel:  # pinned memory that only copies have used is always safe to drop
-            for stream in block.copied_on:
-                block.buffer.record_stream(stream)
-            self._free(block.buffer, site)
+    def _release(self, shadow: Shadow, site: Site) -> None:
+        if shadow.space is Space.DEVICE:
+            self.spares.give(shadow, site)
+        elif shadow.used_by_kernel:  # pinned memory that only copies have used is always safe to drop
+            for stream in shadow.copied_on:
+                shadow.buffer.record_stream(stream)
+            self._free(shadow.buffer, site)
 
     def _free(self, buffer: Buffer, site: Site) -> None:
         here, self._blame.site = self.site, site
         self.device.free(buffer)
         self._blame.site = here
-
-
-def _at_users_line(what: str) -> str:
-    file, line = user_site()
-    return f"{what} ({file}:{line})"
 
 
 def active() -> Simulation:
@@ -300,5 +280,7 @@ def active() -> Simulation:
     return Simulation.current
 
 
-if hasattr(os, "register_at_fork"):  # a loader's worker has no device, and must not wait for our lock
+if hasattr(
+    os, "register_at_fork"
+):  # a forked DataLoader worker has no device, and must not wait for our lock
     os.register_at_fork(after_in_child=lambda: setattr(Simulation, "current", None))

@@ -8,27 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asyncgert.frontends.torch.private import no_operator_mode, storage_of
+from asyncgert.frontends.torch.shadows import Space
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.storages import Place, storage_of
 
 
-def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
+def is_there(simulation: Simulation, tensor: Tensor, space: Space) -> bool:
     """Pinned memory counts as the host's."""
-    source = simulation.storages.place(tensor)
-    return source is place or (source is Place.PINNED and place is Place.HOST)
+    source = simulation.shadows.space(tensor)
+    return source is space or (source is Space.PINNED and space is Space.HOST)
 
 
 def move(
-    simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool = False, **layout: Any
+    simulation: Simulation, tensor: Tensor, space: Space, non_blocking: bool = False, **layout: Any
 ) -> Tensor:
     """`tensor` itself if it is there already. `layout` is the copy's `dtype` and `memory_format`."""
-    if is_there(simulation, tensor, place):
+    if is_there(simulation, tensor, space):
         return tensor
-    if place is Place.HOST and non_blocking:
-        place = Place.PINNED
+    if space is Space.HOST and non_blocking:
+        space = Space.PINNED
 
     def copy() -> Tensor:
-        target = _empty_like(simulation, tensor, place, layout)
+        target = _empty_like(simulation, tensor, space, layout)
         return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
 
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -38,19 +39,19 @@ def move(
     return copy()
 
 
-def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
+def _empty_like(simulation: Simulation, tensor: Tensor, space: Space, layout: dict[str, Any]) -> Tensor:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or simulation.fills_empty:
-        simulation.thread.target = place
+        simulation.thread.target = space
         try:
             return torch.empty_like(tensor, device="cpu", **layout)
         finally:
             simulation.thread.target = None
     # The common case has only an allocation to report, and going through our mode would double its cost.
-    with torch._C._DisableTorchDispatch():
+    with no_operator_mode():
         target = torch.empty_like(tensor, device="cpu", **layout)
-    if place is not Place.HOST and (storage := storage_of(target)) is not None:
+    if space is not Space.HOST and (storage := storage_of(target)) is not None:
         with simulation:
-            simulation.adopt(storage, place)
+            simulation.adopt(storage, space)
     return target
 
 

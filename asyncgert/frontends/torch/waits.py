@@ -11,13 +11,13 @@ such as MAGMA's, is left out: a program cannot rely on it.
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from asyncgert.frontends.torch.private import input_shape, saved_dim
 from asyncgert.frontends.torch.regions import is_mask
 
 _LONGEST_FUSED_MODE = 2048
@@ -184,15 +184,16 @@ ON_NPU: Mapping[str, Wait] = {
 
 
 def derivative_waits(node: Any) -> bool:
-    """Whether an autograd node begins with a wait, which torch's formula avoids while a mode is watching."""
+    """Whether an autograd node begins with a wait that we would not see.
+
+    Under a mode such as ours, torch computes these derivatives in another way, which needs no wait.
+    """
     name = node.name()
     if name == "MaskedFillBackward1":  # it selects the gradient of the value
         return node.next_functions[1][0] is not None
     if name not in ("ProdBackward0", "ProdBackward1", "CumprodBackward0"):  # these look for zeros
         return False
-    producer, slot = node.next_functions[0]
-    shape = producer._input_metadata[slot].shape
+    shape = input_shape(node)
     if not shape or name != "CumprodBackward0":
         return bool(shape)
-    dim = ctypes.c_int64(node._saved_dim).value  # a negative one is shown unsigned
-    return bool(0 not in shape and shape[dim] > 1)
+    return bool(0 not in shape and shape[saved_dim(node)] > 1)

@@ -15,8 +15,8 @@ from torch.cuda import _sanitizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import asyncgert as ag
+from asyncgert.frontends.torch.shadows import tensors_in
 from asyncgert.frontends.torch.simulation import active
-from asyncgert.frontends.torch.storages import tensors_in
 from tests.frontends.torch.programs import CORRECT, RACY
 from tests.frontends.torch.support import findings
 

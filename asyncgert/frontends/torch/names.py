@@ -1,41 +1,18 @@
-"""Where in the user's program a call comes from, and what the program calls its result."""
+"""What the user's program calls a new stream, event or tensor, so that findings can use that name.
+
+A frame tells which instruction it is running, and so a line and a column. If those lie in the right-hand side
+of an assignment, the name is its left-hand side: `side` for `side = torch.cuda.Stream()`.
+"""
 
 from __future__ import annotations
 
 import ast
 import itertools
 import linecache
-import os
-import sys
 from functools import lru_cache
 from types import CodeType, FrameType
 
-import torch
-
-from asyncgert import errors
-from asyncgert.ordering.edits import Site
-
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
-_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _Position = tuple[int, int]
-
-
-def user_frame() -> FrameType:
-    """The innermost frame outside torch, this package and the standard library, or else the outermost."""
-    frame = sys._getframe(1)
-    while is_library(frame.f_code.co_filename) and frame.f_back is not None:
-        frame = frame.f_back
-    return frame
-
-
-def user_site() -> Site:
-    frame = user_frame()
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-@lru_cache(maxsize=4096)
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or (file.startswith(_STANDARD) and "-packages" not in file)
 
 
 def assigned_name(frame: FrameType) -> str | None:

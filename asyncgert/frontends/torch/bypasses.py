@@ -1,4 +1,7 @@
-"""The parts of torch that go round both of its modes, or that take every tensor for the CPU's."""
+"""Patches for the parts of torch that bypass both of its modes, or that take every tensor for the CPU's.
+
+Each wrapper gets the simulation, then torch's original, and then the arguments of the call.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._dynamo.eval_frame  # now, as on import it keeps parts of torch.cuda for good
+import torch._dynamo.eval_frame  # now: imported during a check, it would keep our stand-ins for good
 from torch import UntypedStorage
 from torch.autograd.function import _SingleLevelFunction
 
-from asyncgert.frontends.torch.accumulators import next_node_number, note_new_accumulators
+from asyncgert.frontends.torch.accumulators import note_new_accumulators
 from asyncgert.frontends.torch.backward import run_backward
 from asyncgert.frontends.torch.devices import accelerator, is_accelerator
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.patches import Patches
+from asyncgert.frontends.torch.private import next_node_number, no_function_mode, storage_key
+from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.storages import Block, Place
 
 Original = Callable[..., Any]
 
@@ -70,7 +74,7 @@ def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> 
 def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_indices: bool = False) -> Any:
     """Optimisers and gradient clipping move their scalars to the device that this names."""
     groups = {}
-    with torch._C.DisableTorchFunction():
+    with no_function_mode():
         for (device, dtype), (columns, indices) in group(lists, True).items():
             for on_device in True, False:
                 rows = [
@@ -108,52 +112,46 @@ def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cud
     return ask("cpu" if is_accelerator(simulation, device_type) else device_type)
 
 
-def _block(simulation: Simulation, storage: Any) -> Block | None:
-    return simulation.storages.blocks.get(getattr(storage, "_untyped_storage", storage)._cdata)
+def _shadow(simulation: Simulation, storage: Any) -> Shadow | None:
+    return simulation.shadows.live.get(storage_key(getattr(storage, "_untyped_storage", storage)))
 
 
 def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:
-    if block := _block(simulation, storage):
-        with simulation:
-            if block.place is Place.DEVICE:
-                simulation.download("save", block.buffer)
-                return str(accelerator(simulation))
-            simulation.host_touches("save", block.buffer, writes=False)
-    return location_tag(storage)
+    if shadow := _shadow(simulation, storage):
+        simulation.host_reads("save", shadow, shadow.buffer)
+    return str(accelerator(simulation)) if is_on_device(shadow) else location_tag(storage)
 
 
 def _load_storage(simulation: Simulation, restore: Original, storage: Any, location: str) -> Any:
     if not is_accelerator(simulation, location):
         return restore(storage, location)
     with simulation:
-        block = simulation.adopt(getattr(storage, "_untyped_storage", storage), Place.DEVICE)
-        if block.nbytes:
-            simulation.launch("load", [], [block.buffer])
+        shadow = simulation.adopt(getattr(storage, "_untyped_storage", storage), Space.DEVICE)
+        if shadow.nbytes:
+            simulation.launch("load", [], [shadow.buffer])
             simulation.synchronize(simulation.stream)
     return storage
 
 
 def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStorage) -> Any:
     """`copy.deepcopy` comes this way."""
-    block = _block(simulation, storage)
-    if block is None or block.place is not Place.DEVICE:
+    if not is_on_device(_shadow(simulation, storage)):
         return clone(storage)
     copy = UntypedStorage(storage.nbytes())  # type: ignore[no-untyped-call]
     with simulation:
-        simulation.adopt(copy, Place.DEVICE)
+        simulation.adopt(copy, Space.DEVICE)
     return copy.copy_(storage)
 
 
 def _download_storage(simulation: Simulation, cpu: Original, storage: UntypedStorage) -> Any:
-    block = _block(simulation, storage)
-    if block is None or block.place is not Place.DEVICE:
+    if not is_on_device(_shadow(simulation, storage)):
         return cpu(storage)
     return UntypedStorage(storage.nbytes()).copy_(storage)  # type: ignore[no-untyped-call]
 
 
 def _index_storage(simulation: Simulation, index: Original, storage: UntypedStorage, key: Any) -> Any:
     """A slice is a new storage over the same bytes, which would pass for the host's."""
-    if _block(simulation, storage) and not simulation.thread.in_kernel:
+    if _shadow(simulation, storage) and not simulation.thread.in_kernel:
         simulation.skip("what is done with a part of a storage; use a view of the tensor")
     return index(storage, key)
 
@@ -161,7 +159,7 @@ def _index_storage(simulation: Simulation, index: Original, storage: UntypedStor
 def _resize_storage(simulation: Simulation, resize: Original, storage: UntypedStorage, nbytes: int) -> Any:
     """Sharded training frees a parameter by resizing its storage to nothing."""
     result = resize(storage, nbytes)
-    if (block := _block(simulation, storage)) and block.nbytes != nbytes:
+    if (shadow := _shadow(simulation, storage)) and shadow.nbytes != nbytes:
         with simulation:
-            simulation.resized(storage, block)
+            simulation.resized(storage, shadow)
     return result

@@ -1,0 +1,83 @@
+"""The private parts of torch that we call, under plain names. Those that we replace are in `bypasses.py`
+and `namespaces.py`. A new version of torch is most likely to break these three modules.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils import _device
+
+# Inside these, our own calls of torch are not taken for the program's.
+no_function_mode = torch._C.DisableTorchFunction
+no_operator_mode = torch._C._DisableTorchDispatch
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+push_operator_mode = torch._C._push_on_torch_dispatch_stack
+pop_operator_mode = torch._C._pop_torch_dispatch_stack
+
+# Autograd numbers its nodes in the order in which each thread makes them.
+next_node_number = torch._C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+running_node = torch._C._current_autograd_node
+node_of = torch.autograd.graph._get_grad_fn_or_grad_acc
+Accumulator = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+Operator = torch._ops.OpOverload
+arguments_of: Callable[[Any], Any] = attrgetter("_schema.arguments")
+storage_key: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the same for each object of one storage
+parse_to = torch._C._nn._parse_to
+to_copy = torch.ops.aten._to_copy
+
+
+def default_device() -> torch.device | None:
+    return _device.CURRENT_DEVICE
+
+
+def takes_default_device(function: Any) -> bool:
+    return function in _device._device_constructors()
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether on the CPU it is only a sequence of other operators."""
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, torch.DispatchKey.CompositeImplicitAutograd)
+        and not has_kernel(name, torch.DispatchKey.CPU)
+    )
+
+
+def run_parts(composite: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return composite._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def fills_new_memory() -> bool:
+    """Deterministic mode fills it with NaN, or with the largest integer."""
+    return (
+        torch._C._get_deterministic_algorithms() and torch._C._get_deterministic_fill_uninitialized_memory()
+    )
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None for a tensor without one plain storage, such as a sparse one."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        functorch = torch._C._functorch
+        is_wrapped = functorch.is_functorch_wrapped_tensor(tensor)
+        return storage_of(functorch.get_unwrapped(tensor)) if is_wrapped else None
+
+
+def input_shape(node: Any) -> Any:
+    """That of the first input of an autograd node's forward operator."""
+    producer, slot = node.next_functions[0]
+    return producer._input_metadata[slot].shape
+
+
+def saved_dim(node: Any) -> int:
+    return ctypes.c_int64(node._saved_dim).value  # a negative one is shown unsigned
