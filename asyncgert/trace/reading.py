@@ -18,43 +18,43 @@ from asyncgert.trace.storage import read_bytes
 _LARGEST = 1e100  # so that no sum of times overflows
 
 
-class _Rule(NamedTuple):
+class _Check(NamedTuple):
     """What a JSON value must be, in words for the error and as a test."""
 
     description: str
     fits: Callable[[Any], bool]
 
 
-def _whole(least: int) -> _Rule:
-    return _Rule(
+def _whole(least: int) -> _Check:
+    return _Check(
         f"a whole number from {least}", lambda value: type(value) is int and least <= value < _LARGEST
     )
 
 
-def _span_id(count: int) -> _Rule:
-    return _Rule("one of its spans", lambda value: type(value) is int and 0 <= value < count)
+def _span_id(count: int) -> _Check:
+    return _Check("one of its spans", lambda value: type(value) is int and 0 <= value < count)
 
 
-def _one_of(description: str, *choices: str) -> _Rule:
-    return _Rule(description, lambda value: value in choices)
+def _one_of(description: str, *choices: str) -> _Check:
+    return _Check(description, lambda value: value in choices)
 
 
-def _list_of(description: str, item: _Rule) -> _Rule:
-    return _Rule(description, lambda value: type(value) is list and all(map(item.fits, value)))
+def _list_of(description: str, item: _Check) -> _Check:
+    return _Check(description, lambda value: type(value) is list and all(map(item.fits, value)))
 
 
-_TEXT = _Rule("text", lambda value: type(value) is str)
+_TEXT = _Check("text", lambda value: type(value) is str)
 _TEXTS = _list_of("a list of texts", _TEXT)
-_OBJECT = _Rule("a JSON object", lambda value: type(value) is dict)
+_OBJECT = _Check("a JSON object", lambda value: type(value) is dict)
 _EVENTS = _list_of("a list of events", _OBJECT)
 _NUMBER = _whole(0)
 _ATTEMPT = _whole(1)
 _POSITION = _list_of("a list of indices", _NUMBER)
-_TIME = _Rule("a time", lambda value: type(value) in (int, float) and abs(value) < _LARGEST)
-_TIMES = _Rule("two times", lambda value: _list_of("", _TIME).fits(value) and len(value) == 2)
+_TIME = _Check("a time", lambda value: type(value) in (int, float) and abs(value) < _LARGEST)
+_TIMES = _Check("two times", lambda value: _list_of("", _TIME).fits(value) and len(value) == 2)
 _KIND = _one_of("a kind of span", "run", *CLOCKS)
 _OUTCOME = _one_of("an outcome", *get_args(Outcome))
-_DETAIL = _Rule(
+_DETAIL = _Check(
     "text, a number or a list of texts",
     lambda value: value is None or _TEXT.fits(value) or _TIME.fits(value) or _TEXTS.fits(value),
 )
@@ -65,7 +65,7 @@ _DETAILS = {
     "holding": _TEXTS,
     "source": _TEXT,
     "loop_blocked": _TIME,
-    "released_at": _Rule("a time", lambda value: value is None or _TIME.fits(value)),
+    "released_at": _Check("a time", lambda value: value is None or _TIME.fits(value)),
 }
 
 
@@ -79,16 +79,16 @@ class _Fields:
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self.values, self.where = values, where
 
-    def take(self, key: str, rule: _Rule) -> Any:
+    def take(self, key: str, check: _Check) -> Any:
         if key not in self.values:
             raise _Damage(f"{key!r} is missing from {self.where}")
         value = self.values.pop(key)
-        if not rule.fits(value):
-            raise _Damage(f"{_show(value)} is not {rule.description}, in {_show(key)} of {self.where}")
+        if not check.fits(value):
+            raise _Damage(f"{_show(value)} is not {check.description}, in {_show(key)} of {self.where}")
         return value
 
-    def optional(self, key: str, rule: _Rule, default: Any = None) -> Any:
-        return self.take(key, rule) if key in self.values else default
+    def optional(self, key: str, check: _Check, default: Any = None) -> Any:
+        return self.take(key, check) if key in self.values else default
 
     def part(self, key: str) -> _Fields:
         return _Fields(self.take(key, _OBJECT), self.where)
@@ -176,7 +176,7 @@ def _check_times(start: float, end: float, where: str) -> None:
 
 def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
     runs: dict[int, TracedRun] = {}
-    earlier = _Rule("an earlier run", lambda value: type(value) is int and value in runs)
+    earlier = _Check("an earlier run", lambda value: type(value) is int and value in runs)
     for id, _, start, end, _, args in sorted(slices, key=attrgetter("start", "id")):
         if id in runs:
             raise _Damage(f"two runs have the id {id}")
@@ -189,7 +189,7 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
 
 def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
     spans = SpanTable()
-    a_run = _Rule("one of its runs", lambda value: type(value) is int and value in runs)
+    a_run = _Check("one of its runs", lambda value: type(value) is int and value in runs)
     a_span = _span_id(len(slices))
     previous = None
     for each in sorted(slices, key=attrgetter("id")):
