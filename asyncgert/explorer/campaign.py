@@ -25,7 +25,7 @@ from asyncgert import remote
 from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import ScenarioError
-from asyncgert.explorer.choices import SEEDS, Follow, Strategy
+from asyncgert.explorer.choices import Follow, Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.harness import Harness, Outcome, Scenario
@@ -73,7 +73,7 @@ def explore(
         raise ScenarioError(f"`pool` must be a concurrent.futures.Executor, not {pool!r}")
     campaign = _Campaign(harness, progress or (lambda count: None))
     if strategy == "exhaustive":
-        return campaign.search(schedules, Exhaustive())
+        return campaign.search(schedules)
     return campaign.sample(schedules, int(seed), strategy, pool)
 
 
@@ -145,13 +145,12 @@ class _Campaign:
                     self._add(count, {})
         return self._report(default, exhausted=False)
 
-    def search(self, schedules: int, search: Exhaustive) -> Report:
-        default, is_complete, has_more = None, True, True
+    def search(self, schedules: int) -> Report:
+        search, default, is_complete, has_more = Exhaustive(), None, True, True
         while has_more and self._count < schedules:
             outcome = self._harness.run(search)
             default = default or outcome
-            drew_a_seed = any(choice.options is SEEDS for choice in outcome.choices)
-            is_complete &= outcome.is_complete and not drew_a_seed
+            is_complete &= outcome.is_complete
             has_more = search.advance()
             if search.has_diverged:
                 _refuse_as_not_deterministic(self._harness)
@@ -170,9 +169,8 @@ class _Campaign:
         report = Report(schedules=self._count, exhausted=exhausted)
         runs, needed = dict.fromkeys(self._found.values()), NeededWaits()
         report.unchecked = list(dict.fromkeys(what for run in runs for what in run.unchecked))
-        for name, site in (wait for run in runs for wait in run.needed):
-            needed.add(name, site)
         # A wait that one schedule did not need may be needed by another.
+        needed.update(wait for run in runs for wait in run.needed)
         listed = {key: each for run in runs for key, each in run.reported.items()}
         for key in (key for key, each in listed.items() if not needed.refute(each)):
             outcome = self._found[key]
@@ -258,10 +256,8 @@ def _starts_alike(outcome: Outcome, default: Outcome) -> bool:
     first = next(iter(outcome.schedule.departures), None)
     if first is None:
         return _is_same_run(outcome, default)
-    return (
-        first < len(default.choices)
-        and outcome.choices[first].fingerprint == default.choices[first].fingerprint
-    )
+    mine, usual = outcome.choices, default.choices
+    return first < len(usual) and mine[first].fingerprint == usual[first].fingerprint
 
 
 def _is_same_run(one: Outcome, other: Outcome) -> bool:

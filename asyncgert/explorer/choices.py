@@ -23,6 +23,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncgert.explorer.schedule import FINGERPRINT_BITS, Schedule
+from asyncgert.explorer.turn import Turn
 
 # An *actor* is whatever can be given a turn, by its number. The loop's plain callbacks and its clock have
 # these two, tasks and threads count up from 2, and the stream with the id `n` has `~n`, which is negative.
@@ -50,7 +51,9 @@ class Choice(NamedTuple):
 class Strategy:
     """Makes the choices of one run. This one takes every default."""
 
-    sees_every_turn = False  # whether it is also asked where there is only one option
+    # A strategy that learns from each run keeps a list here, and every turn's footprint is added to it. So
+    # that the two stay in step, it is also asked where there is only one option.
+    turns: list[Turn] | None = None
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
         """The index of the option to take."""
@@ -73,7 +76,8 @@ class Choices:
 
     def __init__(self, strategy: Strategy) -> None:
         self.made: list[Choice] = []
-        self.is_complete = True  # False once some option has been withheld from the strategy
+        self.turns = strategy.turns
+        self.is_complete = True  # False once no search could try every option, as when one was withheld
         self._strategy: Strategy | None = strategy
         self._fingerprint = 1
 
@@ -82,7 +86,7 @@ class Choices:
         if strategy is None:
             return 0
         if len(options) == 1:
-            return strategy.choose(len(self.made), kind, options) if strategy.sees_every_turn else 0
+            return strategy.choose(len(self.made), kind, options) if strategy.turns is not None else 0
         self.note(len(options) * 8 + kind + (sum(options) << 8 if kind is Kind.TURN else 0))
         taken = strategy.choose(len(self.made), kind, options)
         self.made.append(Choice(kind, options, taken, self._fingerprint))
@@ -129,4 +133,5 @@ class ChosenRandom(random.Random):
     def _seed_once(self) -> None:
         if not self._is_seeded:
             self._is_seeded = True
+            self._choices.is_complete = False  # no search will try every seed
             self.seed(self._choices.choose(Kind.DRAW, SEEDS))

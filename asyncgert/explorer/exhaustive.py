@@ -43,12 +43,11 @@ class _Fork:
 class Exhaustive(Strategy):
     """Makes the choices of one run after another, with `advance` in between."""
 
-    sees_every_turn = True
+    turns: list[Turn]  # of the present run
 
-    def __init__(self, reduces: bool = True) -> None:
-        self.turns: list[Turn] = []  # of the present run, which a FootprintRecorder fills in
+    def __init__(self) -> None:
+        self.turns = []
         self.has_diverged = False  # a run did not meet the choices that the one before it did
-        self._reduces = reduces  # without that it tries every order, which is what the tests compare it with
         self._path: list[_Fork] = []  # the forks that the next run repeats, and then adds to
         self._depth = 0  # how many of them the present run has passed
         self._is_redundant = False  # whatever this run does from here, another has done
@@ -75,7 +74,7 @@ class Exhaustive(Strategy):
         for fork, turn in zip(forks, self.turns, strict=False):
             if fork.tried.setdefault(turn.actor, turn.footprint) is not turn.footprint:
                 fork.tried[turn.actor].include(turn.footprint)
-        if self._reduces and not self.has_diverged:
+        if not self.has_diverged:
             self._reverse_races(forks)
         self.turns.clear()
         self._depth, self._is_redundant = 0, False
@@ -88,7 +87,7 @@ class Exhaustive(Strategy):
         return False
 
     def _untried(self, fork: _Fork) -> Iterator[int]:
-        if fork.kind is not Kind.TURN or not self._reduces:
+        if fork.kind is not Kind.TURN:
             return iter(range(fork.taken + 1, len(fork.options)))
         return (
             index
@@ -99,7 +98,7 @@ class Exhaustive(Strategy):
     def _new_fork(self, kind: Kind, options: Sequence[int]) -> _Fork | None:
         """A fork that takes its first option that is awake. None if all are asleep."""
         fork = _Fork(kind, options, 0)
-        if kind is not Kind.TURN or not self._reduces:
+        if kind is not Kind.TURN:
             return fork
         if self.turns:  # whoever slept or was tried at the last fork sleeps on, unless that turn wakes it
             last = self.turns[-1]

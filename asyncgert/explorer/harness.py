@@ -20,9 +20,7 @@ from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import ScenarioError
 from asyncgert.explorer import diagnosis, watchdog
 from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
-from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.exits import raise_if_from_outside
-from asyncgert.explorer.footprints import FootprintRecorder
 from asyncgert.explorer.interleaver import Interleaver
 from asyncgert.explorer.loop import DeterministicLoop, unretrieved_errors
 from asyncgert.explorer.schedule import Schedule
@@ -69,9 +67,8 @@ class Harness:
         """As a schedule has it."""
         if not isinstance(self.profile, DeviceProfile):
             return self.profile
-        return next(
-            (name for name in ("ascend", "cuda") if self.profile == DeviceProfile.named(name)), "custom"
-        )
+        built_in = (name for name in ("ascend", "cuda") if self.profile == DeviceProfile.named(name))
+        return next(built_in, "custom")
 
     def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
         loop = DeterministicLoop()
@@ -86,12 +83,7 @@ class _ScenarioRun:
         self._device = device = Device(harness.profile, check=True, trace=trace, wait_timeout=None)
         self._controls = DeviceControls(device)
         device.rng = ChosenRandom(self._choices)
-        self._interleaver = interleaver = Interleaver(loop, self._controls, self._choices, harness.max_steps)
-        if isinstance(strategy, Exhaustive):
-            interleaver.footprints = FootprintRecorder(
-                self._controls, strategy.turns, interleaver.has_host_work
-            )
-            device.add_observer(interleaver.footprints)
+        self._interleaver = Interleaver(loop, self._controls, self._choices, harness.max_steps)
         self._hang: Finding | None = None
         self._ended_in_time: list[asyncio.Task[Any]] = []  # before clean-up could make them fail
         self._threads_before = threading.enumerate()
@@ -111,29 +103,22 @@ class _ScenarioRun:
             self._clean_up()
 
     def _outcome(self) -> Outcome:
-        device, choices = self._device, self._choices
-        findings, warnings, needed, unchecked = (
-            device.findings,
-            device.warnings,
-            self._controls.checker.needed,
-            [],
-        )
+        device, choices, needed = self._device, self._choices, self._controls.checker.needed
+        findings, warnings, unchecked = device.findings, device.warnings, []
         for other in map(DeviceControls, self._interleaver.other_devices):
             lacks = "its timing is not varied" if other.is_checked else "it is neither checked nor varied"
             unchecked.append(
                 f"the scenario has a device of its own, and {lacks}; use the one that it is given"
             )
             if other.is_checked:
-                checker = other.checker
                 # Their ids would mark the wrong operations in the trace.
-                findings += [replace(finding, op_ids=()) for finding in checker.findings]
-                warnings += [replace(warning, op_ids=()) for warning in checker.warnings]
-                for name, site in checker.needed:
-                    needed.add(name, site)
+                findings += [replace(finding, op_ids=()) for finding in other.checker.findings]
+                warnings += [replace(warning, op_ids=()) for warning in other.checker.warnings]
+                needed.update(other.checker.needed)
         if self._hang is not None:
             findings.append(self._hang)
         errors = self._loop.errors
-        errors += unretrieved_errors(self._ended_in_time)
+        errors += unretrieved_errors(self._ended_in_time)  # in place, as `postmortem.py` looks at that list
         findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
         schedule = replace(choices.close(), profile=self._harness.profile_name)
         return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)

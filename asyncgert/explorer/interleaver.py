@@ -53,6 +53,9 @@ class Interleaver:
         self._loop, self._controls, self._choices = loop, controls, choices
         controls.take_over(self, loop)
         loop.asyncgert_chooser = self
+        if choices.turns is not None:
+            self.footprints = FootprintRecorder(controls, choices.turns, self._has_host_work)
+            controls.device.add_observer(self.footprints)
         self._host_actor = CALLBACKS  # the one that has the turn, or had it last
         self._chosen_stream: int | None = None  # for `choose` to hand to the device
         self._delayed: dict[int, Queued] = {}  # the wake-ups of tasks that were passed over
@@ -83,7 +86,7 @@ class Interleaver:
                 loop.errors.append(error)
         return True
 
-    def has_host_work(self) -> bool:
+    def _has_host_work(self) -> bool:
         """Whether anything but the present task could run on the host, now or later."""
         loop = self._loop
         return bool(

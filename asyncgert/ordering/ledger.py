@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
@@ -46,6 +46,10 @@ class NeededWaits:
             self._names[site] = {name}
         elif len(names) < self._MOST_NAMES:
             names.add(name)
+
+    def update(self, waits: Iterable[tuple[str, Site]]) -> None:
+        for name, site in waits:
+            self.add(name, site)
 
     def __iter__(self) -> Iterator[tuple[str, Site]]:
         return ((name, site) for site, names in self._names.items() for name in names)

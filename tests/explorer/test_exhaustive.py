@@ -11,6 +11,7 @@ import pytest
 
 import asyncgert as ag
 from asyncgert.explorer import footprints
+from asyncgert.explorer.choices import Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.harness import Harness
 from asyncgert.explorer.turn import Footprint
@@ -119,9 +120,31 @@ async def play(program, outcomes, device):
     outcomes.add((*log, *(int(values[0]) for values in (*memory, pinned.read(), array))))
 
 
-def search(program, reduces, most):
+class EveryOrder(Strategy):
+    """Counts through all options of all choices, like an odometer."""
+
+    has_diverged = False
+
+    def __init__(self):
+        self.path = []  # for each choice, the option taken and the last one
+
+    def choose(self, position, kind, options):
+        if position == len(self.path):
+            self.path.append([0, len(options) - 1])
+        self.has_diverged |= self.path[position][1] != len(options) - 1
+        return self.path[position][0]
+
+    def advance(self):
+        while self.path and self.path[-1][0] == self.path[-1][1]:
+            self.path.pop()
+        if self.path:
+            self.path[-1][0] += 1
+        return bool(self.path)
+
+
+def search(program, strategy, most):
     """All outcomes, the kinds of finding, and the number of runs. None if there are too many."""
-    outcomes, kinds, strategy = set(), set(), Exhaustive(reduces)
+    outcomes, kinds = set(), set()
     harness = Harness(partial(play, program, outcomes), "ascend", 10_000)
     for count in range(1, most):
         kinds |= {finding.kind for finding in harness.run(strategy).findings}
@@ -135,8 +158,8 @@ def compare(seeds, most=40):
     compared = runs = reduced_runs = 0
     for seed in seeds:
         program = random_program(seed)
-        if everything := search(program, False, most):
-            reduced = search(program, True, most)
+        if everything := search(program, EveryOrder(), most):
+            reduced = search(program, Exhaustive(), most)
             assert reduced[:2] == everything[:2], seed
             assert "exception" not in reduced[1], seed
             compared, runs, reduced_runs = compared + 1, runs + everything[2], reduced_runs + reduced[2]
