@@ -114,10 +114,10 @@ class ChosenRandom(random.Random):
         self.gauss_next = None
 
     def _randbelow(self, n: int) -> int:
+        """`random.Random` calls this for every draw of an integer."""
         if n > _MOST_LISTED:
             return self.getrandbits(n.bit_length() + 64) % n
-        # `random.Random` calls this for every integer draw. The default varies from draw to draw,
-        # or a loop that draws until it gets another value would never end.
+        # The default varies from draw to draw, or a loop that draws until it gets another value would spin.
         self._small_draws += 1
         default = (self._small_draws**2 * 0x9E3779B1) >> 16
         return (default + self._choices.choose(Kind.DRAW, range(n))) % n

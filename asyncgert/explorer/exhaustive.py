@@ -72,6 +72,7 @@ class Exhaustive(Strategy):
         forks = [fork for fork in self._path if fork.kind is Kind.TURN]  # one for each turn
         del self.turns[len(forks) :]  # the redundant rest
         for fork, turn in zip(forks, self.turns, strict=False):
+            # An actor's turn may touch other things after another draw, so its footprints add up.
             if fork.tried.setdefault(turn.actor, turn.footprint) is not turn.footprint:
                 fork.tried[turn.actor].include(turn.footprint)
         if not self.has_diverged:
@@ -118,7 +119,8 @@ class Exhaustive(Strategy):
     def _reverse_races(self, forks: list[_Fork]) -> None:
         """See that for each race, some process will be tried that puts its later turn first."""
         for fork, turn in zip(forks, self.turns, strict=False):
-            # A turn that moves the device from inside a host call takes the streams' turns for them.
+            # A host call that moves the device ends operations within its own turn. Their streams then have
+            # no turn that could race with it, so everyone is tried here.
             if turn.footprint.is_everything:
                 fork.processes.update(map(process_of, fork.options))
         races = Races(self.turns)

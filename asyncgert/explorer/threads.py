@@ -102,7 +102,7 @@ class ThreadCall:
             self._paused.release()
 
     def _watch(self, frame: FrameType, event: str, function: Any) -> None:
-        """The thread's profile function. It runs just before the call, and holds that up until its turn."""
+        """The thread's profile function. It sees a call that would block, and gives the turn back first."""
         if event != "c_call":
             return
         if function is time.sleep:

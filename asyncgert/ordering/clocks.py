@@ -16,7 +16,7 @@ That is all that `follows` needs. The rest is for speed, since a server may use 
 plain tables each wait would copy an entry for every one:
 
 - An op that the host has seen end is *settled*: it is before all that is enqueued from then on. That is kept
-  once, as a number on its stream, and clocks forget it. So does every other record that the checker keeps.
+  once, as a number on its stream, and clocks forget it. So does the rest of the checker.
 - A clock is a tree that is never changed: books of pages of streams. A new clock copies one path of the old
   one, and shares the rest.
 - A clock has an `origin`: one op that is, or comes after, each op that the clock holds. Whoever has seen that
