@@ -49,8 +49,8 @@ HANDED_OUT = [
 # What one folder of the package uses of another's public class.
 INTERNAL = {
     "Buffer": ["allocation"],
-    "ComputeGraph": ["captures", "unused_name"],
-    "ExecuteGraph": ["init", "main", "deinit", "load_sources", "run_sources"],
+    "ComputeGraph": ["captures", "scopes", "unused_name"],
+    "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
     "HostBuffer": ["allocation"],
     "Kernel": ["by_parameter", "check_call", "checked_runs_on"],
     "OpenTelemetrySubscriber": dir(ag.Subscriber),

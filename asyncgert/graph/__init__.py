@@ -2,9 +2,10 @@
 
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.draft import ValueHolder
-from asyncgert.graph.execute_graph import MISSING, ExecuteGraph, Frame, Node, Phase
+from asyncgert.graph.execute_graph import ExecuteGraph
+from asyncgert.graph.frame import MISSING, Frame, Node, Phase
 from asyncgert.graph.kernel import LAUNCH, USE_MEMORY, Kernel, checked_keys
-from asyncgert.graph.policy import Retry
+from asyncgert.graph.retry import Retry
 
 __all__ = [
     "LAUNCH",

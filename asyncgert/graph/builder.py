@@ -1,4 +1,11 @@
-"""GraphBuilder: the one way to make an ExecuteGraph."""
+"""GraphBuilder: the one way to make an ExecuteGraph.
+
+The builder always has a *current frame*, and each `g.call` adds a draft node to it. `with g.init():` and the
+functions that build branches only change which frame is current. `build` then freezes the drafts
+(`freeze.py`).
+
+A node joins its frame only once it has passed every check, so a refused call leaves the graph as it was.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +18,9 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from asyncgert.arguments import is_count
 from asyncgert.errors import GraphError
 from asyncgert.graph.call import CallOptions, configure
-from asyncgert.graph.draft import DraftFrame, DraftNode, Holder, ValueHolder, mistake
-from asyncgert.graph.execute_graph import MISSING, Control, ExecuteGraph, Feed, Source
+from asyncgert.graph.draft import DraftFrame, DraftNode, ValueHolder, mistake
+from asyncgert.graph.execute_graph import ExecuteGraph, Feed, GraphInput
+from asyncgert.graph.frame import MISSING, Control
 from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, Placement, as_kernel
 from asyncgert.graph.names import Names
@@ -29,9 +37,12 @@ Results = TypeVar("Results")
 class GraphBuilder:
     """Adds nodes to the current frame: the main graph, unless a `with` block or a branch says otherwise."""
 
+    _warns_of_traps = True
+
     def __init__(self, name: str = "graph", *, location: Location | None = None) -> None:
         """Nodes cite `location`, if given, in place of the line that adds them."""
         self.name = str(name)
+        """The graph's name, which errors and traces show."""
         self._init = DraftFrame("Init", None)
         self._main = DraftFrame("Main", self._init)
         self._deinit = DraftFrame("DeInit", self._init)
@@ -40,22 +51,17 @@ class GraphBuilder:
         self._compute_node: str | None = None
         self._location = location
         self._feeds: dict[str, Feed] = {}
-        self._sources: dict[Source, Holder] = {}
-        self._variables: dict[str, tuple[Holder, ...]] = {}
+        self._inputs: dict[GraphInput, ValueHolder] = {}
+        self._variables: dict[str, tuple[ValueHolder, ...]] = {}
         # By id, as a callable need not be hashable. Holding it keeps its id from being used again.
         self._kernels: dict[int, tuple[object, Kernel[..., Any]]] = {}
         self._names = Names()
 
-    @property
-    def _draft(self) -> DraftFrame:
-        """The main frame, whose parent is Init, for the passes of lowering to edit."""
-        return self._main
-
     def feed(
         self, name: str, default: Any = MISSING, *, convert: Callable[[Any], Any] | None = None
-    ) -> Holder:
+    ) -> ValueHolder:
         """A value given per run. `convert` sees it before any kernel does, and may raise FeedError."""
-        holder = self._source(Source("feed", name), self._main)
+        holder = self._input("feed", name, self._main)
         if name in self._feeds:
             raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
         warn_of_hidden_holder(default)
@@ -63,27 +69,30 @@ class GraphBuilder:
         return holder
 
     def const(self, value: T) -> ValueHolder[T]:
+        """A holder for a value that is fixed now. `g.call` makes one of any argument that is no holder."""
         if contains(value, ValueHolder):
             raise mistake("a constant cannot be or contain a holder; make the value with g.call")
-        warn_of_hidden_holder(value)
+        if self._warns_of_traps:
+            warn_of_hidden_holder(value)
         return ValueHolder(self._frame, label="a constant", constant=value)
 
-    def const_data(self, name: str) -> Holder:
+    def const_data(self, name: str) -> ValueHolder:
         """A value given at load."""
-        return self._source(Source("const_data", name), self._init)
+        return self._input("const_data", name, self._init)
 
-    def output_data(self, name: str, *, required: bool = True) -> Holder:
+    def output_data(self, name: str, *, required: bool = True) -> ValueHolder:
         """The caller's `out[name]`. One that is not required names an output, and is None if not given."""
-        return self._source(Source("output_data" if required else "optional_output_data", name), self._main)
+        return self._input("output_data" if required else "optional_output_data", name, self._main)
 
-    def device(self) -> Holder:
-        return self._source(Source("session", "device"), self._init)
+    def device(self) -> ValueHolder:
+        """The session's device."""
+        return self._input("session", "device", self._init)
 
-    def variable(self, name: str, placement: Placement = "host") -> Holder:
+    def variable(self, name: str, placement: Placement = "host") -> ValueHolder:
         """The session's variable itself, not a copy, as it is bound at load."""
         return self._split_variable(name, placement)[1]
 
-    def variable_shape(self, name: str) -> Holder:
+    def variable_shape(self, name: str) -> ValueHolder:
         """The variable's origin and storage shapes."""
         return self._split_variable(name, "host")[0]
 
@@ -102,7 +111,7 @@ class GraphBuilder:
     @overload
     def call(
         self, kernel: AnyKernel, *args: Any, outputs: Literal[0, 1] = 1, **options: Unpack[CallOptions]
-    ) -> Holder: ...
+    ) -> ValueHolder: ...
     @overload
     def call(self, kernel: AnyKernel, *args: Any, outputs: int, **options: Unpack[CallOptions]) -> Any: ...
     def call(self, kernel: AnyKernel, *args: Any, outputs: int = 1, **options: Unpack[CallOptions]) -> Any:
@@ -113,8 +122,8 @@ class GraphBuilder:
         return self._add_kernel(self._frame, kernel, args, outputs, options)
 
     def guard(
-        self, resource: Holder, release: AnyKernel, *args: Any, **options: Unpack[CallOptions]
-    ) -> Holder:
+        self, resource: ValueHolder, release: AnyKernel, *args: Any, **options: Unpack[CallOptions]
+    ) -> ValueHolder:
         """Call `release(resource, *args)` after every consumer of `resource`, however the run ends.
 
         The resource is not produced before `args` are. Returns the guarder's control-only holder.
@@ -125,7 +134,8 @@ class GraphBuilder:
             resource.guarder = guarder
         return guarder  # type: ignore[no-any-return]
 
-    def add_dependency(self, before: Holder, after: Holder) -> None:
+    def add_dependency(self, before: ValueHolder, after: ValueHolder) -> None:
+        """Make the node of `after` wait for that of `before`, without taking its value."""
         self._frame.check_holder(after)
         if after.node is None:
             raise mistake(
@@ -178,12 +188,12 @@ class GraphBuilder:
 
     def while_loop(
         self,
-        cond: Callable[..., Holder],
+        cond: Callable[..., ValueHolder],
         body: Callable[..., Sequence[Any]],
         state: Sequence[Any],
         *,
         name: str | None = None,
-    ) -> tuple[Holder, ...]:
+    ) -> tuple[ValueHolder, ...]:
         """Replace `state` by `body(*state)` for as long as `cond(*state)` is true."""
         if not isinstance(state, tuple | list):
             raise mistake(f"a loop's state must be a tuple, not {state!r}; write (value,)")
@@ -198,7 +208,12 @@ class GraphBuilder:
         return node.outputs
 
     def map(
-        self, body: Callable[[Holder], Any], items: Any, *, limit: int | None = None, name: str | None = None
+        self,
+        body: Callable[[ValueHolder], Any],
+        items: Any,
+        *,
+        limit: int | None = None,
+        name: str | None = None,
     ) -> ValueHolder[list[Any]]:
         """Run the subgraph that `body(item)` builds for each item, at most `limit` at a time.
 
@@ -208,7 +223,7 @@ class GraphBuilder:
         if limit is not None and not is_count(limit):
             raise GraphError(f"{node}: limit must be a positive integer or None, not {limit!r}")
         if not isinstance(items, ValueHolder) and contains(items, ValueHolder):
-            items = self.call(_gathered, items)
+            items = self.call(_gathered, items)  # a list of holders, as one value that keeps them all alive
             for part in items.node.inputs:
                 items.ref_from(part)
         items = self._as_holder(items)
@@ -225,35 +240,28 @@ class GraphBuilder:
         if not isinstance(outputs, Mapping):
             raise mistake("build() takes a dict from output names to holders; write {'name': holder}")
         self._main.results = tuple(map(self._as_holder, outputs.values()))
-        init, main, deinit = freeze(self._init, self._main, self._deinit, tuple(outputs))
-        return ExecuteGraph(
-            name=self.name,
-            _feeds=dict(self._feeds),
-            outputs=tuple(outputs),
-            init=init,
-            main=main,
-            deinit=deinit,
-            load_sources=tuple(source for source, holder in self._sources.items() if holder.frame.is_init),
-            run_sources=tuple(source for source, holder in self._sources.items() if not holder.frame.is_init),
-        )
+        frames = freeze(self._init, self._main, self._deinit, tuple(outputs))
+        at_load = tuple(key for key, holder in self._inputs.items() if holder.frame is self._init)
+        per_run = tuple(key for key, holder in self._inputs.items() if holder.frame is self._main)
+        return ExecuteGraph(self.name, tuple(outputs), *frames, dict(self._feeds), at_load, per_run)
 
-    def _source(self, source: Source, frame: DraftFrame) -> Holder:
-        if not isinstance(source.name, str):
-            raise mistake(f"g.{source.kind} takes a name, not {source.name!r}")
-        if source not in self._sources:
-            self._sources[source] = frame.add_parameter(f"{source.kind} {source.name!r}")
-        return self._sources[source]
+    def _input(self, kind: Any, name: str, frame: DraftFrame) -> ValueHolder:
+        if not isinstance(name, str):
+            raise mistake(f"g.{kind} takes a name, not {name!r}")
+        if (key := GraphInput(kind, name)) not in self._inputs:
+            self._inputs[key] = frame.add_parameter(f"{kind} {name!r}")
+        return self._inputs[key]
 
-    def _split_variable(self, name: str, placement: Placement) -> tuple[Holder, ...]:
+    def _split_variable(self, name: str, placement: Placement) -> tuple[ValueHolder, ...]:
         if name not in self._variables:
-            variables = self._source(Source("session", "variables"), self._init)
+            variables = self._input("session", "variables", self._init)
             with self.init(), self.compute_node(name):
                 self._variables[name] = self.call("SplitVariable", variables, name, outputs=2)
         if placement != "host":
             self._variables[name][1].placement = placement
         return self._variables[name]
 
-    def _as_holder(self, value: Any) -> Holder:
+    def _as_holder(self, value: Any) -> ValueHolder:
         if not isinstance(value, ValueHolder):
             return self.const(value)
         self._frame.check_readable(value)
@@ -288,8 +296,8 @@ class GraphBuilder:
         except GraphError as error:
             label = f"node {name!r}" if name else "the node"
             raise GraphError(f"{node or f'{label} added at {users_line()}'}: {error.problem}") from None
-        warn_of_hidden_holder(action.fn, options.get("fallback"), options.get("kwargs"), *args)
-        if node.keys or node.key_inputs or node.policy or is_guarder:
+        if self._warns_of_traps:
+            warn_of_hidden_holder(action.fn, options.get("fallback"), options.get("kwargs"), *args)
             warn_of_generator(node, action.fn)
         return self._attach(node, [node.placement] * outputs)
 
@@ -314,7 +322,7 @@ class GraphBuilder:
         return node
 
     def _attach(self, node: DraftNode, placements: Sequence[Placement | None]) -> Any:
-        """Add the node only now that it is whole, so that a refused call leaves the graph as it was."""
+        """Add the finished node to its frame, with an output for each placement. Returns as `call` does."""
         self._names.take(node)
         node.frame.nodes.append(node)
         if not node.add_outputs(placements):
@@ -322,8 +330,9 @@ class GraphBuilder:
         return node.outputs[0] if len(node.outputs) == 1 else node.outputs
 
     def _subgraph(
-        self, container: DraftNode, role: str, build: Callable[..., Any], state: Sequence[Holder] = ()
+        self, container: DraftNode, role: str, build: Callable[..., Any], state: Sequence[ValueHolder] = ()
     ) -> Any:
+        """Give the container a frame, with a parameter for each of `state`. Returns what `build` does."""
         remedy = "must be a function that builds a subgraph, such as `lambda ...: g.call(kernel, ...)`"
         if not callable(build) or isinstance(build, Kernel) or inspect.iscoroutinefunction(build):
             raise mistake(f"{container}: {role} {remedy}")
@@ -359,6 +368,16 @@ class GraphBuilder:
             raise mistake(f"{node}: it needs branches that all return as many values, but has {counts}")
         holders = self._attach(node, [result.declared_placement for result in node.subgraphs[0].results])
         return node.outputs if node.outputs and isinstance(returned[0], tuple | list) else holders  # type: ignore[return-value]
+
+
+class LoweringBuilder(GraphBuilder):
+    """The builder for a graph that lowering writes, and whose draft its passes then edit."""
+
+    _warns_of_traps = False  # no user wrote these calls, and looking takes a sixth of lowering's time
+
+    @property
+    def main_frame(self) -> DraftFrame:
+        return self._main
 
 
 async def _gathered(items: Any) -> Any:

@@ -1,21 +1,19 @@
-"""The arguments and options of one `g.call`, checked and put on its node."""
-
-from __future__ import annotations
+"""The options of one `g.call`, checked and put on its node."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from asyncgert.errors import GraphError
-from asyncgert.graph.draft import DraftNode, Holder, ValueHolder
-from asyncgert.graph.kernel import Kernel, KernelOptions, RunsOn, as_kernel, checked_keys
-from asyncgert.graph.policy import Policy, unfit_fallback
+from asyncgert.graph.draft import DraftNode, ValueHolder
+from asyncgert.graph.kernel import Kernel, KernelOptions, RunsOn, checked_keys
+from asyncgert.graph.policy import policy_of
 
 
 class CallOptions(KernelOptions, total=False):
     kwargs: Mapping[str, Any] | None
     name: str | None
-    keys: Iterable[str | Holder]
-    after: Holder | Iterable[Holder]
+    keys: Iterable[str | ValueHolder]
+    after: ValueHolder | Iterable[ValueHolder]
     runs_on: RunsOn | None
 
 
@@ -25,9 +23,12 @@ def configure(node: DraftNode, kernel: Kernel[..., Any], args: Sequence[Any], op
     runs_on = options.get("runs_on")
     node.runs_on = kernel.runs_on if runs_on is None else kernel.checked_runs_on(runs_on)
     if kernel.options or not options.keys().isdisjoint(KernelOptions.__optional_keys__):
-        chosen = {**kernel.options, **{key: value for key, value in options.items() if value is not None}}
-        node.policy = _policy(cast(KernelOptions, chosen))
-        _set_placements(node, cast(KernelOptions, chosen))
+        chosen: Any = {
+            **kernel.options,
+            **{key: value for key, value in options.items() if value is not None},
+        }
+        node.policy = policy_of(chosen)
+        _set_placements(node, chosen)
     node.set_arguments(args, options.get("kwargs") or {})
     node.keys = kernel.keys
     if "keys" in options:
@@ -36,18 +37,6 @@ def configure(node: DraftNode, kernel: Kernel[..., Any], args: Sequence[Any], op
         after: Any = options["after"]
         for before in [after] if isinstance(after, ValueHolder) or not hasattr(after, "__iter__") else after:
             node.run_after(before)
-
-
-def _policy(options: KernelOptions) -> Policy | None:
-    timeout, retry, fallback = options.get("timeout"), options.get("retry"), options.get("fallback")
-    if timeout is None and retry is None and fallback is None:
-        return None
-    try:
-        policy = Policy(timeout, retry, None if fallback is None else as_kernel(fallback))
-    except GraphError as error:
-        raise unfit_fallback(error) from None
-    policy.check()
-    return policy
 
 
 def _set_placements(node: DraftNode, options: KernelOptions) -> None:
@@ -59,7 +48,7 @@ def _set_placements(node: DraftNode, options: KernelOptions) -> None:
             raise GraphError(f"placement must be 'host' or 'device', not {placement!r}")
 
 
-def _add_keys(node: DraftNode, keys: Iterable[str | Holder]) -> None:
+def _add_keys(node: DraftNode, keys: Iterable[str | ValueHolder]) -> None:
     if isinstance(keys, str | bytes | ValueHolder) or not isinstance(keys, Iterable):
         raise GraphError(f"keys must be a list; write keys=[{keys!r}]")
     keys = list(keys)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from asyncgert.arguments import is_count
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute_types import Dim, OptionalType, SequenceType, TensorType, ValueType
 from asyncgert.source import Location, users_line
@@ -22,26 +23,39 @@ class Value:
     """An input, a constant, or an operator's result."""
 
     name: str
+    """Its given name, or `operator:index` for a result."""
     graph: ComputeGraph = field(repr=False)
+    """The model or subgraph that it belongs to."""
     type: ValueType = None
-    data: NDArray[Any] | None = field(default=None, repr=False)  # a constant's value, or an input's default
+    """Its declared type, such as `float32[batch, 8]`, or None."""
+    data: NDArray[Any] | None = field(default=None, repr=False)
+    """A constant's value, or an input's default."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Operator:
-    """One node. `attrs` may be edited before lowering; names with a leading `_` are for scheduling."""
+    """One node of a model."""
 
     name: str
+    """Unique in the model, subgraphs included."""
     type: str
-    inputs: tuple[Value | None, ...]  # None: an optional input that is left out
+    """What it computes, such as "MatMul"."""
+    inputs: tuple[Value | None, ...]
+    """The values that it takes, with None for an optional one that is left out."""
     outputs: tuple[Value, ...]
+    """Its results."""
     attrs: dict[str, Any]
+    """Its attributes, which may be edited before lowering. Names with a leading `_` are for scheduling."""
     domain: str
+    """The family of its type. ONNX's own is ""."""
     opset: int
-    location: Location  # the line that added it, which its kernels show as theirs
+    """The version of that domain which gives the type its meaning."""
+    location: Location
+    """The line that added it, which errors and findings about its kernels cite."""
 
     @property
     def subgraphs(self) -> list[ComputeGraph]:
+        """The branches or the body among its attributes."""
         return [value for value in self.attrs.values() if isinstance(value, ComputeGraph)]
 
     @property
@@ -58,6 +72,17 @@ class Output:
     type: ValueType
 
 
+_Input = Value | ArrayLike | None
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    attrs: Mapping[str, Any] | None
+    domain: str
+    opset: int | None
+    location: Location | None
+
+
 class ComputeGraph:
     """A model under construction. Operators read only what exists, so `nodes` is in topological order."""
 
@@ -65,14 +90,22 @@ class ComputeGraph:
         self, name: str = "model", *, opset: int = DEFAULT_OPSET, location: Location | None = None
     ) -> None:
         self.name = name
+        """Its name, which the lowered graph takes."""
         self.opset = opset
-        self.location = location or users_line()  # cited by the kernels that belong to no operator
+        """The ONNX opset of the operators that name none."""
+        self.location = location or users_line()
+        """The line that made it, which the kernels that belong to no operator cite."""
         self.inputs: dict[str, Value] = {}
+        """The values given per run, by name."""
         self.constants: list[Value] = []
+        """The weights and other fixed values."""
         self.variables: dict[str, Value] = {}
+        """The session's variables that it reads, by name."""
         self.nodes: list[Operator] = []
+        """Its operators, without those of its subgraphs."""
         self.outputs: dict[str, Output] = {}
-        self._scopes: tuple[ComputeGraph, ...] = (self,)
+        """The results by name, each with its `value` and declared `type`."""
+        self.scopes: tuple[ComputeGraph, ...] = (self,)  # from the model down to this graph
         self._by_name: dict[str, Operator] = {}  # shared with every subgraph
 
     def __repr__(self) -> str:
@@ -111,39 +144,19 @@ class ComputeGraph:
 
         A type guides the costs of a lowering for the device, and keeps a variable of strings on the host.
         """
-        model = self._scopes[0]
+        model = self.scopes[0]
         return model.variables.setdefault(name, Value(name, model, _declared(name, dtype, shape)))
 
     @overload
     def op(
-        self,
-        type: str,
-        *inputs: Value | ArrayLike | None,
-        name: str | None = None,
-        attrs: Mapping[str, Any] | None = None,
-        outputs: Literal[1] = 1,
-        domain: str = "",
-        opset: int | None = None,
-        location: Location | None = None,
+        self, type: str, *inputs: _Input, outputs: Literal[1] = 1, **options: Unpack[_Options]
     ) -> Value: ...
-
     @overload
+    def op(self, type: str, *inputs: _Input, outputs: int, **options: Unpack[_Options]) -> Any: ...
     def op(
         self,
         type: str,
-        *inputs: Value | ArrayLike | None,
-        name: str | None = None,
-        attrs: Mapping[str, Any] | None = None,
-        outputs: int,
-        domain: str = "",
-        opset: int | None = None,
-        location: Location | None = None,
-    ) -> Any: ...
-
-    def op(
-        self,
-        type: str,
-        *inputs: Value | ArrayLike | None,
+        *inputs: _Input,
         name: str | None = None,
         attrs: Mapping[str, Any] | None = None,
         outputs: int = 1,
@@ -191,10 +204,10 @@ class ComputeGraph:
 
     def subgraph(self, name: str) -> ComputeGraph:
         """Start a branch or a loop body, to be given as an attribute. It may read this graph's values."""
-        if len(self._scopes) > MAX_NESTING:
+        if len(self.scopes) > MAX_NESTING:
             raise ModelError(f"Subgraph {name!r} is nested more than {MAX_NESTING} deep. Flatten the model.")
         child = ComputeGraph(name, opset=self.opset, location=self.location)
-        child._scopes = (*self._scopes, child)
+        child.scopes = (*self.scopes, child)
         child._by_name = self._by_name
         return child
 
@@ -209,7 +222,7 @@ class ComputeGraph:
         for node in self.nodes:
             yield node
             for subgraph in node.subgraphs:
-                if subgraph._scopes[-2:-1] != (self,):
+                if subgraph.scopes[-2:-1] != (self,):
                     raise ModelError(
                         f"Node {node.name!r} holds {subgraph.name!r}, which is not a subgraph of "
                         f"{self.name!r}. Make it with that graph's `subgraph()`."
@@ -232,7 +245,7 @@ class ComputeGraph:
     def _visible(self, value: Value | ArrayLike, reader: str) -> Value:
         if not isinstance(value, Value):
             return self.constant(value)
-        if value.graph not in self._scopes:
+        if value.graph not in self.scopes:
             raise ModelError(
                 f"{reader} reads {value.name!r} of {value.graph.name!r}. "
                 f"Only values of {self.name!r} and of the graphs around it can be read."
@@ -247,7 +260,7 @@ def _check_name(method: str, name: object) -> None:
 
 def _frozen(data: ArrayLike) -> NDArray[Any]:
     """Return an array that nobody can change. Weights backed by a file's bytes need no copy."""
-    owner: object = data
+    owner: object = data  # of the memory, at the end of a chain of views
     while isinstance(owner, np.ndarray):
         owner = owner.base
     try:
@@ -278,8 +291,6 @@ def _declared(name: str, dtype: DTypeLike | ValueType, shape: Iterable[Dim] | No
         raise ModelError(
             f"{name!r} needs a dtype and a shape, such as 'float32', ('batch', 8): {error}"
         ) from None
-    if not all(
-        d is None or isinstance(d, str) or (isinstance(d, int | np.integer) and d >= 0) for d in dims or ()
-    ):
+    if not all(isinstance(dim, str | None) or is_count(dim, least=0) for dim in dims or ()):
         raise ModelError(f"{name!r} has the shape {dims}. Each dimension must be a size, a name or None.")
     return TensorType(np.dtype(object) if element.kind == "U" else element, dims)

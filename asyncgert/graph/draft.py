@@ -1,22 +1,36 @@
-"""The mutable graph that a builder edits: holders, draft nodes and draft frames."""
+"""The mutable graph that a builder edits: holders, draft nodes and draft frames.
+
+Each has a frozen counterpart in `frame.py`. A holder becomes a slot, a draft node a node, and a draft frame a
+frame. Until then they point at each other directly, so adding or moving a node renumbers nothing.
+
+Frames form a tree. A node may read the values of its own frame and of the frames above it, and any constant:
+
+    Init -+- Main --- If/then, If/otherwise, While/body ...
+          +- DeInit
+"""
 
 from __future__ import annotations
 
 import dis
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from asyncgert import source
 from asyncgert.arguments import checked_count
 from asyncgert.errors import GraphError, GraphWarning
-from asyncgert.graph.execute_graph import MISSING, Control
+from asyncgert.graph.frame import MISSING, Control
 from asyncgert.graph.kernel import Kernel, Placement, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template, contains, cut_out, instances_in
 from asyncgert.hooks import describe_node
 
-T_co = TypeVar("T_co", covariant=True)
+if TYPE_CHECKING:  # so that a bare `ValueHolder` stands for a value of any type
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
 
 
 def mistake(problem: str) -> GraphError:
@@ -32,19 +46,19 @@ class ValueHolder(Generic[T_co]):
         self,
         frame: DraftFrame,
         node: DraftNode | None = None,
+        placement: Placement | None = None,
         *,
         label: str = "",
         constant: Any = MISSING,
         has_value: bool = True,
-        placement: Placement | None = None,
     ) -> None:
         self.frame = frame
-        self.node = node
-        self.label = label
+        self.node = node  # None for a constant, and for a frame's parameter such as a feed
+        self.label = label  # what to call one that has no node
         self.constant = constant
         self.has_value = has_value
         self.declared_placement = placement
-        self.guarder: Holder | None = None
+        self.guarder: ValueHolder | None = None
         """The holder that `g.guard` returned for it, or None. Of several, the first, which runs last."""
 
     @property
@@ -70,7 +84,7 @@ class ValueHolder(Generic[T_co]):
         except GraphError as error:
             raise mistake(f"{node}: {error.problem}") from None
 
-    def append_outputs(self, count: int = 1) -> tuple[Holder, ...]:
+    def append_outputs(self, count: int = 1) -> tuple[ValueHolder, ...]:
         """Give its node more outputs, and return their holders. The kernel returns one item for each."""
         node = self._kernel_node()
         if node.is_guarder:
@@ -82,21 +96,21 @@ class ValueHolder(Generic[T_co]):
             raise mistake(f"{self.description} calls no kernel; only a node of g.call or g.guard can grow")
         return self.node
 
-    def release_after(self, other: ValueHolder[Any]) -> None:
+    def release_after(self, other: ValueHolder) -> None:
         """Make this value's guarder wait for `other` too."""
         self.frame.check_holder(other)
         if other.node is None:
             return
         if (visible := other.node.lifted_to(self.frame)) is not None:
             self.frame.release_waits.append((self, visible))
-        elif self.frame.container is not None:
+        elif self.frame.container is not None:  # `other` is outside this subgraph, so all of it waits
             self.frame.container.run_after(other)
         elif not (self.frame.is_init or other.frame.is_init):
             raise mistake(
                 f"{self.description} cannot be released after {other.description}, which runs at another time"
             )
 
-    def ref_from(self, other: ValueHolder[Any]) -> None:
+    def ref_from(self, other: ValueHolder) -> None:
         """Declare that this value aliases `other`, which then lives as long as either is needed."""
         self.frame.check_readable(self)
         self.frame.check_readable(other)
@@ -138,9 +152,6 @@ class ValueHolder(Generic[T_co]):
         return f"<ValueHolder of {self.description}>"
 
 
-Holder = ValueHolder[Any]
-
-
 def _user_wrote_a_comparison() -> bool:
     frame = source.users_frame()
     return frame.f_code.co_code[frame.f_lasti] == dis.opmap["COMPARE_OP"]
@@ -148,13 +159,15 @@ def _user_wrote_a_comparison() -> bool:
 
 @dataclass(slots=True, eq=False, repr=False)
 class DraftNode:
+    """`frame.Node` describes the fields that the two share."""
+
     frame: DraftFrame
     name: str
     type: str
     location: source.Location
     compute_node: str | None
     action: Kernel[..., Any] | Control
-    is_last: bool = False
+    is_last: bool = False  # added inside `with g.last():`
     is_guarder: bool = False
     keys: tuple[str, ...] = ()
     key_inputs: int = 0
@@ -162,8 +175,8 @@ class DraftNode:
     policy: Policy | None = None
     template: Template | None = None
     subgraphs: tuple[DraftFrame, ...] = ()
-    inputs: tuple[Holder, ...] = ()
-    outputs: tuple[Holder, ...] = ()
+    inputs: tuple[ValueHolder, ...] = ()
+    outputs: tuple[ValueHolder, ...] = ()
     after: list[DraftNode] = field(default_factory=list)
     placement: Placement | None = None  # of its outputs
     expects: Mapping[str, Placement] | None = None
@@ -186,7 +199,7 @@ class DraftNode:
                 inputs.append(arg)
             elif not contains(arg, ValueHolder):
                 inputs.append(ValueHolder(self.frame, constant=arg))
-        if kwargs or len(inputs) < len(args):
+        if kwargs or len(inputs) < len(args):  # the inputs alone are not the arguments
             inputs = []
             template = cut_out([list(args), dict(kwargs)], ValueHolder, inputs)
         for holder in inputs:
@@ -197,10 +210,10 @@ class DraftNode:
         keys = self.inputs[len(self.inputs) - self.key_inputs :]
         self.inputs, self.template = (*inputs, *keys), template
 
-    def add_outputs(self, placements: Sequence[Placement | None]) -> tuple[Holder, ...]:
-        added: list[Holder] = [ValueHolder(self.frame, self, placement=each) for each in placements]
-        self.outputs += tuple(added)
-        return tuple(added)
+    def add_outputs(self, placements: Sequence[Placement | None]) -> tuple[ValueHolder, ...]:
+        added = tuple([ValueHolder(self.frame, self, each) for each in placements])
+        self.outputs += added
+        return added
 
     def lifted_to(self, frame: DraftFrame) -> DraftNode | None:
         """This node or the container around it that is in `frame`."""
@@ -209,13 +222,14 @@ class DraftNode:
             node = node.frame.container
         return node
 
-    def run_after(self, before: Holder) -> None:
+    def run_after(self, before: ValueHolder) -> None:
+        """Add a control edge. An edge joins nodes of one frame, so from a subgraph its container waits."""
         self.frame.check_visible(before)
         if before.node is None:
             return
         if (waiter := self.lifted_to(before.frame)) is not None:
             waiter.after.append(before.node)
-        elif before.node.is_guarder:
+        elif before.node.is_guarder:  # any other node of Init has run already
             raise mistake(f"nothing can wait for {before.description}: Init's guarders run last, at unload")
 
     def __str__(self) -> str:
@@ -240,17 +254,17 @@ class DraftFrame:
         self.container = container
         self.enclosing: tuple[DraftFrame, ...] = (self,) if parent is None else (*parent.enclosing, self)
         self.nodes: list[DraftNode] = []
-        self.parameters: list[Holder] = []
-        self.results: tuple[Holder, ...] = ()
-        self.aliases: list[tuple[Holder, Holder]] = []  # (alias, what it refers to)
-        self.aliased: dict[Holder, None] = {}
-        self.release_waits: list[tuple[Holder, DraftNode]] = []
+        self.parameters: list[ValueHolder] = []
+        self.results: tuple[ValueHolder, ...] = ()
+        self.aliases: list[tuple[ValueHolder, ValueHolder]] = []  # (alias, what it refers to)
+        self.aliased: dict[ValueHolder, None] = {}  # its values that an alias refers to, from any frame
+        self.release_waits: list[tuple[ValueHolder, DraftNode]] = []  # from `release_after`
 
     @property
     def is_init(self) -> bool:
         return self.parent is None
 
-    def add_parameter(self, label: str, placement: Placement | None = None) -> Holder:
+    def add_parameter(self, label: str, placement: Placement | None = None) -> ValueHolder:
         self.parameters.append(ValueHolder(self, label=label, placement=placement))
         return self.parameters[-1]
 
@@ -260,7 +274,7 @@ class DraftFrame:
         if holder.frame.enclosing[0] is not self.enclosing[0]:
             raise mistake(f"{holder.description} belongs to another builder; pass its value as a feed")
 
-    def check_visible(self, holder: Holder) -> None:
+    def check_visible(self, holder: ValueHolder) -> None:
         self.check_holder(holder)
         if holder.frame not in self.enclosing and holder.constant is MISSING:
             remedy = (
@@ -273,7 +287,7 @@ class DraftFrame:
                 f"{remedy}"
             )
 
-    def check_readable(self, holder: Holder) -> None:
+    def check_readable(self, holder: ValueHolder) -> None:
         self.check_visible(holder)
         if not holder.has_value:
             raise mistake(f"{holder.description} has no output; to run after it, pass after=[holder]")

@@ -1,20 +1,14 @@
 """A graph as text, DOT and Mermaid."""
 
-from __future__ import annotations
-
 import re
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from asyncgert.graph.frame import Frame, Frames, Node
 from asyncgert.text import printable
 
-if TYPE_CHECKING:
-    from asyncgert.graph.execute_graph import ExecuteGraph, Frame, Node
 
-
-def to_text(graph: ExecuteGraph) -> str:
+def to_text(graph: Frames) -> str:
     lines = [f"graph {graph.name}"]
     outer = _slot_names(graph.init, {})
     for frame in graph.init, graph.main, graph.deinit:
@@ -75,86 +69,86 @@ def _notes(node: Node) -> list[str]:
     return notes
 
 
-@dataclass
-class _Box:
-    """A frame of the drawing. Shapes are (id, label lines, whether it is a value rather than a node)."""
-
-    id: str
-    label: str
-    shapes: list[tuple[str, list[str], bool]] = field(default_factory=list)
-    boxes: list[_Box] = field(default_factory=list)
-
-
 class _Drawing:
-    """What both picture formats show. Ids are made up, so users' text appears only in labels."""
+    """What both picture formats show: a box for each frame, shapes for nodes and values, and edges.
 
-    def __init__(self, graph: ExecuteGraph) -> None:
-        self.edges: list[tuple[str, str, bool]] = []  # (from, to, whether it is a control edge)
+    A subclass spells them. Ids are made up, so users' text appears only in labels.
+    """
+
+    box: str
+    end_of_box: str
+    node: str
+    value: str
+    data_edge: str
+    control_edge: str
+
+    def quoted(self, *lines: str) -> str:
+        raise NotImplementedError
+
+    def lines(self, graph: Frames) -> list[str]:
+        self._edges: list[str] = []
         init, outer = self._draw(graph.init, "i", {})
-        main, sources = self._draw(graph.main, "m", outer)
+        main, _ = self._draw(graph.main, "m", outer, graph.outputs)
         deinit, _ = self._draw(graph.deinit, "d", outer)
-        for index, (name, slot) in enumerate(zip(graph.outputs, graph.main.results, strict=True)):
-            main.shapes.append((f"out{index}", [f"output {name!r}"], True))
-            if slot in sources:
-                self.edges.append((sources[slot], f"out{index}", False))
-        self.boxes = [box for box in (init, main, deinit) if box.shapes]
+        return [line for box in (init, main, deinit) if len(box) > 2 for line in box] + self._edges
 
-    def _draw(self, frame: Frame, prefix: str, outer: dict[int, str]) -> tuple[_Box, dict[int, str]]:
-        box = _Box(prefix, frame.name)
-        sources = {slot: outer[source] for source, slot in frame.captures if source in outer}
+    def _draw(
+        self, frame: Frame, prefix: str, outer: dict[int, str], outputs: tuple[str, ...] = ()
+    ) -> tuple[list[str], dict[int, str]]:
+        """The lines of the frame's box, and the shape that each of its slots comes from."""
+        lines, inner_boxes = [self.box.format(prefix, self.quoted(frame.name))], []
+        shapes = {slot: outer[source] for source, slot in frame.captures if source in outer}
         for slot, label in zip(frame.parameters, frame.labels, strict=True):
-            sources[slot] = f"{prefix}p{slot}"
-            box.shapes.append((sources[slot], [label], True))
+            shapes[slot] = f"{prefix}p{slot}"
+            lines.append(self.value.format(shapes[slot], self.quoted(label)))
         for index, node in enumerate(frame.nodes):
             shape = f"{prefix}n{index}"
-            box.shapes.append((shape, [node.name, "; ".join([node.type, *_notes(node)])], False))
-            self.edges += [(sources[slot], shape, False) for slot in node.inputs if slot in sources]
-            self.edges += [(f"{prefix}n{before}", shape, True) for before in node.after]
+            lines.append(
+                self.node.format(shape, self.quoted(node.name, "; ".join([node.type, *_notes(node)])))
+            )
+            self._connect(shapes, node.inputs, shape)
+            self._edges += [self.control_edge.format(f"{prefix}n{before}", shape) for before in node.after]
             for number, subgraph in enumerate(node.subgraphs):
-                inner, results = self._draw(subgraph, f"{shape}s{number}", sources)
-                box.boxes.append(inner)
-                self.edges += [(results[slot], shape, False) for slot in subgraph.results if slot in results]
-            sources.update(dict.fromkeys(node.outputs, shape))
-        return box, sources
+                box, inner_shapes = self._draw(subgraph, f"{shape}s{number}", shapes)
+                inner_boxes += box
+                self._connect(inner_shapes, subgraph.results, shape)
+            shapes.update(dict.fromkeys(node.outputs, shape))
+        for index, name in enumerate(outputs):
+            lines.append(self.value.format(f"out{index}", self.quoted(f"output {name!r}")))
+            self._connect(shapes, frame.results[index : index + 1], f"out{index}")
+        return [*lines, *inner_boxes, self.end_of_box], shapes
+
+    def _connect(self, shapes: dict[int, str], slots: tuple[int, ...], to: str) -> None:
+        self._edges += [self.data_edge.format(shapes[slot], to) for slot in slots if slot in shapes]
 
 
-def to_dot(graph: ExecuteGraph) -> str:
-    def quoted(*lines: str) -> str:
+class _Dot(_Drawing):
+    box, end_of_box = "subgraph cluster_{} {{ label={};", "}"
+    node, value = "  {} [label={}];", "  {} [label={}, shape=ellipse];"
+    data_edge, control_edge = "{} -> {};", "{} -> {} [style=dashed];"
+
+    def quoted(self, *lines: str) -> str:
         escaped = (re.sub(r'["\\]', r"\\\g<0>", printable(line)).replace("&", "&amp;") for line in lines)
         return '"' + "\\n".join(escaped) + '"'
 
-    def box_lines(box: _Box) -> Iterator[str]:
-        yield f"subgraph cluster_{box.id} {{ label={quoted(box.label)};"
-        for shape, label, is_value in box.shapes:
-            yield f"  {shape} [label={quoted(*label)}{', shape=ellipse' if is_value else ''}];"
-        for inner in box.boxes:
-            yield from box_lines(inner)
-        yield "}"
 
-    drawing = _Drawing(graph)
-    lines = [f"digraph {quoted(graph.name)} {{", "node [shape=box];"]
-    lines += [line for box in drawing.boxes for line in box_lines(box)]
-    lines += [f"{a} -> {b}{' [style=dashed]' if control else ''};" for a, b, control in drawing.edges]
-    return "\n".join([*lines, "}\n"])
+class _Mermaid(_Drawing):
+    box, end_of_box = "subgraph {} [{}]", "end"
+    node, value = "  {}[{}]", "  {}([{}])"
+    data_edge, control_edge = "{} --> {}", "{} -.-> {}"
 
-
-def to_mermaid(graph: ExecuteGraph) -> str:
-    def quoted(*lines: str) -> str:
+    def quoted(self, *lines: str) -> str:
         # Labels are read as HTML and as Markdown, so anything but plain words goes as a character code.
         escaped = (
             re.sub(r"[^\w ,./']|\b_|_\b", lambda m: f"#{ord(m[0])};", printable(line)) for line in lines
         )
         return '"' + "<br>".join(escaped) + '"'
 
-    def box_lines(box: _Box) -> Iterator[str]:
-        yield f"subgraph {box.id} [{quoted(box.label)}]"
-        for shape, label, is_value in box.shapes:
-            yield f"  {shape}([{quoted(*label)}])" if is_value else f"  {shape}[{quoted(*label)}]"
-        for inner in box.boxes:
-            yield from box_lines(inner)
-        yield "end"
 
-    drawing = _Drawing(graph)
-    lines = ["flowchart TD", *(line for box in drawing.boxes for line in box_lines(box))]
-    lines += [f"{a} {'-.->' if control else '-->'} {b}" for a, b, control in drawing.edges]
-    return "\n".join([*lines, ""])
+def to_dot(graph: Frames) -> str:
+    dot = _Dot()
+    return "\n".join([f"digraph {dot.quoted(graph.name)} {{", "node [shape=box];", *dot.lines(graph), "}\n"])
+
+
+def to_mermaid(graph: Frames) -> str:
+    return "\n".join(["flowchart TD", *_Mermaid().lines(graph), ""])

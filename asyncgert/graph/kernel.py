@@ -11,10 +11,12 @@ from types import MethodType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from asyncgert.errors import GraphError
-from asyncgert.graph.policy import Retry
+from asyncgert.graph.retry import Retry
 
 USE_MEMORY = "memory"
+"""The key of the built-in kernels that allocate or free device memory."""
 LAUNCH = "launch"
+"""The key of the built-in kernels that enqueue work on a stream."""
 
 AnyKernel = Callable[..., Any] | str
 RunsOn = Literal["loop", "thread", "compute", "pool"]
@@ -45,9 +47,10 @@ class Kernel(Generic[P, T]):
         runs_on: RunsOn | None = None,
         **options: Unpack[KernelOptions],
     ) -> None:
+        # A kernel that is wrapped again, by itself or in a partial, keeps its defaults.
         if isinstance(fn, functools.partial) and isinstance(inner := fn.func, Kernel):
-            bound = functools.partial(function_of(inner, inner.runs_on), *fn.args, **fn.keywords)
-            fn = Kernel(bound, type=inner.type, keys=inner.keys, runs_on=inner.runs_on, **inner.options)
+            bound = functools.partial(_picklable(inner), *fn.args, **fn.keywords)
+            fn = Kernel(bound, **_defaults(inner))
         if isinstance(fn, Kernel):
             type, keys, runs_on = type or fn.type, fn.keys + checked_keys(keys), runs_on or fn.runs_on
             options, fn = fn.options | options, fn.fn
@@ -60,34 +63,29 @@ class Kernel(Generic[P, T]):
             )
         functools.update_wrapper(self, fn, updated=())
         self.fn: Callable[P, T] = fn
+        """The function itself."""
         self.options: KernelOptions = options
-        self._checked_calls: set[tuple[object, ...]] = set()
+        """The other options that it was given, such as `timeout` and `placement`."""
         self.type: str = type or _function_name(fn)
+        """The type of its nodes, which are named after it. By default, the function's name."""
         self.keys: tuple[str, ...] = checked_keys(keys)
+        """The keys that each of its nodes holds."""
         self.is_async: bool = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(fn.__call__)  # type: ignore[operator]
+        """Whether the function is an `async def`."""
         self.runs_on: RunsOn = self.checked_runs_on(runs_on or ("loop" if self.is_async else "thread"))
+        """Where its nodes run: "loop", "thread", "compute" or "pool"."""
+        self._checked_calls: set[tuple[object, ...]] = set()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.fn(*args, **kwargs)
 
     def __get__(self, instance: object, owner: object = None) -> Kernel[..., T]:
-        if instance is None:
-            return self
-        return Kernel(
-            MethodType(self.fn, instance),
-            type=self.type,
-            keys=self.keys,
-            runs_on=self.runs_on,
-            **self.options,
-        )
+        return self if instance is None else Kernel(MethodType(self.fn, instance), **_defaults(self))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if _is_importable(self):
             return self.__qualname__  # type: ignore[attr-defined,no-any-return]
-        remake = functools.partial(
-            Kernel, type=self.type, keys=self.keys, runs_on=self.runs_on, **self.options
-        )
-        return remake, (self.fn,)
+        return functools.partial(Kernel, **_defaults(self)), (self.fn,)
 
     def __repr__(self) -> str:
         return f"<Kernel {self.type!r}>"
@@ -102,6 +100,7 @@ class Kernel(Generic[P, T]):
         return runs_on
 
     def check_call(self, positional: int, keywords: Iterable[str]) -> None:
+        """Refuse now, with the line that adds the node, a call that would raise TypeError in a run."""
         shape = (positional, *keywords)
         if shape not in self._checked_calls and self._signature is not None:
             try:
@@ -170,9 +169,13 @@ def registered(name: str) -> Kernel[..., Any]:
     return _registry[name]
 
 
-def function_of(kernel: Kernel[..., Any], runs_on: RunsOn) -> Callable[..., Any]:
-    """What to call. As a decorator a kernel took its function's name, so pickle can find only the kernel."""
-    return kernel if runs_on == "pool" and _is_importable(kernel) else kernel.fn
+def _defaults(kernel: Kernel[..., Any]) -> dict[str, Any]:
+    return {"type": kernel.type, "keys": kernel.keys, "runs_on": kernel.runs_on, **kernel.options}
+
+
+def _picklable(kernel: Kernel[..., Any]) -> Callable[..., Any]:
+    """What to call. A decorated function's name now means the kernel, so pickle finds only the kernel."""
+    return kernel if kernel.runs_on == "pool" and _is_importable(kernel) else kernel.fn
 
 
 def _is_importable(kernel: Kernel[..., Any]) -> bool:

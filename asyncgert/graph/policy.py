@@ -1,27 +1,16 @@
 """What a node does when its kernel is slow or fails."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from asyncgert.arguments import checked_count
 from asyncgert.errors import GraphError
+from asyncgert.graph.kernel import Kernel, KernelOptions, as_kernel
+from asyncgert.graph.retry import Retry, check_retry
 
-if TYPE_CHECKING:
-    from asyncgert.graph.kernel import Kernel
-
-
-@dataclass(frozen=True, slots=True)
-class Retry:
-    """Make up to `attempts` attempts in all. The pause starts at `backoff` seconds, and doubles."""
-
-    attempts: int = 3
-    on: type[BaseException] | tuple[type[BaseException], ...] = (Exception,)
-    backoff: float = 0.5
+_FALLBACK = "its fallback is called as fallback(error, *args, **kwargs), but"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,22 +31,19 @@ class Policy:
             if self.fallback is not None:
                 self.fallback.check_call(1 + positional, keywords)
         except GraphError as error:
-            raise unfit_fallback(error) from None
-
-    def check(self) -> None:
-        if self.timeout is not None and not (isinstance(self.timeout, Real) and self.timeout > 0):
-            raise GraphError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
-        if (retry := self.retry) is None:
-            return
-        if not isinstance(retry, Retry):
-            raise GraphError(f"retry must be an ag.Retry(attempts=...), not {retry!r}")
-        checked_count(retry.attempts, "attempts", GraphError)
-        if not (isinstance(retry.backoff, Real) and 0 <= retry.backoff < math.inf):
-            raise GraphError(f"backoff must be zero or more seconds, not {retry.backoff!r}")
-        kinds = retry.on if isinstance(retry.on, tuple) else (retry.on,)
-        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-            raise GraphError(f"Retry's `on` must be an exception class or a tuple of them, not {retry.on!r}")
+            raise GraphError(f"{_FALLBACK} {error}") from None
 
 
-def unfit_fallback(error: GraphError) -> GraphError:
-    return GraphError(f"its fallback is called as fallback(error, *args, **kwargs), but {error}")
+def policy_of(options: KernelOptions) -> Policy | None:
+    """None for a node without one, which the scheduler runs by a shorter path."""
+    timeout, retry, fallback = options.get("timeout"), options.get("retry"), options.get("fallback")
+    if timeout is None and retry is None and fallback is None:
+        return None
+    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        raise GraphError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if retry is not None:
+        check_retry(retry)
+    try:
+        return Policy(timeout, retry, None if fallback is None else as_kernel(fallback))
+    except GraphError as error:
+        raise GraphError(f"{_FALLBACK} {error}") from None

@@ -1,4 +1,8 @@
-"""Arguments with holders inside lists, tuples and dicts."""
+"""Arguments with holders inside lists, tuples and dicts.
+
+A node's inputs are a flat row of values. So `g.call(f, {"a": [x, 1]}, y)` has the inputs (x, y), and a
+template that puts their values back where the holders were: `[{"a": [<input 0>, 1]}, <input 1>]`.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ class Template:
 
 
 def contains(value: object, kind: type) -> bool:
+    if not isinstance(value, CONTAINERS):  # most arguments, for which a search would cost ten times as much
+        return isinstance(value, kind)
     return next(instances_in(value, kind), None) is not None
 
 

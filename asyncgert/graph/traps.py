@@ -22,7 +22,8 @@ _MOST_PARTS_SEEN = 200  # a record may lead to all of an app's state, and be giv
 
 def warn_of_hidden_holder(*values: object) -> None:
     """A holder gets its value in a list, a tuple or a dict, but not in a record such as a dataclass."""
-    found: list[tuple[object, object]] = [(value, None) for value in values]  # each with the record around it
+    # Each value with the record that it is in. The list grows as it is walked.
+    found: list[tuple[object, object]] = [(value, None) for value in values if _lister(type(value))]
     for value, record in found:
         if isinstance(value, ValueHolder) and record is not None:
             return source.warn(
@@ -33,7 +34,7 @@ def warn_of_hidden_holder(*values: object) -> None:
                 )
             )
         if (list_parts := _lister(type(value))) is not None:
-            # In one step, since another thread may be changing it.
+            # Copied in one step, since another thread may be changing it.
             parts = list(islice(list_parts(value), max(0, _MOST_PARTS_SEEN - len(found))))
             found += [(part, record if isinstance(value, CONTAINERS) else value) for part in parts]
     return None
@@ -68,6 +69,8 @@ def _fields(record: object) -> Iterable[object]:
 
 def warn_of_generator(node: DraftNode, fn: Callable[..., Any]) -> None:
     """Calling a generator function runs none of its body, and its node ends there and then."""
+    if not (node.keys or node.key_inputs or node.policy or node.is_guarder):
+        return
     candidates = [fn, type(fn).__call__]
     if getattr(getattr(fn, "__code__", None), "co_filename", None) == contextlib.__file__:
         candidates.append(inspect.unwrap(fn))  # a `@contextmanager`

@@ -9,26 +9,26 @@ from asyncgert.errors import FeedError
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import Value
 from asyncgert.graph.compute_types import OptionalType, SequenceType, TensorType, ValueType
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.graph.kernel import Kernel, Placement
 from asyncgert.ops.spec import Array
 
 
-def add_feed(g: GraphBuilder, value: Value) -> Holder:
+def add_feed(g: GraphBuilder, value: Value) -> ValueHolder:
     convert = functools.partial(_convert, f"The feed {value.name!r}", value.type)
     if value.data is not None or isinstance(value.type, OptionalType):
         return g.feed(value.name, value.data, convert=convert)
     return g.feed(value.name, convert=convert)
 
 
-def add_variable(g: GraphBuilder, name: str, placement: Placement) -> tuple[Holder, Holder]:
+def add_variable(g: GraphBuilder, name: str, placement: Placement) -> tuple[ValueHolder, ValueHolder]:
     """Its spec as the model sees it, and its storage."""
     storage = g.variable(name, placement)
     with g.init(), g.compute_node(name):
         return g.call("VariableSpec", g.variable_shape(name), storage), storage
 
 
-def add_output_copy(g: GraphBuilder, name: str, result: Holder) -> Holder:
+def add_output_copy(g: GraphBuilder, name: str, result: ValueHolder) -> ValueHolder:
     with g.compute_node(name):
         return g.call(_COPY_OUTPUT, result)
 

@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncgert.errors import ModelError
-from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.builder import GraphBuilder, LoweringBuilder
 from asyncgert.graph.compute import ComputeGraph, Operator
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.lowering import attributes
 from asyncgert.lowering import loop_kernels as kernels
 
-Holders = Sequence[Holder]
+Holders = Sequence[ValueHolder]
 
 
 class Lowering(Protocol):
     """What control flow needs from a placement."""
 
-    g: GraphBuilder
+    g: LoweringBuilder
 
-    def subgraph(self, graph: ComputeGraph, inputs: Holders) -> tuple[Holder, ...]: ...
+    def subgraph(self, graph: ComputeGraph, inputs: Holders) -> tuple[ValueHolder, ...]: ...
 
 
 def _lower_if(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
@@ -107,15 +107,15 @@ def _lower_sequence_map(lowering: Lowering, node: Operator, inputs: Holders) -> 
 def _repeat(
     g: GraphBuilder,
     node: Operator,
-    continues: Callable[[Holder, Holders], Holder],
-    step: Callable[[Holder, Holders], Holders],
+    continues: Callable[[ValueHolder, Holders], ValueHolder],
+    step: Callable[[ValueHolder, Holders], Holders],
     initial: Holders,
     collect: int,
 ) -> tuple[Holders, Holders]:
     """Count trips and carry a state. `step` returns the next state, then `collect` values to keep."""
     carried = len(initial)
 
-    def body(trip: Holder, *state: Holder) -> Holders:
+    def body(trip: ValueHolder, *state: ValueHolder) -> Holders:
         results = step(trip, state[:carried])
         kept = [
             g.call(kernels.append, *pair) for pair in zip(state[carried:], results[carried:], strict=True)

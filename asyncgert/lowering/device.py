@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
-from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.builder import LoweringBuilder
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.kernels.transfer import upload_constant
 from asyncgert.lowering.attached import attached_events
 from asyncgert.lowering.boundary import add_feed, add_output_copy, add_variable
@@ -26,21 +26,21 @@ from asyncgert.lowering.timeline import Memory, Task, Timeline
 class _Tensor:
     """The forms that one value has so far. On the host, an array is its own spec."""
 
-    spec: Holder
-    host: Holder | None = None
+    spec: ValueHolder
+    host: ValueHolder | None = None
     memory: Memory | None = None
-    tiling: Holder | None = None  # of the launch that writes it
+    tiling: ValueHolder | None = None  # of the launch that writes it
     synchronised: dict[int, Task] = field(default_factory=dict)  # downloads that came before its spec did
     host_synchronised: dict[int, Task] = field(default_factory=dict)  # and before its host form did
 
     @classmethod
-    def on_host(cls, array: Holder, synchronised: dict[int, Task] | None = None) -> _Tensor:
+    def on_host(cls, array: ValueHolder, synchronised: dict[int, Task] | None = None) -> _Tensor:
         return cls(array, array, synchronised=synchronised or {}, host_synchronised=synchronised or {})
 
 
 class DeviceLowering:
     def __init__(self, model: ComputeGraph, options: Options) -> None:
-        self.g = g = GraphBuilder(model.name, location=model.location)
+        self.g = g = LoweringBuilder(model.name, location=model.location)
         self._model, self._options = model, options
         self._attached, events = attached_events(model)
         self._placement = Placement(model, self._attached)
@@ -50,16 +50,16 @@ class DeviceLowering:
             self._schedule = assign_streams(model.nodes, costs, self._attached, options.streams)
         streams = 1 + max(self._schedule.streams.values(), default=0)
         self._lease = g.call("LeaseResources", g.device(), streams)  # `outputs` adds the number of events
-        self._events: list[Holder] = []
+        self._events: list[ValueHolder] = []
         for _ in range(events):
             self._new_event()
-        self._event_users: dict[int, Holder] = {}
+        self._event_users: dict[int, ValueHolder] = {}
         selected = [g.call("SelectStream", self._lease, index) for index in range(streams)]
         self._timeline = Timeline(g, selected)
-        self._heads: list[Holder] = []  # of the containers being lowered; each gives its stream
+        self._heads: list[ValueHolder] = []  # of the containers being lowered; each gives its stream
         self._tensors: ChainMap[Value | None, _Tensor] = ChainMap({None: _Tensor.on_host(g.const(None))})
 
-    def outputs(self) -> dict[str, Holder]:
+    def outputs(self) -> dict[str, ValueHolder]:
         g, model = self.g, self._model
         for name, value in model.variables.items():
             if value in self._placement.numeric:
@@ -75,7 +75,7 @@ class DeviceLowering:
         self._lease.append_inputs(len(self._events))
         return results
 
-    def subgraph(self, graph: ComputeGraph, inputs: Sequence[Holder]) -> tuple[Holder, ...]:
+    def subgraph(self, graph: ComputeGraph, inputs: Sequence[ValueHolder]) -> tuple[ValueHolder, ...]:
         """On its container's stream. What goes in and what comes out is on the host."""
         outer, tensors = self._timeline, self._tensors
         self._timeline, self._tensors = Timeline(self.g, self._heads[-1:]), tensors.new_child()
@@ -85,7 +85,7 @@ class DeviceLowering:
         self._timeline, self._tensors = outer, tensors
         return results
 
-    def _lower(self, graph: ComputeGraph, inputs: Sequence[Holder], schedule: Schedule) -> None:
+    def _lower(self, graph: ComputeGraph, inputs: Sequence[ValueHolder], schedule: Schedule) -> None:
         given = [*inputs, *(self.g.const(value.data) for value in graph.constants)]
         for value, holder in zip([*graph.inputs.values(), *graph.constants], given, strict=True):
             self._tensors[value] = _Tensor.on_host(holder)
@@ -113,7 +113,7 @@ class DeviceLowering:
         synchronised = self._synchronised(node.inputs, () if reads_shape else node.inputs)
         return [_Tensor.on_host(x, synchronised) for x in results]
 
-    def _infer(self, node: Operator) -> tuple[list[Holder], Sequence[Holder], dict[int, Task]]:
+    def _infer(self, node: Operator) -> tuple[list[ValueHolder], Sequence[ValueHolder], dict[int, Task]]:
         op = self._placement.on_device[node]
         by_value = [x for index, x in enumerate(node.inputs) if index in op.rule.value_inputs]
         inputs = []
@@ -175,7 +175,7 @@ class DeviceLowering:
             array = self.g.call("BuildTensor", tensor.host)
             self._tensors[value] = replace(tensor, spec=array, host=array)
 
-    def _on_host(self, value: Value | None) -> Holder:
+    def _on_host(self, value: Value | None) -> ValueHolder:
         tensor = self._tensor(value)
         if tensor.host is not None:
             return tensor.host
@@ -186,8 +186,8 @@ class DeviceLowering:
         return array
 
     def _download(
-        self, tensor: _Tensor, name: str, kernel: str, *out: Holder, after: Sequence[Holder] = ()
-    ) -> tuple[Holder, Task]:
+        self, tensor: _Tensor, name: str, kernel: str, *out: ValueHolder, after: Sequence[ValueHolder] = ()
+    ) -> tuple[ValueHolder, Task]:
         """On the stream that wrote it, which takes no event."""
         assert tensor.memory is not None
         index = self._timeline.home_of(tensor.memory)
@@ -219,14 +219,14 @@ class DeviceLowering:
         self._timeline.add(index, name, [data], data, (), [memory], tensor.host_synchronised.values())
         return memory
 
-    def _resident(self, array: Holder | None, name: str, is_literal: bool) -> Holder:
+    def _resident(self, array: ValueHolder | None, name: str, is_literal: bool) -> ValueHolder:
         """A weight. The upload of one that has to be computed follows that computation when it is hoisted."""
         with self.g.init() if is_literal else nullcontext():
             data = self.g.call(upload_constant, self.g.device(), array, name)
             self.g.guard(data, "FreeMemory")
         return data
 
-    def _deliver(self, feeds: Sequence[Holder]) -> dict[str, Holder]:
+    def _deliver(self, feeds: Sequence[ValueHolder]) -> dict[str, ValueHolder]:
         g, names, trusted = self.g, tuple(self._model.outputs), self._options.trust_shape_on_out_tensor
         tensors = [self._tensor(output.value) for output in self._model.outputs.values()]
         given = [g.output_data(name, required=trusted) for name in names]
@@ -244,6 +244,6 @@ class DeviceLowering:
                     results[name] = g.call(ensure, tensor.spec, own, None, out, name, after=checked)
         return results
 
-    def _new_event(self) -> Holder:
+    def _new_event(self) -> ValueHolder:
         self._events.append(self.g.call("SelectEvent", self._lease, len(self._events)))
         return self._events[-1]

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from asyncgert import ops
 from asyncgert.errors import ModelError
-from asyncgert.graph.builder import GraphBuilder
+from asyncgert.graph.builder import GraphBuilder, LoweringBuilder
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.kernels.pure import PureKernel
 from asyncgert.lowering import attributes
@@ -20,11 +20,11 @@ T = TypeVar("T")
 
 class HostLowering:
     def __init__(self, model: ComputeGraph) -> None:
-        self.g = GraphBuilder(model.name, location=model.location)
+        self.g = LoweringBuilder(model.name, location=model.location)
         self._model = model
-        self._holders: dict[Value | None, Holder] = {None: self.g.const(None)}
+        self._holders: dict[Value | None, ValueHolder] = {None: self.g.const(None)}
 
-    def outputs(self) -> dict[str, Holder]:
+    def outputs(self) -> dict[str, ValueHolder]:
         g, model = self.g, self._model
         for name, value in model.variables.items():
             spec, storage = add_variable(g, name, "host")
@@ -32,7 +32,7 @@ class HostLowering:
         results = self.subgraph(model, [add_feed(g, value) for value in model.inputs.values()])
         return {name: add_output_copy(g, name, x) for name, x in zip(model.outputs, results, strict=True)}
 
-    def subgraph(self, graph: ComputeGraph, inputs: Sequence[Holder]) -> tuple[Holder, ...]:
+    def subgraph(self, graph: ComputeGraph, inputs: Sequence[ValueHolder]) -> tuple[ValueHolder, ...]:
         self._holders.update(zip(graph.inputs.values(), inputs, strict=True))
         self._holders.update((value, self.g.const(value.data)) for value in graph.constants)
         for node in graph.nodes:
@@ -57,9 +57,9 @@ def call_body(
     node: Operator,
     spec: ops.OpSpec,
     body: ops.Body,
-    inputs: Sequence[Holder],
+    inputs: Sequence[ValueHolder],
     runs_on: RunsOn,
-) -> Sequence[Holder]:
+) -> Sequence[ValueHolder]:
     kind = Kernel if ops.is_random(spec) else PureKernel
     kernel = kind(body, type=node.type, runs_on=runs_on, placement="host", expects={"inputs": "host"})
     # Nothing is hoisted out of a subgraph, which may never run. A Constant is valid wherever it is.

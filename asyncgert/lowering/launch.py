@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import Operator
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.ops.rule import DeviceOperator
 
 
@@ -21,12 +21,14 @@ class Options:
 
 
 class Launch(NamedTuple):
-    outputs: list[Holder]  # their allocations come before anything else on the stream
-    tiling: Holder
-    tail: Holder
+    outputs: list[ValueHolder]  # their allocations come before anything else on the stream
+    tiling: ValueHolder
+    tail: ValueHolder
 
 
-def add_infer_shape(g: GraphBuilder, op: DeviceOperator, inputs: Sequence[Holder]) -> Sequence[Holder]:
+def add_infer_shape(
+    g: GraphBuilder, op: DeviceOperator, inputs: Sequence[ValueHolder]
+) -> Sequence[ValueHolder]:
     with g.init():
         function = g.call("FindInferShapeFunc", op)
     return g.call("InferShape", function, *inputs, outputs=0).append_outputs(op.spec.outputs)
@@ -36,10 +38,10 @@ def add_launch(
     g: GraphBuilder,
     node: Operator,
     op: DeviceOperator,
-    specs: Sequence[Holder],
-    inputs: Sequence[Holder],
-    stream: Holder,
-    events: Sequence[Holder],
+    specs: Sequence[ValueHolder],
+    inputs: Sequence[ValueHolder],
+    stream: ValueHolder,
+    events: Sequence[ValueHolder],
     options: Options,
 ) -> Launch:
     """`specs` are of the inputs and then the outputs, and `inputs` are the buffers to read."""
@@ -52,7 +54,7 @@ def add_launch(
     with g.init():
         tiler = g.call("TilingParse", op, g.device(), compile_info, options.deterministic)
 
-    def finish(kernel: str, args: Holder, has_workspaces: bool) -> Holder:
+    def finish(kernel: str, args: ValueHolder, has_workspaces: bool) -> ValueHolder:
         if has_workspaces and compiled:
             args = g.call("TilingAppendWorkspace", args, compiled)
         if options.memcheck:

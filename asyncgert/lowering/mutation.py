@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from asyncgert.graph.execute_graph import ExecuteGraph, Node
+from asyncgert.graph.execute_graph import ExecuteGraph
+from asyncgert.graph.frame import Node
 from asyncgert.graph.kernel import registered
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from asyncgert.graph.builder import GraphBuilder
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.draft import ValueHolder
 
 
 @dataclass(eq=False, slots=True)
@@ -22,8 +22,8 @@ class Task:
     number: int  # in a topological order of all streams' tasks
     stream: int
     name: str
-    heads: Sequence[Holder]
-    tail: Holder
+    heads: Sequence[ValueHolder]
+    tail: ValueHolder
     clock: dict[int, int]  # for each stream, the number of the last task that has ended when this has
     waits_for: list[Task]
 
@@ -32,13 +32,13 @@ class Task:
 class Memory:
     """A buffer. The timeline of the task that writes it frees it. Weights and variables have none."""
 
-    data: Holder
-    borrowed: Holder | None = None  # what `data` may turn out to be, in place of an allocation
+    data: ValueHolder
+    borrowed: ValueHolder | None = None  # what `data` may turn out to be, in place of an allocation
     users: dict[int, Task] = field(default_factory=dict)  # the last on each stream
 
 
 class Timeline:
-    def __init__(self, g: GraphBuilder, streams: Sequence[Holder]) -> None:
+    def __init__(self, g: GraphBuilder, streams: Sequence[ValueHolder]) -> None:
         self.streams = streams
         self._g = g
         self._tasks: list[Task] = []
@@ -49,8 +49,8 @@ class Timeline:
         self,
         stream: int,
         name: str,
-        heads: Sequence[Holder],
-        tail: Holder,
+        heads: Sequence[ValueHolder],
+        tail: ValueHolder,
         reads: Iterable[Memory] = (),
         writes: Iterable[Memory] = (),
         synchronised: Iterable[Task] = (),
@@ -81,12 +81,12 @@ class Timeline:
         """A stream on which it can be read without an event."""
         return self._owned[memory].stream if memory in self._owned else 0
 
-    def connect(self, new_event: Callable[[], Holder]) -> None:
+    def connect(self, new_event: Callable[[], ValueHolder]) -> None:
         """Add the kernels and edges that need all of the tasks to be known."""
         g = self._g
         awaited = {writer for task in self._tasks for writer in task.waits_for}
-        sent: dict[Task, tuple[Holder, Holder]] = {}
-        last: dict[int, list[Holder]] = {}
+        sent: dict[Task, tuple[ValueHolder, ValueHolder]] = {}
+        last: dict[int, list[ValueHolder]] = {}
         for task in self._tasks:
             previous = last.get(task.stream, [])
             with g.compute_node(task.name):
@@ -125,7 +125,7 @@ class Timeline:
         return task.number < len(self._tasks) and self._tasks[task.number] is task
 
 
-def _precede(g: GraphBuilder, before: Holder, task: Task) -> None:
+def _precede(g: GraphBuilder, before: ValueHolder, task: Task) -> None:
     for head in task.heads:
         g.add_dependency(before, head)
 

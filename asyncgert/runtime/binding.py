@@ -15,19 +15,19 @@ from asyncgert.scheduler.failure import add_note
 def load_arguments(
     graph: ExecuteGraph, const_data: Mapping[str, Any], session: Mapping[str, Any]
 ) -> list[Any]:
-    names = {name: None for kind, name in graph.load_sources if kind == "const_data"}
+    names = {name: None for kind, name in graph.load_inputs if kind == "const_data"}
     _check_names(graph, "const data", const_data, names, names)
-    if ("session", "device") in graph.load_sources and session["device"] is None:
+    if ("session", "device") in graph.load_inputs and session["device"] is None:
         raise GraphError(
             f"graph {graph.name!r} needs a device; open the session as Session(device=ag.Device())"
         )
-    return [const_data[name] if kind == "const_data" else session[name] for kind, name in graph.load_sources]
+    return [const_data[name] if kind == "const_data" else session[name] for kind, name in graph.load_inputs]
 
 
 def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:
     required = [name for name, feed in graph.feeds.items() if feed.default is MISSING]
     _check_names(graph, "feeds", feeds, required, graph.feeds)
-    needed = [name for kind, name in graph.run_sources if kind == "output_data"]
+    needed = [name for kind, name in graph.run_inputs if kind == "output_data"]
     if needed or not isinstance(out, Mapping) or out:
         _check_names(graph, "out arrays", out, needed, dict.fromkeys([*graph.outputs, *needed]))
     for name, array in out.items():
@@ -38,7 +38,7 @@ def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[st
             raise FeedError(f"out[{name!r}] must be a NumPy array, not {type(array).__name__}")
 
     arguments = []
-    for kind, name in graph.run_sources:
+    for kind, name in graph.run_inputs:
         if kind == "output_data":
             arguments.append(out[name])
         elif kind == "optional_output_data":
@@ -64,7 +64,7 @@ def deliver(graph: ExecuteGraph, results: dict[str, Any], out: Mapping[str, Any]
     copies = {
         name: np.asarray(results[name])
         for name in out
-        if results.get(name, out[name]) is not out[name] and ("output_data", name) not in graph.run_sources
+        if results.get(name, out[name]) is not out[name] and ("output_data", name) not in graph.run_inputs
     }
     for name, result in copies.items():
         if (result.shape, result.dtype) != (out[name].shape, out[name].dtype):

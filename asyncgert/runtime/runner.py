@@ -40,7 +40,7 @@ class Runner:
         self.runs = 0  # under way
         self._run_ended = asyncio.Event()
         self._max_workers = max_concurrency or math.inf
-        self._takes_device = ("session", "device") in graph.load_sources
+        self._takes_device = ("session", "device") in graph.load_inputs
         self._init_work: DeviceWork | None = None
 
     def begin(self, part: Part, options: RunOptions) -> Scope:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
+from asyncgert.graph.builder import LoweringBuilder
 from asyncgert.lowering import passes
 from asyncgert.lowering.passes.editor import Editor
 from asyncgert.lowering.passes.pruner import prune
@@ -28,7 +29,7 @@ def out_data(g, count):
 
 
 def inferred_outputs(shapes, copied, tiled):
-    g = ag.GraphBuilder()
+    g = LoweringBuilder()
     with g.init():
         function = g.call("FindInferShapeFunc", g.const_data("op"))
     specs = g.call("InferShape", function, g.feed("x"), outputs=shapes, name="infer")
@@ -61,7 +62,7 @@ def test_case_8_a_shape_that_is_no_output_keeps_infer_shape():
 
 @pytest.mark.parametrize("is_shape_from_out", [True, False])
 def test_cases_9_and_10_the_size_goes_and_the_copy_too_if_its_shape_is_the_outs(is_shape_from_out):
-    g = ag.GraphBuilder()
+    g = LoweringBuilder()
     [out], stream = out_data(g, 1), g.feed("stream")
     data = g.call("SplitTensorForOutputData", out, stream, "y", g.call("CalcTensorSizeFromShape", out))
     launch = g.call(LAUNCH, stream, g.feed("args"), (), (), data)
@@ -84,11 +85,11 @@ def test_cases_9_and_10_the_size_goes_and_the_copy_too_if_its_shape_is_the_outs(
 
 
 def test_case_12_an_allocation_goes_with_its_guarder_and_a_launch_cannot_go():
-    g = ag.GraphBuilder()
+    g = LoweringBuilder()
     first = g.call("NoOp", name="first")
     memory = g.call("AllocMemory", g.feed("stream"), g.feed("size"), after=[first])
     launch = g.call("LaunchKernel", None, None, after=[g.guard(memory, "FreeMemory")])
-    editor = Editor(g._draft)
+    editor = Editor(g.main_frame)
     prune(editor, memory.node)
     editor.commit()
     assert [(node.type, node.after) for node in g.build().nodes] == [("NoOp", ()), ("LaunchKernel", (0,))]
@@ -105,7 +106,7 @@ def test_a_pass_that_breaks_the_graph_or_never_settles_is_named():
         return True
 
     for broken, problem in (tie_a_knot, "invalid graph: the graph has a cycle"), (fidget, "11 rounds"):
-        g = ag.GraphBuilder()
+        g = LoweringBuilder()
         with pytest.raises(ag.GraphError, match=f"{broken.__name__}.*{problem}"):
             passes.run(g, {"y": g.call("NoOp", g.call("NoOp"))}, [broken])
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from asyncgert.errors import GraphError
-from asyncgert.graph.builder import GraphBuilder
-from asyncgert.graph.draft import Holder
+from asyncgert.graph.builder import LoweringBuilder
+from asyncgert.graph.draft import ValueHolder
 from asyncgert.graph.execute_graph import ExecuteGraph
 from asyncgert.lowering.passes.editor import Editor
 from asyncgert.lowering.passes.hoist import hoist_constants
@@ -25,13 +25,13 @@ class PassDump(NamedTuple):
 
 
 def run(
-    g: GraphBuilder,
-    outputs: Mapping[str, Holder],
+    g: LoweringBuilder,
+    outputs: Mapping[str, ValueHolder],
     passes: Sequence[Callable[[Editor], bool]],
     dump: Callable[[PassDump], object] | None = None,
 ) -> ExecuteGraph:
     """Repeat the passes until none changes the graph. Building it after each change validates it."""
-    editor = Editor(g._draft)
+    editor = Editor(g.main_frame)
     graph = None
     if dump is not None:
         dump(PassDump("lowering", 0, True, graph := g.build(outputs), {}))

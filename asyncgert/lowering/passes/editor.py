@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from asyncgert.graph.draft import DraftFrame, DraftNode, Holder
+from asyncgert.graph.draft import DraftFrame, DraftNode, ValueHolder
 from asyncgert.graph.kernel import registered
 
 
@@ -18,8 +18,8 @@ class Editor:
         self._removed: set[DraftNode] = set()
 
     @cached_property
-    def _readers(self) -> defaultdict[Holder, dict[DraftNode, None]]:
-        readers: defaultdict[Holder, dict[DraftNode, None]] = defaultdict(dict)
+    def _readers(self) -> defaultdict[ValueHolder, dict[DraftNode, None]]:
+        readers: defaultdict[ValueHolder, dict[DraftNode, None]] = defaultdict(dict)
         for node in _walk([self.init, self.main]):
             for value in node.inputs:
                 if value.node is not None:
@@ -37,16 +37,16 @@ class Editor:
     def of_type(self, type: str) -> list[DraftNode]:
         return [node for node in self.main.nodes if node.type == type and node not in self._removed]
 
-    def readers(self, value: Holder) -> list[DraftNode]:
+    def readers(self, value: ValueHolder) -> list[DraftNode]:
         return list(self._readers.get(value, ()))
 
-    def is_used(self, value: Holder) -> bool:
+    def is_used(self, value: ValueHolder) -> bool:
         """Guarders do not count. A subgraph's result does."""
         is_result = value in self._results
         return is_result or any(not (n.is_guarder and n.inputs[0] is value) for n in self.readers(value))
 
     @cached_property
-    def _results(self) -> set[Holder]:
+    def _results(self) -> set[ValueHolder]:
         return {x for node in _walk([self.main]) for frame in node.subgraphs for x in frame.results}
 
     def predecessors(self, node: DraftNode) -> list[DraftNode]:
@@ -68,14 +68,14 @@ class Editor:
             unseen += new
         return found
 
-    def set_inputs(self, node: DraftNode, inputs: Iterable[Holder]) -> None:
+    def set_inputs(self, node: DraftNode, inputs: Iterable[ValueHolder]) -> None:
         for value in node.inputs:
             self._readers[value].pop(node, None)
         node.inputs = tuple(inputs)
         for value in node.inputs:
             self._readers[value][node] = None
 
-    def set_kernel(self, node: DraftNode, name: str, inputs: Iterable[Holder]) -> None:
+    def set_kernel(self, node: DraftNode, name: str, inputs: Iterable[ValueHolder]) -> None:
         node.name, node.type, node.action = node.name.replace(node.type, name, 1), name, registered(name)
         self.set_inputs(node, inputs)
 
@@ -86,7 +86,7 @@ class Editor:
                 self._followers[other].append(waiter)
                 waiter.after.append(other)
 
-    def replace(self, old: Holder, new: Holder) -> None:
+    def replace(self, old: ValueHolder, new: ValueHolder) -> None:
         """Have every reader of `old` read `new`, and record that."""
         self.replaced[_label(old)] = _label(new)
         for node in self.readers(old):
@@ -119,5 +119,5 @@ def _walk(frames: Iterable[DraftFrame]) -> Iterator[DraftNode]:
                 yield from _walk(node.subgraphs)
 
 
-def _label(value: Holder) -> str:
+def _label(value: ValueHolder) -> str:
     return value.label if value.node is None else f"{value.node.name}:{value.node.outputs.index(value)}"

@@ -1,7 +1,7 @@
 """Constant folding: kernels that would give the same result in every run move to Init."""
 
-from asyncgert.graph.draft import DraftNode, Holder
-from asyncgert.graph.execute_graph import MISSING
+from asyncgert.graph.draft import DraftNode, ValueHolder
+from asyncgert.graph.frame import MISSING
 from asyncgert.kernels.pure import PureKernel
 from asyncgert.lowering.passes.editor import Editor
 
@@ -10,7 +10,7 @@ def hoist_constants(editor: Editor) -> bool:
     """Their guarders go with them, and so run at unload. Subgraphs, which may never run, are left alone."""
     init, main = editor.init, editor.main
 
-    def is_constant(value: Holder) -> bool:
+    def is_constant(value: ValueHolder) -> bool:
         if value.node is None:
             return value.constant is not MISSING or value.frame is init
         return value.frame is init and isinstance(value.node.action, PureKernel)  # a variable is not

@@ -1,6 +1,6 @@
 """ZeroCopy and TrustOutTensor. Both start from EnsureTensorAtOutMemory(shape, data, stream, out, name)."""
 
-from asyncgert.graph.draft import DraftNode, Holder
+from asyncgert.graph.draft import DraftNode, ValueHolder
 from asyncgert.lowering.passes.editor import Editor
 from asyncgert.lowering.passes.pruner import prune
 
@@ -28,7 +28,7 @@ def zero_copy(editor: Editor) -> bool:
 def trust_out_tensor(editor: Editor) -> bool:
     """Take the outputs' shapes from the caller's arrays, and drop what then has nothing to do."""
     copies = editor.of_type(_ENSURE)
-    outs: dict[Holder, Holder] = {}
+    outs: dict[ValueHolder, ValueHolder] = {}
     for copy in copies:
         outs.setdefault(copy.inputs[0], copy.inputs[3])
     changed = False
@@ -38,7 +38,7 @@ def trust_out_tensor(editor: Editor) -> bool:
     return changed
 
 
-def _drop_infer_shape(editor: Editor, copy: DraftNode, outs: dict[Holder, Holder]) -> bool:
+def _drop_infer_shape(editor: Editor, copy: DraftNode, outs: dict[ValueHolder, ValueHolder]) -> bool:
     infer = _producer(copy.inputs[0], "InferShape")
     used = [shape for shape in infer.outputs if editor.is_used(shape)] if infer else []
     if infer is None or not all(shape in outs for shape in used):
@@ -68,5 +68,5 @@ def _drop_copy_and_size(editor: Editor, copy: DraftNode) -> bool:
     return True
 
 
-def _producer(value: Holder, type: str) -> DraftNode | None:
+def _producer(value: ValueHolder, type: str) -> DraftNode | None:
     return value.node if value.node is not None and value.node.type == type else None
