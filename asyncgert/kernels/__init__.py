@@ -1,5 +1,5 @@
-"""Built-in kernels, which `g.call` finds by name."""
+"""Built-in kernels. Importing their modules registers them, so that `g.call` finds them by name."""
 
-from asyncgert.kernels import launch, memory, operator, shape, sync, tiling, transfer, variable
+from asyncgert.kernels import launch, memcheck, memory, operator, shape, sync, tiling, transfer, variable
 
-__all__ = ["launch", "memory", "operator", "shape", "sync", "tiling", "transfer", "variable"]
+__all__ = ["launch", "memcheck", "memory", "operator", "shape", "sync", "tiling", "transfer", "variable"]

@@ -45,13 +45,16 @@ class TilingCache(Generic[T]):
 
 
 def data_dependency(inputs: int, value_inputs: Iterable[int]) -> int | None:
-    """A bit for each input whose value matters. None if they do not fit GE's mask, and nothing is cached."""
+    """A bit for each input whose value matters. None, for "cache nothing", if GE's 64 bits are too few."""
     mask = sum(1 << index for index in set(value_inputs) if index < inputs)
     return None if mask and inputs >= _MASK_BITS else mask
 
 
 def cache_key(inputs: Sequence[Any], dependency: int | None) -> Hashable:
-    """Each input's shape and dtype, and the bytes of those whose values matter. None if that is unfit."""
+    """Each input's shape and dtype, and the bytes of those whose values matter.
+
+    None, which is never cached, if such a value is large or is not on the host.
+    """
     if dependency is None:
         return None
     key: list[Hashable] = [None if x is None else (x.shape, x.dtype) for x in inputs]

@@ -15,7 +15,10 @@ from asyncgert.kernels.launch_args import LaunchArgs
 async def alloc_memory(
     stream: Stream, shape: int | Sequence[int], dtype: DTypeLike = "float32", name: str | None = None
 ) -> Buffer:
-    """It may wait for queued work with the key held. It never waits for a free, which would need that key."""
+    """If memory is short, it waits for freed blocks that queued work still uses, and holds its key meanwhile.
+
+    It never waits for a buffer that is yet to be freed, since the free would need that key.
+    """
     return await stream.device.alloc_when_ready(shape, dtype, stream, name)
 
 
@@ -29,7 +32,7 @@ async def free_memory(buffer: Buffer, *used_on: Stream) -> None:
 
 @kernel(name="AllocBatchHbm", keys=[USE_MEMORY], placement="device")
 async def alloc_workspaces(stream: Stream, args: LaunchArgs) -> list[Buffer]:
-    """If one of them cannot be had the run fails, which gives back the others."""
+    """The workspaces of one launch. If one cannot be had, the run fails, and its end frees the others."""
     return [
         await stream.device.alloc_when_ready(size, "uint8", stream, f"{args.op.name} workspace {index}")
         for index, size in enumerate(args.tiling.workspaces)

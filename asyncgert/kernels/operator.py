@@ -1,4 +1,4 @@
-"""The built-in kernels that launch an operator, and what then runs on the device."""
+"""The built-in kernels that launch an operator."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from asyncgert.device import Buffer, Event, Stream
 from asyncgert.errors import KernelError
 from asyncgert.graph.kernel import LAUNCH, kernel
 from asyncgert.kernels.launch_args import LaunchArgs
-from asyncgert.kernels.tiling import check_sizes
+from asyncgert.kernels.memcheck import check_sizes
 from asyncgert.ops.rule import LaunchContext
 from asyncgert.ops.spec import Array
 
@@ -19,8 +19,7 @@ async def launch_operator(
     stream: Stream, args: LaunchArgs, workspaces: Sequence[Buffer], events: Sequence[Event], *tensors: Any
 ) -> None:
     """`tensors` are the buffers of the inputs and then of the outputs."""
-    if args.record:
-        check_sizes(args, (*tensors, *workspaces))
+    check_sizes(args, (*tensors, *workspaces))
     count = len(tensors) - len(args.outputs)
     inputs, outputs, own_launch = list(tensors[:count]), list(tensors[count:]), args.op.rule.launch
     if own_launch is None:
@@ -33,8 +32,7 @@ async def launch_operator(
                 f"a launch of {args.op!r} takes {count} input and {len(args.outputs)} output buffers, "
                 f"not {len(inputs)} and {len(outputs)}"
             )
-        if args.record:
-            check_sizes(args, (*inputs, *outputs, *workspaces))
+        check_sizes(args, (*inputs, *outputs, *workspaces))
         _enqueue(stream, args, inputs, outputs, workspaces)
 
     own_launch(LaunchContext(stream, events, inputs, outputs, enqueue))

@@ -15,7 +15,7 @@ from asyncgert.ops.spec import Array
 
 
 class ShapeFunction(NamedTuple):
-    """Made at load, so that the cache is the executor's and the graph stays plain data."""
+    """A node's shape rule with its cache. Init makes it, so that the graph holds nothing that changes."""
 
     op: DeviceOperator
     dependency: int | None

@@ -18,7 +18,7 @@ async def lease_streams(device: Device, streams: int, events: int = 0) -> Any:
 
 @kernel(name="LeaseResources")
 async def lease_resources(device: Device, streams: int, events: int = 0) -> Lease:
-    """The same as one value, for a builder that learns only at the end how many it needs."""
+    """LeaseStreams with the lease as its one output, from which SelectStream and SelectEvent pick."""
     return await device.lease(streams, events)
 
 

@@ -1,13 +1,21 @@
-"""Built-in kernels that work out a launch on the host: its blocks, its workspaces and its duration."""
+"""Built-in kernels that work out a launch on the host: its blocks, its workspaces and its duration.
+
+*Tiling* divides an operator's work into blocks, one for each core, and depends only on shapes. So each node
+has a `Tiler`, made at load, which calls the operator's tiling function for a new shape and caches the
+launch's arguments.
+
+A rule's own `cache_key` adds a second cache, of tilings alone. Shapes with one key share a tiling, but each
+still gets its own arguments, which hold its shapes and its duration.
+"""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+from asyncgert.arguments import is_count
 from asyncgert.device import Device, DeviceProfile
 from asyncgert.device.lowlevel import ALIGNMENT, round_up
 from asyncgert.errors import FeedError, KernelError, ModelError
@@ -36,7 +44,7 @@ class Tiler:
         self._count = 0
 
     def tile(self, specs: Sequence[Any], fallible: bool = False) -> LaunchArgs:
-        """`specs` are of the inputs and then the outputs, where an array is one of the caller's own."""
+        """`specs` are of the inputs and then the outputs, where a trusted output's is its `out` array."""
         inputs, outputs = specs[: self._inputs], specs[self._inputs :]
         key, own_key = cache_key(inputs, self._dependency), None
         if self.op.rule.cache_key is not None and self.op.rule.cacheable:
@@ -78,7 +86,10 @@ class Tiler:
 
 
 def estimate(op: DeviceOperator, inputs: Sequence[Any], outputs: Sequence[TensorSpec]) -> float:
-    """A launch's duration on the default profile. A tiling function with compile info runs only at load."""
+    """A launch's duration on the default profile, for lowering to plan with.
+
+    An operator from another domain gets the default tiling, as its own may need compile info, parsed at load.
+    """
     profile = DeviceProfile.named("ascend")
     context = TilingContext(op, op.described(inputs), outputs, None, profile.cores, False)
     tile = default_tiling if op.spec.domain else op.rule.tiling or default_tiling
@@ -86,6 +97,7 @@ def estimate(op: DeviceOperator, inputs: Sequence[Any], outputs: Sequence[Tensor
 
 
 def _duration(context: TilingContext, block_dim: int, profile: DeviceProfile) -> float:
+    """Arithmetic and memory traffic overlap. Each block has one core, and its share of the bandwidth."""
     cores = min(block_dim, profile.cores)
     traffic = sum(x.nbytes for x in (*context.inputs, *context.outputs) if x is not None)
     arithmetic = context.op.rule.flops(context) / (cores * profile.core_flops)
@@ -102,11 +114,11 @@ def _is_buffer(value: Any) -> bool:
         memoryview(value).release()
     except TypeError:
         return False
-    return not isinstance(value, Integral)  # `bytes` takes a NumPy integer for a length
+    return not isinstance(value, Integral)  # `bytes` would take a NumPy integer for a length
 
 
 _TILING_FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "block_dim": ("an integer, 1 or more,", lambda value: isinstance(value, Integral) and int(value) >= 1),
+    "block_dim": ("an integer, 1 or more,", is_count),
     "key": ("an integer", lambda value: isinstance(value, Integral)),
     "data": ("bytes", _is_buffer),
     "workspaces": ("a list of integers", _are_integers),
@@ -119,15 +131,13 @@ def _checked(op: DeviceOperator, tiling: Tiling) -> Tiling:
     for field, (expected, fits) in _TILING_FIELDS.items():
         if not fits(value := getattr(tiling, field)):
             raise KernelError(f"the tiling function of {op!r} must give {expected} as {field}, not {value!r}")
-    if len(tiling.workspaces) > MOST_WORKSPACES or not all(
-        0 <= n <= _LARGEST_SIZE for n in tiling.workspaces
-    ):
+    sizes = list(tiling.workspaces)
+    if len(sizes) > MOST_WORKSPACES or not all(0 <= size <= _LARGEST_SIZE for size in sizes):
         raise KernelError(
-            f"the tiling function of {op!r} asks for the workspaces {list(tiling.workspaces)}; "
+            f"the tiling function of {op!r} asks for the workspaces {sizes}; "
             f"ask for at most {MOST_WORKSPACES}, each of a size that an int64 holds"
         )
-    aligned = tuple(round_up(int(size)) for size in tiling.workspaces)
-    return replace(tiling, data=bytes(tiling.data), workspaces=aligned)
+    return replace(tiling, data=bytes(tiling.data), workspaces=tuple(round_up(int(size)) for size in sizes))
 
 
 @kernel(name="TilingParse")
@@ -168,41 +178,3 @@ def _with_workspaces(args: LaunchArgs, compiled: Sequence[int]) -> LaunchArgs:
         )
     sizes = (*own, *(max(size, 0) for size in compiled[len(own) :]))
     return replace(args, tiling=replace(args.tiling, workspaces=sizes))
-
-
-@kernel(name="TilingAppendDfxInfo")
-async def tiling_append_dfx_info(args: LaunchArgs, original_size: int = 0) -> LaunchArgs:
-    return args.extended(_with_sizes, original_size)
-
-
-def _with_sizes(args: LaunchArgs, original_size: int) -> LaunchArgs:
-    """Append the size of every buffer to the tiling data, and the number of the argument record."""
-    data = args.tiling.data
-    if 0 < original_size < len(data):
-        raise KernelError(
-            f"the tiling data of {args.op!r} has {len(data)} bytes, but its `_ori_op_para_size` is "
-            f"{original_size}; raise that"
-        )
-    sizes = [*(_padded(spec.nbytes) for spec in args.tensors.values()), *args.tiling.workspaces]
-    data = data.ljust(original_size or round_up(len(data), 8), b"\0")
-    data += struct.pack(f"<{len(sizes) + 1}q", *sizes, args.number)
-    dims = [n for x in args.inputs if type(x) is TensorSpec for n in (len(x.shape), *x.shape)]
-    record = (*sizes, *dims, *[0] * len(args.outputs))
-    return replace(args, tiling=replace(args.tiling, data=data), record=record)
-
-
-def check_sizes(args: LaunchArgs, buffers: Sequence[Any]) -> None:
-    """Memcheck: compare the buffers of a launch with its tensors, and the workspaces in its tiling data."""
-    sizes = struct.unpack_from(f"<{len(buffers)}q", args.tiling.data, -8 * (len(buffers) + 1))
-    tensors = list(args.tensors.values())
-    for index, (buffer, size) in enumerate(zip(buffers, sizes, strict=True)):
-        needed = tensors[index].nbytes if index < len(tensors) else size  # a tensor's size there is padded
-        if buffer.nbytes < needed:
-            raise KernelError(
-                f"memcheck: argument {index} of {args.op!r} has {buffer.nbytes} bytes, but the launch uses "
-                f"{needed}; give it a buffer of that size ({args})"
-            )
-
-
-def _padded(nbytes: int) -> int:
-    return round_up(nbytes, 32) + 32

@@ -27,7 +27,7 @@ async def _upload(stream: Stream, array: Array, name: str) -> Buffer:
 
 
 async def _upload_constant(device: Device, array: Array, name: str) -> Buffer:
-    """Only for Init, whose end orders the copy before every run."""
+    """Only for Init. A load waits for its device work, so every run comes after this copy."""
     return await _upload(device.default_stream, array, name)
 
 
@@ -44,6 +44,7 @@ async def copy_to_device(
 
 @kernel(name="FreeOwnMemory", keys=[USE_MEMORY])
 async def free_own_memory(buffer: Buffer, borrowed: Operand | None, *used_on: Stream) -> None:
+    """FreeMemory, unless the buffer turned out to be a weight or the caller's array."""
     if buffer is not borrowed:
         await free_memory(buffer, *used_on)
 
@@ -103,7 +104,7 @@ async def split_tensor_for_output(out: Array | None, stream: Stream, name: str, 
 async def ensure_tensor_at_out_memory(
     spec: TensorSpec, data: Any, stream: Stream | None, out: Array | None, name: str
 ) -> Any:
-    """Without a stream, `data` is a result on the host, which is the caller's own already."""
+    """Bring an output to `out`, or to a fresh array. Without a stream, `data` is a fresh array already."""
     if stream is not None and data is not out:
         return _download(stream, data, np.empty(spec.shape, spec.dtype) if out is None else out, name)
     if out is None or data is out:

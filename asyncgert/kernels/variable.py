@@ -30,6 +30,7 @@ class Variables(MutableMapping[str, Any]):
         self._entries[name] = VariableShape(tuple(origin), tuple(storage.shape)), storage
 
     def shape(self, name: str) -> VariableShape:
+        """Its `origin` shape, which a model sees, and the shape of its `storage`."""
         return self._entries[name][0]
 
     def __setitem__(self, name: str, storage: Any) -> None:

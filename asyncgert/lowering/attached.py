@@ -1,4 +1,9 @@
-"""GE's AssignAttachedEventPass: events that operators ask for, to record and wait on by themselves."""
+"""GE's AssignAttachedEventPass: events that operators ask for, to record and wait on by themselves.
+
+An operator asks through an attribute, in one of GE's two forms, V1 and V2 (docs/lowering.md has their
+fields). Each request comes down to a string key. Within one graph and one form, equal keys get the same
+event, and ids are handed out in the byte order of the keys, as in GE.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +14,23 @@ from typing import NamedTuple
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
 from asyncgert.graph.compute_types import TensorType, ValueType
-from asyncgert.lowering.attributes import COUNTS, EVENT_IDS, FLAG, RECORDS, TEXT, Form, is_count, read
+from asyncgert.lowering.attributes import COUNTS, EVENT_IDS, FLAG, RECORDS, TEXT, Form, is_int, read
 
-_V1, _V2, _V2_STREAMS = (
-    "_attached_sync_res_info",
-    "_attached_sync_res_info_list",
-    "_attached_stream_info_list",
-)
+_V1, _V1_KIND = "_attached_sync_res_info", "_attached_sync_res_type"
+_V2, _V2_STREAMS = "_attached_sync_res_info_list", "_attached_stream_info_list"
 _FIELD = "_attached_resource_"
 _V1_TYPE: Form = "'event' or 'notify'", lambda value: isinstance(value, str) and value in ("event", "notify")
-_V2_TYPE: Form = "0 (event), 1 (notify) or 2 (invalid)", lambda value: is_count(value) and value < 3
-_V2_ID: Form = "an integer, -1 or more", lambda value: is_count(value, -1)
+_V2_TYPE: Form = "0 (event), 1 (notify) or 2 (invalid)", lambda value: is_int(value) and value < 3
+_V2_ID: Form = "an integer, -1 or more", lambda value: is_int(value, -1)
 _MOST_EVENTS = 2**32 - 1
 
 
-class _Request(NamedTuple):
+class _EventRequest(NamedTuple):
     node: Operator
-    attribute: str  # each of the two is a group, and groups never share an id
-    position: int
+    attribute: str  # _V1 or _V2
+    position: int  # in that attribute's list
     key: str
-    id: int | None = None
+    id: int | None = None  # None until it is assigned
 
 
 def assign_attached_events(model: ComputeGraph, event_num: int = 0) -> int:
@@ -42,7 +44,7 @@ def assign_attached_events(model: ComputeGraph, event_num: int = 0) -> int:
     for node, attribute, index, key, id in requests:
         if attribute == _V1:
             node.attrs[EVENT_IDS] = [*node.attrs.get(EVENT_IDS, ()), id]
-            others = [entry for entry in node.attrs.pop(_V1, ()) if _v1_type(entry) != "event"]
+            others = [entry for entry in node.attrs.pop(_V1, ()) if entry.get(_V1_KIND) != "event"]
             node.attrs.update({_V1: others} if others else {})
         else:
             # Copies, because the caller may have given several nodes the same list.
@@ -55,15 +57,17 @@ def assign_attached_events(model: ComputeGraph, event_num: int = 0) -> int:
 def attached_events(model: ComputeGraph) -> tuple[dict[Operator, list[int]], int]:
     """Each node's events as that pass would leave them, renumbered without gaps, and how many there are."""
     ids = {node: list(read(node, EVENT_IDS, COUNTS, ())) for node in model.walk()}
-    requests = _assign(model, 0)[0]
+    requests, _ = _assign(model, 0)
+    # A node's V1 events are in the order of their keys, and its V2 events in the order of its entries.
     for request in sorted(requests, key=lambda request: request.position if request.attribute == _V2 else 0):
         ids[request.node].append(request.id)
     dense = {id: index for index, id in enumerate(sorted(set(itertools.chain(*ids.values()))))}
     return {node: [dense[id] for id in own] for node, own in ids.items() if own}, len(dense)
 
 
-def _assign(model: ComputeGraph, event_num: int) -> tuple[list[_Request], int]:
-    if not is_count(event_num):
+def _assign(model: ComputeGraph, event_num: int) -> tuple[list[_EventRequest], int]:
+    """Every request with its id, and the new count of events. The model is only read."""
+    if not is_int(event_num):
         raise ModelError(f"event_num must be an integer, 0 or more, not {event_num!r}.")
     taken = [id for node in model.walk() for id in read(node, EVENT_IDS, COUNTS, ())]
     unkeyed = itertools.count()
@@ -86,22 +90,22 @@ def _assign(model: ComputeGraph, event_num: int) -> tuple[list[_Request], int]:
     return assigned, count
 
 
-def _requests(node: Operator, unkeyed: Iterator[int]) -> Iterator[_Request]:
+def _requests(node: Operator, unkeyed: Iterator[int]) -> Iterator[_EventRequest]:
     if "_disable_attached_resource" in node.attrs:
         return
     if _V2 in node.attrs or _V2_STREAMS in node.attrs:
-        read(node, _V2_STREAMS, RECORDS, ())
+        read(node, _V2_STREAMS, RECORDS, ())  # only to check it
         for index in range(len(read(node, _V2, RECORDS, ()))):
             yield from _v2_request(node, index, unkeyed)
         return
     entries = range(len(read(node, _V1, RECORDS, ())))
-    events = [i for i in entries if read(node, "_attached_sync_res_type", _V1_TYPE, "", _V1, i) == "event"]
+    events = [i for i in entries if read(node, _V1_KIND, _V1_TYPE, "", _V1, i) == "event"]
     for number, index in enumerate(events):
         if key := read(node, "_attached_sync_res_key", TEXT, f"{node.name}_attr_{number}", _V1, index):
-            yield _Request(node, _V1, index, key)
+            yield _EventRequest(node, _V1, index, key)
 
 
-def _v2_request(node: Operator, index: int, unkeyed: Iterator[int]) -> Iterator[_Request]:
+def _v2_request(node: Operator, index: int, unkeyed: Iterator[int]) -> Iterator[_EventRequest]:
     kind, name, key, required, id, is_valid = (
         read(node, _FIELD + field, form, default, _V2, index)
         for field, form, default in [
@@ -113,14 +117,10 @@ def _v2_request(node: Operator, index: int, unkeyed: Iterator[int]) -> Iterator[
             ("is_valid", FLAG, False),
         ]
     )
-    if kind == 0 and required and is_valid and id >= 0:
-        yield _Request(node, _V2, index, key or f"{node.name}_id_{id}", id)  # its key has the name in it
+    if kind == 0 and required and is_valid and id >= 0:  # assigned before, which put the name in its key
+        yield _EventRequest(node, _V2, index, key or f"{node.name}_id_{id}", id)
     elif kind == 0 and required:
-        yield _Request(node, _V2, index, name + (key or f"{node.name}_attr_{next(unkeyed)}"))
-
-
-def _v1_type(entry: dict[str, object]) -> object:
-    return entry.get("_attached_sync_res_type")
+        yield _EventRequest(node, _V2, index, name + (key or f"{node.name}_attr_{next(unkeyed)}"))
 
 
 def _static_graphs(graph: ComputeGraph, dynamic: set[Value]) -> Iterator[ComputeGraph]:
@@ -137,6 +137,4 @@ def _static_graphs(graph: ComputeGraph, dynamic: set[Value]) -> Iterator[Compute
 
 
 def _is_free(declared: ValueType) -> bool:
-    if not isinstance(declared, TensorType):
-        return False
-    return any(isinstance(dim, str | None) for dim in declared.shape or ())
+    return isinstance(declared, TensorType) and any(isinstance(d, str | None) for d in declared.shape or ())

@@ -7,37 +7,40 @@ from typing import Any
 import numpy as np
 
 from asyncgert import ops
+from asyncgert.arguments import is_count
 from asyncgert.errors import ModelError
 from asyncgert.graph.compute import Operator
 from asyncgert.kernels.tiling import MOST_WORKSPACES
 
-EVENT_IDS = "event_id"  # GE's name, and the only one without a leading `_`
+EVENT_IDS = "event_id"  # GE's name. It is the only scheduling attribute without a leading `_`
 
-Form = tuple[str, Callable[[Any], bool]]
+Form = tuple[str, Callable[[Any], bool]]  # what a value must be, in words and as a test
 
 
-def is_count(value: Any, least: int = 0) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+def is_int(value: Any, least: int = 0) -> bool:
+    """True is refused, since in an attribute or an option it is surely meant as a flag."""
+    return is_count(value, least) and not isinstance(value, bool)
 
 
 def _is_list(value: Any, of: Callable[[Any], bool]) -> bool:
     return isinstance(value, list | tuple) and all(map(of, value))
 
 
+def _is_level(value: Any, highest: int) -> bool:
+    return isinstance(value, Integral | np.bool_) and 0 <= int(value) <= highest
+
+
+def _are_integers(value: Any) -> bool:
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    return _is_list(items, lambda item: isinstance(item, Integral))
+
+
 TEXT: Form = "a string", lambda value: isinstance(value, str)
-FLAG: Form = "true or false", lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1)
-LEVEL: Form = (
-    "true, false or a level from 0 to 2",
-    lambda v: isinstance(v, Integral | np.bool_) and v in (0, 1, 2),
-)
-COUNT: Form = "an integer, 0 or more", is_count
-COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, is_count)
-INTEGERS: Form = (
-    "a list of integers",
-    lambda value: _is_list(
-        value.tolist() if isinstance(value, np.ndarray) else value, lambda item: isinstance(item, Integral)
-    ),
-)
+FLAG: Form = "true or false", lambda value: _is_level(value, 1)
+LEVEL: Form = "true, false or a level from 0 to 2", lambda value: _is_level(value, 2)
+COUNT: Form = "an integer, 0 or more", is_int
+COUNTS: Form = "a list of integers, 0 or more", lambda value: _is_list(value, is_int)
+INTEGERS: Form = "a list of integers", _are_integers
 RECORDS: Form = "a list of dicts", lambda value: _is_list(value, lambda item: isinstance(item, dict))
 _FORMS: dict[str, Form] = {
     "_stream_label": TEXT,
@@ -46,7 +49,7 @@ _FORMS: dict[str, Form] = {
     "_ori_op_para_size": COUNT,
     "_workspace_bytes": (
         f"a list of at most {MOST_WORKSPACES} sizes in bytes, with -1 for one that tiling decides",
-        lambda value: _is_list(value, lambda size: is_count(size, -1)) and len(value) <= MOST_WORKSPACES,
+        lambda value: _is_list(value, lambda size: is_int(size, -1)) and len(value) <= MOST_WORKSPACES,
     ),
 }
 
@@ -71,6 +74,7 @@ def stream_label(node: Operator) -> str:
 
 
 def bind(node: Operator) -> tuple[ops.OpSpec, ops.Body]:
+    """The function that computes this node, with its attributes filled in."""
     attrs = {name: _snapshot(v) for name, v in node.attrs.items() if name[:1] != "_" and name != EVENT_IDS}
     given = tuple(value is not None for value in node.inputs)
     spec = ops.OpSpec(node.type, node.opset, attrs, given, len(node.outputs), node.domain)

@@ -91,6 +91,7 @@ def _tensor(what: str, declared: TensorType, value: Any) -> Array:
 
 @np.errstate(all="ignore")
 def _cast(what: str, declared: TensorType, array: Array, is_literal: bool) -> Array:
+    """Convert to the declared dtype, if converting back gives the same values."""
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         found = {"O": "Python objects", "U": "strings", "S": "bytes"}.get(array.dtype.kind, array.dtype)
         raise FeedError(

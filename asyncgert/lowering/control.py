@@ -1,4 +1,8 @@
-"""If, Loop, Scan and SequenceMap, as `cond` and `while_loop`."""
+"""If, Loop, Scan and SequenceMap, as `cond` and `while_loop`.
+
+The three loops all become one `while_loop`, whose state is the number of the trip, the carried values, and a
+growing list for each output that is collected. `loop_kernels.py` has the small kernels that keep that state.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -72,17 +76,7 @@ def _lower_scan(lowering: Lowering, node: Operator, inputs: Holders) -> Holders:
         g.call(kernels.scan_order, scanned, *layout)
         for scanned, layout in zip(inputs[carried:], layouts("input", count), strict=True)
     ]
-    length = g.call(kernels.common_length, *series)
-    final, collected = _repeat(
-        g,
-        node,
-        lambda trip, _: g.call(kernels.loop_continues, trip, length, True),
-        lambda trip, state: lowering.subgraph(
-            body, [*state, *(g.call(kernels.item, s, trip) for s in series)]
-        ),
-        inputs[:carried],
-        len(types),
-    )
+    final, collected = _for_each(lowering, node, body, series, inputs[:carried])
     scans = zip(collected, types, layouts("output", len(types)), strict=True)
     return [*final, *(g.call(kernels.stack, items, type, *layout) for items, type, layout in scans)]
 
@@ -92,16 +86,24 @@ def _lower_sequence_map(lowering: Lowering, node: Operator, inputs: Holders) -> 
     _require(node, len(inputs) > 0, "needs a sequence to map")
     body = _body(node, "body", len(inputs), len(node.outputs))
     series = [g.call(kernels.as_sequence, value, inputs[0]) for value in inputs]
-    length = g.call(kernels.common_length, *series)
-    _, collected = _repeat(
-        g,
-        node,
-        lambda trip, _: g.call(kernels.loop_continues, trip, length, True),
-        lambda trip, _: lowering.subgraph(body, [g.call(kernels.item, s, trip) for s in series]),
-        [],
-        len(node.outputs),
-    )
+    _, collected = _for_each(lowering, node, body, series, [])
     return [g.call(kernels.to_list, items) for items in collected]
+
+
+def _for_each(
+    lowering: Lowering, node: Operator, body: ComputeGraph, series: Holders, initial: Holders
+) -> tuple[Holders, Holders]:
+    """Make a trip for each position of `series`, whose items the body gets after the carried values."""
+    g = lowering.g
+    length = g.call(kernels.common_length, *series)
+
+    def continues(trip: ValueHolder, state: Holders) -> ValueHolder:
+        return g.call(kernels.loop_continues, trip, length, True)
+
+    def step(trip: ValueHolder, state: Holders) -> Holders:
+        return lowering.subgraph(body, [*state, *(g.call(kernels.item, items, trip) for items in series)])
+
+    return _repeat(g, node, continues, step, initial, len(body.outputs) - len(initial))
 
 
 def _repeat(
@@ -116,11 +118,9 @@ def _repeat(
     carried = len(initial)
 
     def body(trip: ValueHolder, *state: ValueHolder) -> Holders:
-        results = step(trip, state[:carried])
-        kept = [
-            g.call(kernels.append, *pair) for pair in zip(state[carried:], results[carried:], strict=True)
-        ]
-        return (g.call(kernels.next_trip, trip), *results[:carried], *kept)
+        new = step(trip, state[:carried])
+        kept = [g.call(kernels.append, *pair) for pair in zip(state[carried:], new[carried:], strict=True)]
+        return (g.call(kernels.next_trip, trip), *new[:carried], *kept)
 
     start: list[Any] = [kernels.FIRST_TRIP, *initial, *[None] * collect]
     _, *final = g.while_loop(
@@ -147,16 +147,18 @@ def _require(node: Operator, holds: bool, problem: str) -> None:
         raise ModelError(f"Node {node.name!r}: this {node.type} {problem}.")
 
 
-class _Rule(NamedTuple):
+class _Container(NamedTuple):
     lower: Callable[[Lowering, Operator, Holders], Holders]
-    since: int
+    since: int  # the oldest opset in which it has this meaning
 
 
 CONTROL_FLOW = {
-    "If": _Rule(_lower_if, 1),
-    "Loop": _Rule(_lower_loop, 1),
-    "Scan": _Rule(_lower_scan, 9),  # Scan-8, with its batch axis and sequence lengths, is another operator
-    "SequenceMap": _Rule(_lower_sequence_map, 17),
+    "If": _Container(_lower_if, 1),
+    "Loop": _Container(_lower_loop, 1),
+    "Scan": _Container(
+        _lower_scan, 9
+    ),  # Scan-8, with its batch axis and sequence lengths, is another operator
+    "SequenceMap": _Container(_lower_sequence_map, 17),
 }
 
 

@@ -47,6 +47,7 @@ class HostLowering:
 
 
 def computed(known: Mapping[Value | None, T], value: Value | None) -> T:
+    """`known[value]`. It may be missing, as a subgraph can read a value that comes after its container."""
     if value is not None and value not in known:
         raise ModelError(f"A subgraph reads {value.name!r} before it is computed. Add its producer first.")
     return known[value]

@@ -1,10 +1,17 @@
-"""The kernels of one operator on the device: InferShape, sizes, allocation, Tiling and the launch."""
+"""The kernels of one operator on the device.
+
+    InferShape -+- CalcTensorSizeFromShape - AllocMemory ---+- LaunchKernelWithHandle
+                +- Tiling ------------------ AllocBatchHbm -+
+
+Init gets a node for each of the two caches: FindInferShapeFunc for InferShape's, and TilingParse for
+Tiling's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncgert.graph.builder import GraphBuilder
 from asyncgert.graph.compute import Operator
@@ -13,17 +20,11 @@ from asyncgert.ops.rule import DeviceOperator
 
 
 @dataclass(frozen=True)
-class Options:
+class DeviceOptions:
     streams: int = 1
     trust_shape_on_out_tensor: bool = False
     deterministic: int = 0  # the level
     memcheck: bool = False
-
-
-class Launch(NamedTuple):
-    outputs: list[ValueHolder]  # their allocations come before anything else on the stream
-    tiling: ValueHolder
-    tail: ValueHolder
 
 
 def add_infer_shape(
@@ -42,9 +43,12 @@ def add_launch(
     inputs: Sequence[ValueHolder],
     stream: ValueHolder,
     events: Sequence[ValueHolder],
-    options: Options,
-) -> Launch:
-    """`specs` are of the inputs and then the outputs, and `inputs` are the buffers to read."""
+    options: DeviceOptions,
+) -> tuple[list[ValueHolder], ValueHolder, ValueHolder]:
+    """Returns the outputs' buffers, the tiling and the launch.
+
+    `specs` are of the inputs and then the outputs, and `inputs` are the buffers to read.
+    """
     outputs = []
     for spec, value in zip(specs[len(node.inputs) :], node.outputs, strict=True):
         size = g.call("CalcTensorSizeFromShape", spec)
@@ -61,6 +65,7 @@ def add_launch(
             args = g.call("TilingAppendDfxInfo", args, node.attrs.get("_ori_op_para_size", 0))
         workspaces: Any = ()
         if has_workspaces:
+            # After the outputs, whose allocations are the first of the operator's kernels on its stream.
             workspaces = g.call("AllocBatchHbm", stream, args, after=outputs)
             g.guard(workspaces, "FreeBatchHbm")
         return g.call(kernel, stream, args, workspaces, tuple(events), *inputs, *outputs)
@@ -70,11 +75,11 @@ def add_launch(
     has_workspaces = bool(compiled or (op.rule.tiling and may_ask))
     if not op.rule.fallible:
         args = g.call("Tiling", tiler, *specs)
-        return Launch(outputs, args, finish("LaunchKernelWithHandle", args, has_workspaces))
+        return outputs, args, finish("LaunchKernelWithHandle", args, has_workspaces)
     args, failed = g.call("FallibleTiling", tiler, *specs, outputs=2)
     branch = g.cond(
         failed,
         lambda: finish("AicpuLaunchKernel", args, False),
         lambda: finish("LaunchKernelWithHandle", args, has_workspaces),
     )
-    return Launch(outputs, args, branch)
+    return outputs, args, branch

@@ -9,7 +9,8 @@ from asyncgert.graph.compute_types import TensorType, ValueType
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.ops.spec import Array
 
-# What the trips so far have kept, newest first. Adding to it copies nothing and changes nothing.
+# What the trips so far have collected, as a linked list: (the earlier ones, the newest). Adding to it is
+# cheap, and leaves the previous trip's state as it was.
 Kept = tuple["Kept", Array] | None
 
 FIRST_TRIP = np.broadcast_to(np.int64(0), ())  # read-only

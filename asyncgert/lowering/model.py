@@ -11,8 +11,16 @@ from asyncgert.lowering import attributes, passes
 from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.lowering.device import DeviceLowering
 from asyncgert.lowering.host import HostLowering
-from asyncgert.lowering.launch import Options
+from asyncgert.lowering.launch import DeviceOptions
 from asyncgert.ops.spec import OLDEST_OPSET
+
+_OPTIONS: dict[str, attributes.Form] = {
+    "streams": ("an integer, 1 or more", lambda streams: attributes.is_int(streams, 1)),
+    "trust_shape_on_out_tensor": attributes.FLAG,
+    "deterministic": attributes.LEVEL,
+    "memcheck": attributes.FLAG,
+    "dump": ("a function that takes a PassDump", lambda dump: dump is None or callable(dump)),
+}
 
 
 def lower(
@@ -39,19 +47,12 @@ def lower(
         )
     if placement not in ("host", "device"):
         raise ModelError(f"The placement {placement!r} is not supported. Use 'host' or 'device'.")
-    if not attributes.is_count(streams, 1):
-        raise ModelError(f"streams must be an integer, 1 or more, not {streams!r}.")
-    for name, value, (expected, fits) in (
-        ("trust_shape_on_out_tensor", trust_shape_on_out_tensor, attributes.FLAG),
-        ("deterministic", deterministic, attributes.LEVEL),
-        ("memcheck", memcheck, attributes.FLAG),
-    ):
+    given = streams, trust_shape_on_out_tensor, deterministic, memcheck, dump
+    for (name, (expected, fits)), value in zip(_OPTIONS.items(), given, strict=True):
         if not fits(value):
             raise ModelError(f"{name} must be {expected}, not {value!r}.")
-    if dump is not None and not callable(dump):
-        raise ModelError(f"dump must be a function that takes a PassDump, not {dump!r}.")
-    options = Options(int(streams), bool(trust_shape_on_out_tensor), int(deterministic), bool(memcheck))
-    if placement == "host" and options != Options():
+    options = DeviceOptions(int(streams), bool(trust_shape_on_out_tensor), int(deterministic), bool(memcheck))
+    if placement == "host" and options != DeviceOptions():
         raise ModelError("Streams and the other options are for the device. Pass placement='device' too.")
     check_operators(model)
     if placement == "host":

@@ -1,4 +1,9 @@
-"""Which stream each operator takes, and in what order: list scheduling, longest remaining path first."""
+"""Which stream each operator takes, and in what order: list scheduling, longest remaining path first.
+
+An operator's *remaining path* is its own cost plus that of the costliest chain of operators after it. Taking
+the longest first keeps the critical path moving, and is also a topological order. Each operator in turn then
+takes the stream on which it could start soonest, by a simulated clock.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +12,7 @@ from asyncgert.graph.compute import Operator
 from asyncgert.lowering.attributes import stream_label
 
 
-class Schedule(NamedTuple):
+class StreamAssignment(NamedTuple):
     order: Sequence[Operator]  # topological
     streams: Mapping[Operator, int]  # numbered without gaps; 0 if left out
 
@@ -17,7 +22,7 @@ def assign_streams(
     costs: Mapping[Operator, float],
     events: Mapping[Operator, list[int]],
     limit: int,
-) -> Schedule:
+) -> StreamAssignment:
     """The operators with a cost take a stream. Each label has one to itself, as far as `limit` allows."""
     before = _predecessors(nodes, events)
     remaining = dict.fromkeys(nodes, 0.0)
@@ -44,7 +49,7 @@ def assign_streams(
             streams[node] = home
         ends[node] = ready, home
     dense = {stream: index for index, stream in enumerate(sorted(set(streams.values())))}
-    return Schedule(order, {node: dense[stream] for node, stream in streams.items()})
+    return StreamAssignment(order, {node: dense[stream] for node, stream in streams.items()})
 
 
 def _predecessors(

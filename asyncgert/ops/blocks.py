@@ -1,4 +1,11 @@
-"""Tiling functions, and the blocks that work by them: elementwise operators, MatMul, and sums and means."""
+"""Tiling functions, and the blocks that work by them: elementwise operators, MatMul, and sums and means.
+
+Each operator has a pair of functions. `tile_*` runs on the host, sees only shapes, and says how to cut the
+work. `*_block` runs on the device, once for each block, and does that block's part. All that passes between
+them is the `Tiling`. For an Add of two float32[100_000], on a device with enough cores:
+
+    Tiling(block_dim=6, key=Cut.FLAT, data=pack(axis=-1, step=16_667))     block 2 adds [33_334 : 50_001]
+"""
 
 import enum
 import math
@@ -18,7 +25,9 @@ _TILE_ROWS, _TILE_COLUMNS = 256, 512
 _PAIR, _TRIPLE = struct.Struct("<2q"), struct.Struct("<3q")
 
 
-class Key(enum.IntEnum):
+class Cut(enum.IntEnum):
+    """The tiling keys of the built-in operators."""
+
     WHOLE = 0  # one block calls the body
     FLAT = 1  # equal shapes, as vectors
     ALONG_AXIS = 2
@@ -51,16 +60,16 @@ def tile_elementwise(context: TilingContext) -> Tiling:
     if blocks == 1:
         return _WHOLE
     if all(x is None or x.shape in (out.shape, ()) for x in context.inputs):
-        return _cut(Key.FLAT, -1, out.size, blocks)
+        return _cut(Cut.FLAT, -1, out.size, blocks)
     axis = max(range(-len(out.shape), 0), key=lambda axis: min(out.shape[axis], blocks))
-    return _cut(Key.ALONG_AXIS, axis, out.shape[axis], blocks)
+    return _cut(Cut.ALONG_AXIS, axis, out.shape[axis], blocks)
 
 
 def elementwise_block(work: Work, index: int) -> None:
     arrays = [*work.inputs, *work.outputs]
-    if work.tiling.key == Key.FLAT:
+    if work.tiling.key == Cut.FLAT:
         arrays = [x if x is None or not x.ndim else x.reshape(-1) for x in arrays]
-    if work.tiling.key != Key.WHOLE:
+    if work.tiling.key != Cut.WHOLE:
         axis, step = _PAIR.unpack_from(work.tiling.data)
         arrays = [_part(x, axis, index, step) for x in arrays]
     if ufunc := UFUNCS.get(work.op.spec.type):
@@ -76,19 +85,19 @@ def tile_matmul(context: TilingContext) -> Tiling:
     if len(b.shape) > 2:
         blocks = _blocks_for(a.size + b.size + out.size, context)
         axis = max(range(-len(out.shape), -2), key=lambda axis: min(out.shape[axis], blocks))
-        return _cut(Key.ALONG_AXIS, axis, out.shape[axis], blocks)
+        return _cut(Cut.ALONG_AXIS, axis, out.shape[axis], blocks)
     rows, columns = math.prod(a.shape[:-1]), b.shape[1]
     width, across = _divide(columns, min(context.cores, -(-columns // _TILE_COLUMNS)))
     height, down = _divide(rows, min(context.cores // across, -(-rows // _TILE_ROWS)))
-    return Tiling(down * across, Key.TILES, _TRIPLE.pack(height, width, across), atomic_clean=False)
+    return Tiling(down * across, Cut.TILES, _TRIPLE.pack(height, width, across), atomic_clean=False)
 
 
 def matmul_block(work: Work, index: int) -> None:
     (a, b), [out] = work.inputs, work.outputs
-    if work.tiling.key == Key.WHOLE:
+    if work.tiling.key == Cut.WHOLE:
         run_whole(work)
         return
-    if work.tiling.key == Key.ALONG_AXIS:
+    if work.tiling.key == Cut.ALONG_AXIS:
         axis, step = _PAIR.unpack_from(work.tiling.data)
         a, b, out = (_part(x, axis, index, step) for x in (a, b, out))
     else:
@@ -120,30 +129,30 @@ def tile_sum(context: TilingContext) -> Tiling:
     blocks = _blocks_for(x.size, context)
     # Where a row is cut depends on the batch and the cores, and changes its rounding. Level 2 cuts none.
     if outer >= min(blocks, reduced) or context.deterministic_level >= 2:
-        key, (step, blocks) = Key.ROWS, _divide(outer, blocks)
+        key, (step, blocks) = Cut.ROWS, _divide(outer, blocks)
     else:
-        key, (step, blocks) = Key.STAGED if context.deterministic else Key.ATOMIC, _divide(reduced, blocks)
+        key, (step, blocks) = Cut.STAGED if context.deterministic else Cut.ATOMIC, _divide(reduced, blocks)
     return Tiling(
         blocks,
         key,
         _TRIPLE.pack(outer, reduced, step),
-        atomic_clean=key == Key.ATOMIC,
+        atomic_clean=key == Cut.ATOMIC,
         cond=reduced if context.op.spec.type == "ReduceMean" else 1,
-        workspaces=[blocks * context.outputs[0].nbytes] if key == Key.STAGED else [],
+        workspaces=[blocks * context.outputs[0].nbytes] if key == Cut.STAGED else [],
     )
 
 
 def sum_block(work: Work, index: int) -> None:
     tiling = work.tiling
-    if tiling.key == Key.WHOLE:
+    if tiling.key == Cut.WHOLE:
         run_whole(work)
         return
     outer, reduced, step = _TRIPLE.unpack_from(tiling.data)
     x, out = work.inputs[0].reshape(outer, reduced, -1), work.outputs[0].reshape(outer, -1)
     mine = _range(index, step)
-    if tiling.key == Key.ROWS:
+    if tiling.key == Cut.ROWS:
         np.divide(np.add.reduce(x[mine], 1), tiling.cond, out=out[mine])
-    elif tiling.key == Key.ATOMIC:
+    elif tiling.key == Cut.ATOMIC:
         out += np.add.reduce(x[:, mine], 1) / tiling.cond
     else:
         parts = np.ndarray((tiling.block_dim, *out.shape), out.dtype, work.workspaces[0])
@@ -152,7 +161,7 @@ def sum_block(work: Work, index: int) -> None:
             np.divide(np.add.reduce(parts), tiling.cond, out=out)
 
 
-_WHOLE = Tiling(1, Key.WHOLE, atomic_clean=False)
+_WHOLE = Tiling(1, Cut.WHOLE, atomic_clean=False)
 
 
 def _blocks_for(elements: int, context: TilingContext) -> int:
@@ -165,7 +174,7 @@ def _divide(length: int, parts: int) -> tuple[int, int]:
     return step, -(-length // step)
 
 
-def _cut(key: Key, axis: int, length: int, blocks: int) -> Tiling:
+def _cut(key: Cut, axis: int, length: int, blocks: int) -> Tiling:
     step, blocks = _divide(length, blocks)
     return Tiling(blocks, key, _PAIR.pack(axis, step), atomic_clean=False)
 

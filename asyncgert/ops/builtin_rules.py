@@ -24,6 +24,7 @@ def _like_first(op: DeviceOperator, x: TensorSpec, *rest: object) -> TensorSpec:
 
 
 def _broadcast(op: DeviceOperator, *inputs: TensorSpec | None) -> TensorSpec:
+    """The dtype is whatever the body makes of inputs with one element."""
     samples = [x and np.ones((1,) if x.shape else (), x.dtype) for x in inputs]
     return TensorSpec(np.broadcast_shapes(*(x.shape for x in inputs if x)), op.body(*samples).dtype)
 
@@ -101,8 +102,8 @@ def _register(types: str, **rule: Any) -> None:
         on_device(type, **{"uses_workspaces": False, **rule})
 
 
-_VALUES = range(1, 5)
-_VIEW: dict[str, Any] = {"shape": _by_viewing, "value_inputs": _VALUES, "takes_any_type": True}
+# Every input after the first, such as a shape or axes, is read by value.
+_VIEW: dict[str, Any] = {"shape": _by_viewing, "value_inputs": range(1, 5), "takes_any_type": True}
 _register("Identity Reshape Flatten Squeeze Unsqueeze", is_view=True, **_VIEW)
 _register("Transpose Expand Slice Split", **_VIEW)
 _register("Dropout", is_view=True, applies=lambda spec: not any(spec.inputs[2:]), **_VIEW)

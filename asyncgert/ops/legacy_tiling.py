@@ -12,16 +12,27 @@ from asyncgert.ops.rule import Tiling, TilingContext
 
 @dataclass(slots=True)
 class OpRunInfo:
+    """The record that a V3 or V4 tiling function fills in."""
+
     block_dim: int = 1
+    """Becomes `Tiling.block_dim`."""
     tiling_key: int = 0
+    """Becomes `Tiling.key`."""
     tiling_data: io.BytesIO = field(default_factory=io.BytesIO)
+    """What is written to it becomes `Tiling.data`."""
     clear_atomic: bool = True
+    """Becomes `Tiling.atomic_clean`."""
     workspaces: list[int] = field(default_factory=list)
+    """Becomes `Tiling.workspaces`."""
 
 
 class LegacyTiling(NamedTuple):
+    """A tiling function of GE's V3 or V4 form, for `on_device`."""
+
     parse: Callable[[str], Any]
+    """Turns the node's `_compile_info_json` into the compile info."""
     tile: Callable[[TilingContext, Any, OpRunInfo], bool]
+    """`tile(context, compile_info, run_info)` fills in `run_info`, and returns whether it succeeded."""
 
 
 def adapted(legacy: LegacyTiling) -> dict[str, Any]:

@@ -1,4 +1,10 @@
-"""The operator registry, and the choice between a NumPy body and the reference."""
+"""The operator registry, and the choice between a NumPy body and the reference.
+
+A *body* computes an operator on arrays. `bind` picks the newest registration that covers a node's type and
+opset, and fills in the node's attributes. Whatever a body does not cover goes to onnx's reference: a node
+that does not fit the body's signature at once, and a case for which it returns NotImplemented when that comes
+up.
+"""
 
 import contextvars
 import functools
@@ -152,7 +158,7 @@ def _keywords(signature: inspect.Signature, spec: OpSpec) -> dict[str, Any] | No
         keywords["outputs"] = spec.outputs
     elif spec.outputs != 1:
         return None
-    try:
+    try:  # `spec.inputs` stand in for the inputs, with False for one that is left out
         arguments = signature.bind(*spec.inputs, **keywords).arguments
     except TypeError:
         return None

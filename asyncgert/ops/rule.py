@@ -18,14 +18,18 @@ class TensorSpec(NamedTuple):
     """A tensor without its values. An array serves wherever one is read."""
 
     shape: tuple[int, ...]
+    """The size of each axis."""
     dtype: np.dtype[Any]
+    """The type of its elements."""
 
     @property
     def size(self) -> int:
+        """The number of its elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes."""
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -37,45 +41,68 @@ class Tiling:
     """How one launch divides its work. `key`, `cond` and `data` mean whatever its blocks take them to."""
 
     block_dim: int = 1
+    """The number of blocks. Each takes one core."""
     key: int = 0
+    """Which of the operator's methods the blocks use. The error of a failed launch shows it."""
     data: bytes = b""
-    atomic_clean: bool = True  # zero the outputs first, so that blocks can add to them
+    """Parameters for the blocks, such as the size of a part. That error shows these too."""
+    atomic_clean: bool = True
+    """Whether the outputs are zeroed first, so that blocks can add to them."""
     cond: int = -1
+    """One more number for the blocks."""
     local_memory: int = 0
-    workspaces: Sequence[int] = ()  # in bytes
+    """The bytes that a block wants on its core. The device does not model them."""
+    workspaces: Sequence[int] = ()
+    """The size in bytes of each scratch buffer: at most 16, each rounded up to a multiple of 512."""
 
 
 class TilingContext(NamedTuple):
+    """What a tiling function, and a rule's `flops`, are given."""
+
     op: DeviceOperator
-    inputs: Sequence[Any]  # a TensorSpec each; an array for a value input; None if left out
+    """The node, with its `name` and `attrs`."""
+    inputs: Sequence[Any]
+    """A TensorSpec for each input; an array for a value input; None for one that is left out."""
     outputs: Sequence[TensorSpec]
+    """What the shape rule gave."""
     compile_info: Any
+    """The node's `_compile_info_json`, parsed, or None."""
     cores: int
+    """The device's number of cores."""
     deterministic: bool
+    """Whether `deterministic_level` is above 0."""
     deterministic_level: int = 0
+    """At 1, the result must not depend on the blocks' order. At 2, nor on the batch size or the cores."""
 
 
 class Work(NamedTuple):
     """What the blocks of one launch share."""
 
     op: DeviceOperator
+    """The node, with its `name` and `attrs`."""
     tiling: Tiling
+    """What its tiling function gave."""
     inputs: Sequence[Any]
+    """An array for each input, or None for one that is left out. They must not be written."""
     outputs: Sequence[Array]
+    """The arrays to fill."""
     workspaces: Sequence[Array]
+    """An array of bytes for each workspace."""
 
 
 class LaunchContext(NamedTuple):
-    """What an operator that enqueues for itself gets, on the host. `enqueue()` is the usual launch."""
+    """What an operator that enqueues for itself gets, on the host."""
 
     stream: Any
+    """The stream that the operator was given."""
     events: Sequence[Any]
-    inputs: Sequence[Any]  # buffers, as plain bytes, without value inputs and those left out
+    """Its attached events."""
+    inputs: Sequence[Any]
+    """The inputs' buffers, as plain bytes. Value inputs, and those that are left out, have none."""
     outputs: Sequence[Any]
+    """The outputs' buffers. One may be the caller's `out` array."""
     enqueue: Callable[..., None]
-
-
-TilingFunction = Callable[[TilingContext], Tiling]
+    """`enqueue()` makes the usual launch. `inputs=` and `outputs=` put other buffers in its arguments."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +113,7 @@ class DeviceRule:
     value_inputs: Sequence[int] = ()
     applies: Callable[[OpSpec], bool] = lambda spec: True
     flops: Callable[[TilingContext], float] = lambda context: sum(spec.size for spec in context.outputs)
-    tiling: TilingFunction | None = None
+    tiling: Callable[[TilingContext], Tiling] | None = None
     parse: Callable[[str], Any] = json.loads
     block: Callable[[Work, int], None] | None = None
     launch: Callable[[LaunchContext], None] | None = None
@@ -115,7 +142,7 @@ class DeviceOperator:
         return f"<{self.spec.type} {self.name!r}>"
 
     def described(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        """The inputs as rules see them. Values are copied, because results that hold them are cached."""
+        """The inputs as rules see them. A value input is copied, since the cache keeps it beyond this run."""
         values = self.rule.value_inputs
         return tuple(
             None if x is None else np.array(x) if index in values else TensorSpec(x.shape, x.dtype)
@@ -132,6 +159,7 @@ class DeviceOperator:
         return key
 
     def infer(self, inputs: Sequence[Any]) -> tuple[TensorSpec, ...]:
+        """Run the shape rule, and refuse what the device could not hold."""
         inferred = self.rule.shape(self, *self.described(inputs))
         count = self.spec.outputs
         try:

@@ -10,6 +10,7 @@ import asyncgert as ag
 from asyncgert import ops
 from asyncgert.kernels import tiling as kernels
 from asyncgert.kernels.cache import TilingCache, cache_key, data_dependency
+from asyncgert.kernels.memcheck import tiling_append_dfx_info
 from asyncgert.ops import TensorSpec, Tiling
 from asyncgert.ops.rule import DeviceOperator, DeviceRule
 from tests.lowering.support import Watcher, floats, own_operators, serve, types  # noqa: F401
@@ -91,12 +92,12 @@ async def test_case_15_fallible_tiling_reports_what_plain_tiling_raises():
 async def test_case_16_memcheck_appends_the_sizes(original_size, offset, total):
     x = spec(1, 16, 256, dtype="float16")
     args = kernels.LaunchArgs(None, (x,), (x,), Tiling(data=b"abcd", workspaces=[1, 2]), 0, 1)
-    args = await kernels.tiling_append_dfx_info(args, original_size)
+    args = await tiling_append_dfx_info(args, original_size)
     assert len(args.tiling.data) == total and args.tiling.data.startswith(b"abcd")
     assert struct.unpack_from("<5q", args.tiling.data, offset) == (8224, 8224, 1, 2, 1)
     assert args.record == (8224, 8224, 1, 2, 3, 1, 16, 256, 0)
     with pytest.raises(ag.KernelError, match="_ori_op_para_size"):
-        await kernels.tiling_append_dfx_info(args, 2)
+        await tiling_append_dfx_info(args, 2)
 
 
 def test_case_17_the_least_recently_used_go_together():

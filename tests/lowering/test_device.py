@@ -5,7 +5,7 @@ import pytest
 
 import asyncgert as ag
 from asyncgert.lowering.device import DeviceLowering
-from asyncgert.lowering.timeline import Memory
+from asyncgert.lowering.stream_work import PlannedBuffer
 from tests import models
 from tests.lowering.support import Watcher, floats, serve, types
 from tests.ops.support import assert_same, parse, run
@@ -252,8 +252,12 @@ async def test_too_big_a_model_or_run_says_the_sizes_and_the_session_lives_on():
 @pytest.mark.parametrize(
     ("step", "bug", "message"),
     [
-        ("_on_host", lambda self, value: self._tensor(value).memory.data, "'inputs' expects .* host"),
-        ("_upload", lambda self, value, tensor, stream: Memory(tensor.host), "'tensors' expects .* device"),
+        ("_on_host", lambda self, value: self._forms(value).buffer.data, "'inputs' expects .* host"),
+        (
+            "_upload",
+            lambda self, value, forms, stream: PlannedBuffer(forms.host),
+            "'tensors' expects .* device",
+        ),
     ],
 )
 def test_a_lowering_that_left_out_a_copy_would_be_refused(monkeypatch, step, bug, message):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from asyncgert.lowering import mutation, timeline
+from asyncgert.lowering import mutation, stream_work
 from benchmarks import bench_lowering
 from tests.lowering import sweep
 from tests.lowering.support import floats, random_model, serve, types
@@ -50,7 +50,9 @@ def test_deleting_any_one_wait_gives_a_finding(seed):
 
 
 def test_a_free_that_ignored_other_streams_would_be_found(monkeypatch):
-    monkeypatch.setattr(timeline.Timeline, "_free", lambda self, m, pool: self._g.guard(m.data, "FreeMemory"))
+    monkeypatch.setattr(
+        stream_work.StreamWork, "_free", lambda self, m, pool: self._g.guard(m.data, "FreeMemory")
+    )
     graph = ag.lower(random_model(0, 60)[0], "device", streams=4)
     assert "use-after-free" in {finding.kind for finding in findings_of(graph, [{"x": floats(3, 8)}])}
 

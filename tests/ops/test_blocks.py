@@ -6,27 +6,27 @@ import numpy as np
 import pytest
 
 from asyncgert.ops import registry
-from asyncgert.ops.blocks import Key
+from asyncgert.ops.blocks import Cut
 from tests import models
 from tests.lowering.support import floats
 from tests.ops.support import assert_same, one_node, run
 
 BIG = floats(3, 211, 157)
 CASES = [
-    ("Add", [BIG, BIG], {}, Key.FLAT),
-    ("Pow", [BIG, np.float32(2)], {}, Key.FLAT),
-    ("Clip", [BIG, None, np.float32(0.5)], {}, Key.FLAT),
-    ("Cast", [BIG], {"to": 6}, Key.FLAT),
-    ("Less", [BIG, floats(157)], {}, Key.ALONG_AXIS),
-    ("Where", [BIG[:, :, :1] > 0, floats(3, 1, 157), floats(211, 1)], {}, Key.ALONG_AXIS),
-    ("MatMul", [floats(3, 211, 9), floats(9, 1100)], {}, Key.TILES),
-    ("MatMul", [floats(600, 4).astype(np.float16), floats(4, 3).astype(np.float16)], {}, Key.TILES),
-    ("MatMul", [floats(7, 1, 50, 40), floats(5, 40, 50)], {}, Key.ALONG_AXIS),
-    ("MatMul", [floats(90, 40), floats(7, 40, 90)], {}, Key.ALONG_AXIS),
-    ("ReduceMean", [BIG, np.array([-1])], {}, Key.ROWS),
-    ("ReduceSum", [BIG, np.array([1])], {"keepdims": 0}, Key.ATOMIC),
-    ("ReduceMean", [BIG], {}, Key.ATOMIC),
-    ("ReduceMean", [BIG, np.array([1, 0])], {}, Key.STAGED),
+    ("Add", [BIG, BIG], {}, Cut.FLAT),
+    ("Pow", [BIG, np.float32(2)], {}, Cut.FLAT),
+    ("Clip", [BIG, None, np.float32(0.5)], {}, Cut.FLAT),
+    ("Cast", [BIG], {"to": 6}, Cut.FLAT),
+    ("Less", [BIG, floats(157)], {}, Cut.ALONG_AXIS),
+    ("Where", [BIG[:, :, :1] > 0, floats(3, 1, 157), floats(211, 1)], {}, Cut.ALONG_AXIS),
+    ("MatMul", [floats(3, 211, 9), floats(9, 1100)], {}, Cut.TILES),
+    ("MatMul", [floats(600, 4).astype(np.float16), floats(4, 3).astype(np.float16)], {}, Cut.TILES),
+    ("MatMul", [floats(7, 1, 50, 40), floats(5, 40, 50)], {}, Cut.ALONG_AXIS),
+    ("MatMul", [floats(90, 40), floats(7, 40, 90)], {}, Cut.ALONG_AXIS),
+    ("ReduceMean", [BIG, np.array([-1])], {}, Cut.ROWS),
+    ("ReduceSum", [BIG, np.array([1])], {"keepdims": 0}, Cut.ATOMIC),
+    ("ReduceMean", [BIG], {}, Cut.ATOMIC),
+    ("ReduceMean", [BIG, np.array([1, 0])], {}, Cut.STAGED),
 ]
 
 
@@ -42,7 +42,7 @@ def test_the_blocks_give_the_result_and_none_can_be_left_out(type, inputs, attrs
                 rule.block(work, index)
 
         monkeypatch.setitem(registry._device_rules, ("", type), dataclasses.replace(rule, block=block))
-        return run(model, feeds, "device", deterministic=key == Key.STAGED, memcheck=True)
+        return run(model, feeds, "device", deterministic=key == Cut.STAGED, memcheck=True)
 
     tolerance = 2e-3 if inputs[0].dtype == np.float16 else 1e-4
     assert_same(run_without(None), expected, tolerance, tolerance)

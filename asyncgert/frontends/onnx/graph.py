@@ -1,4 +1,9 @@
-"""Translating a ModelProto into a ComputeGraph."""
+"""Translating a ModelProto into a ComputeGraph.
+
+ONNX joins nodes by names, and a ComputeGraph by `Value` objects, so the importer carries a `_Scope` that maps
+one to the other. A subgraph's scope extends the one around it. A local function is inlined at each call, in a
+fresh scope that holds only its arguments and the call's attributes, and its nodes are named `call/node`.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +33,12 @@ _NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_v
 class _Scope:
     """What names mean inside one graph, or inside one call of a function."""
 
+    graph: ComputeGraph  # where its nodes go
+    depth: int  # of subgraphs and calls together
     values: ChainMap[str, Value | None]
     opsets: Mapping[str, int]
     attributes: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)  # the call's
-    prefix: str = ""
+    prefix: str = ""  # of its nodes' names
 
     def value(self, name: str) -> Value | None:
         return self.values[name] if name else None
@@ -42,7 +49,10 @@ class _Scope:
         return value
 
     def bound(self, node: onnx.NodeProto) -> dict[str, tuple[AttributeProto, _Scope]]:
-        """Follow a node's references to the call's attributes. One that the caller left out is dropped."""
+        """A node's attributes, each with the scope that it was written in.
+
+        Inside a function, an attribute may refer to one of the call. If the call has none, it is dropped.
+        """
         return {
             attribute.name: self.attributes[reference] if reference else (attribute, self)
             for attribute in node.attribute
@@ -54,64 +64,52 @@ def import_model(proto: onnx.ModelProto, path: Path | None, location: Location) 
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     limits.check_size(proto.graph, functions)
     limits.check_weights(proto)
-    scope = _Scope(ChainMap(), _opsets(proto.opset_import))
-    model = ComputeGraph(
-        proto.graph.name or "model", opset=scope.opsets.get("", DEFAULT_OPSET), location=location
-    )
+    opsets = _opsets(proto.opset_import)
+    model = ComputeGraph(proto.graph.name or "model", opset=opsets.get("", DEFAULT_OPSET), location=location)
     # Before IR 4 every initializer had to be an input too. Since then, that makes it a default.
     overridable = proto.ir_version >= 4
-    _Importer(functions, path).graph(proto.graph, model, scope, 0, overridable)
+    _Importer(functions, path).graph(proto.graph, _Scope(model, 0, ChainMap(), opsets), overridable)
     return model
 
 
 class _Importer:
-    def __init__(
-        self,
-        functions: Mapping[limits.FunctionKey, onnx.FunctionProto],
-        path: Path | None,
-    ) -> None:
+    def __init__(self, functions: Mapping[limits.FunctionKey, onnx.FunctionProto], path: Path | None) -> None:
         self._functions = functions
         self._path = path
         self._count = 0
-        self._tensors: dict[int, tuple[object, Array]] = {}  # holding the proto keeps its id
+        self._tensors: dict[int, tuple[object, Array]] = {}  # by id; holding the proto keeps that from reuse
 
-    def graph(
-        self,
-        proto: onnx.GraphProto,
-        graph: ComputeGraph,
-        scope: _Scope,
-        depth: int,
-        overridable: bool = False,
-    ) -> None:
+    def graph(self, proto: onnx.GraphProto, scope: _Scope, overridable: bool = False) -> None:
+        graph = scope.graph
         _check_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
         weights = {tensor.name: self._tensor(tensor) for tensor in proto.initializer}
         weights |= {s.values.name: self._tensor(s) for s in proto.sparse_initializer}
         for info in proto.input:
             if overridable or info.name not in weights:
-                if not depth:  # users size a run's inputs by these names
+                if not scope.depth:  # users size a run's inputs by these names
                     _check_text(*(dim.dim_param for dim in info.type.tensor_type.shape.dim))
                 default = weights.pop(info.name, None)
                 scope.values[info.name] = graph.input(info.name, read_type(info.type), default=default)
         scope.values.update((name, graph.constant(array, name)) for name, array in weights.items())
-        self._nodes(proto.node, graph, scope, depth)
+        self._nodes(proto.node, scope)
         for index, info in enumerate(proto.output):
             # A subgraph's outputs go by position, so one value may be several of them.
-            name = f"{index}:{info.name}" if depth else info.name
+            name = f"{index}:{info.name}" if scope.depth else info.name
             if name not in graph.outputs:
                 graph.output(name, scope.result(info.name, graph.name), read_type(info.type))
 
-    def _nodes(self, nodes: Sequence[onnx.NodeProto], graph: ComputeGraph, scope: _Scope, depth: int) -> None:
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         # `check_size` cannot see graphs that reach a function as its attributes.
         self._count += len(nodes)
         if self._count > limits.MAX_NODES:
             raise limits.too_many_nodes()
-        if depth > MAX_NESTING:
+        if scope.depth > MAX_NESTING:
             raise limits.too_deep()
         for node in in_dependency_order(nodes, scope.values):
             _check_text(node.name, node.op_type, node.domain, *(a.name for a in node.attribute))
-            name = graph.unused_name(scope.prefix + (node.name or node.op_type))
+            name = scope.graph.unused_name(scope.prefix + (node.name or node.op_type))
             add = self._call if limits.callee(node) in self._functions else self._operator
-            for output, value in zip(node.output, add(node, name, graph, scope, depth), strict=False):
+            for output, value in zip(node.output, add(node, name, scope), strict=False):
                 if output in scope.values.maps[0]:
                     raise ModelError(
                         f"Node {name!r} defines {output!r} a second time. Export the model again."
@@ -119,10 +117,8 @@ class _Importer:
                 if output:
                     scope.values[output] = value
 
-    def _operator(
-        self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
-    ) -> Sequence[Value | None]:
-        domain = _domain(node.domain)
+    def _operator(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+        graph, domain = scope.graph, _domain(node.domain)
         _require_known(domain, scope.opsets.get(domain, 1))
         opset = _effective_opset(node.op_type, domain, scope.opsets.get(domain))
         declared = declared_types(node.op_type, opset or (1 if domain else graph.opset), domain)
@@ -131,11 +127,12 @@ class _Importer:
             is_graph = attribute.HasField("g") and attribute.type == declared.get(key) == AttributeProto.GRAPH
             if is_graph and node.op_type in CONTROL_FLOW:
                 attrs[key] = graph.subgraph(attribute.g.name or key)
-                inner = replace(origin, values=origin.values.new_child(), prefix=scope.prefix)
-                self.graph(attribute.g, attrs[key], inner, depth + 1)
+                inner = replace(origin, graph=attrs[key], depth=scope.depth + 1, prefix=scope.prefix)
+                self.graph(attribute.g, replace(inner, values=origin.values.new_child()))
             else:
                 what = f"The attribute {key!r} of node {name!r}"
                 attrs[key] = read_attribute(attribute, declared.get(key), what, self._tensor)
+        # Trailing outputs without a name are not wanted, except where their number decides the meaning.
         outputs = max((index + 1 for index, output in enumerate(node.output) if output), default=1)
         results = graph.op(
             node.op_type,
@@ -149,9 +146,7 @@ class _Importer:
         )
         return results if isinstance(results, tuple) else (results,)
 
-    def _call(
-        self, node: onnx.NodeProto, name: str, graph: ComputeGraph, scope: _Scope, depth: int
-    ) -> Sequence[Value | None]:
+    def _call(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
         function = self._functions[limits.callee(node)]
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise ModelError(f"Node {name!r} has more inputs or outputs than the function {function.name!r}.")
@@ -159,17 +154,16 @@ class _Importer:
         values.update(zip(function.input, map(scope.value, node.input), strict=False))
         defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
         opsets = {**scope.opsets, **_opsets(function.opset_import)}
-        inner = _Scope(ChainMap(values), opsets, defaults | scope.bound(node), f"{name}/")
-        self._nodes(function.node, graph, inner, depth + 1)
+        attributes = defaults | scope.bound(node)
+        inner = _Scope(scope.graph, scope.depth + 1, ChainMap(values), opsets, attributes, f"{name}/")
+        self._nodes(function.node, inner)
         return [inner.result(output, function.name) for output in function.output[: len(node.output)]]
 
     def _tensor(self, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         """Read a tensor once, however often its function is inlined."""
         if id(proto) not in self._tensors:
-            if isinstance(proto, onnx.SparseTensorProto):
-                self._tensors[id(proto)] = proto, read_sparse_tensor(proto, self._path)
-            else:
-                self._tensors[id(proto)] = proto, read_tensor(proto, self._path)
+            read = read_sparse_tensor if isinstance(proto, onnx.SparseTensorProto) else read_tensor
+            self._tensors[id(proto)] = proto, read(proto, self._path)
         return self._tensors[id(proto)][1]
 
 

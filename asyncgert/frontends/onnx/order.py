@@ -13,6 +13,7 @@ def in_dependency_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]
 
     ONNX demands sorted nodes, but graph editors often break that, and onnxruntime forgives it.
     """
+    # Under a name, the nodes that wait for it, each with all that it still needs.
     waiting: dict[str, list[tuple[onnx.NodeProto, list[str]]]] = defaultdict(list)
     for first in nodes:
         queue = deque([(first, list(_reads(first)))])
@@ -28,7 +29,7 @@ def in_dependency_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]
                     queue.extend(waiting.pop(name, ()))
     if waiting:
         produced = {name for node in nodes for name in node.output}
-        name = min(waiting, key=produced.__contains__)
+        name = min(waiting, key=produced.__contains__)  # an undefined name, if there is one
         node = waiting[name][0][0]
         cause = "is part of a cycle" if name in produced else "nothing defines"
         raise ModelError(

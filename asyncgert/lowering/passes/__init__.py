@@ -1,4 +1,7 @@
-"""Passes over a builder's draft. Each returns whether it changed anything."""
+"""Passes, which edit the builder's draft before it is frozen.
+
+A pass is a function that takes an `Editor`, and returns whether it changed anything.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -17,11 +20,18 @@ _MOST_ROUNDS = 11
 
 
 class PassDump(NamedTuple):
-    name: str  # "lowering", before any pass
+    """The graph after one pass, as `lower` gives it to `dump`."""
+
+    name: str
+    """The pass, or "lowering" for the graph before any pass."""
     round: int
+    """Passes repeat in rounds, from 1, until none changes the graph."""
     changed: bool
+    """Whether this pass changed the graph."""
     graph: ExecuteGraph
-    replaced: Mapping[str, str]  # so far, each pruned output and the one that took its place, as "node:index"
+    """The graph as the pass left it."""
+    replaced: Mapping[str, str]
+    """Each output that has been pruned so far, and the one that took its place, both as "node:index"."""
 
 
 def run(

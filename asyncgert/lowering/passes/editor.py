@@ -1,4 +1,9 @@
-"""Edits to a draft graph that keep track of who reads and who follows each node."""
+"""Edits to a draft graph.
+
+A draft node knows only what it reads and waits for. Passes also ask the reverse, so the editor builds those
+indexes on first use, and each edit keeps them right. Removed nodes stay in their frame's list until `commit`,
+so that removing many costs one sweep.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ class Editor:
         assert main.parent is not None
         self.main, self.init = main, main.parent
         self.replaced: dict[str, str] = {}
-        self._removed: set[DraftNode] = set()
+        self.removed: set[DraftNode] = set()
 
     @cached_property
     def _readers(self) -> defaultdict[ValueHolder, dict[DraftNode, None]]:
@@ -35,7 +40,7 @@ class Editor:
         return followers
 
     def of_type(self, type: str) -> list[DraftNode]:
-        return [node for node in self.main.nodes if node.type == type and node not in self._removed]
+        return [node for node in self.main.nodes if node.type == type and node not in self.removed]
 
     def readers(self, value: ValueHolder) -> list[DraftNode]:
         return list(self._readers.get(value, ()))
@@ -80,6 +85,7 @@ class Editor:
         self.set_inputs(node, inputs)
 
     def order(self, before: Iterable[DraftNode], node: DraftNode) -> None:
+        """Make `node`, or the container around it, wait for each of `before`."""
         for other in before:
             waiter = node.lifted_to(other.frame)
             if waiter is not None and other not in waiter.after:
@@ -96,19 +102,16 @@ class Editor:
         """Whatever followed it still follows whatever it followed."""
         before = self.predecessors(node)
         for follower in self._followers.pop(node, ()):
-            if follower not in self._removed:
+            if follower not in self.removed:
                 follower.after = [other for other in follower.after if other is not node]
                 self.order(before, follower)
         self.set_inputs(node, ())
-        self._removed.add(node)
+        self.removed.add(node)
 
     def commit(self) -> None:
-        if self._removed:
+        if self.removed:
             for frame in self.init, self.main:
-                frame.nodes = [node for node in frame.nodes if node not in self._removed]
-
-    def is_removed(self, node: DraftNode) -> bool:
-        return node in self._removed
+                frame.nodes = [node for node in frame.nodes if node not in self.removed]
 
 
 def _walk(frames: Iterable[DraftFrame]) -> Iterator[DraftNode]:

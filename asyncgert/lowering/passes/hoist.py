@@ -13,7 +13,8 @@ def hoist_constants(editor: Editor) -> bool:
     def is_constant(value: ValueHolder) -> bool:
         if value.node is None:
             return value.constant is not MISSING or value.frame is init
-        return value.frame is init and isinstance(value.node.action, PureKernel)  # a variable is not
+        # A variable is Init's too, but may be written between runs.
+        return value.frame is init and isinstance(value.node.action, PureKernel)
 
     moved: dict[DraftNode, None] = {}
     for node in main.nodes:

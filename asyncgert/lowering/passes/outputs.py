@@ -1,4 +1,14 @@
-"""ZeroCopy and TrustOutTensor. Both start from EnsureTensorAtOutMemory(shape, data, stream, out, name)."""
+"""ZeroCopy and TrustOutTensor: two passes that shorten the way to the caller's `out` arrays.
+
+Lowering gives each output a buffer of its own, and then a copy. Each pass takes something away:
+
+    lowering           InferShape - size - AllocMemory ---------------- launch - EnsureTensorAtOutMemory
+    zero_copy          InferShape - size - SplitTensorForOutputData --- launch - EnsureTensorAtOutMemory
+    trust_out_tensor                       SplitTensorForOutputData --- launch
+
+The split hands on the caller's array, and allocates only if there is none. The copy then finds that it has
+nothing to do. Both passes start from that copy, whose inputs are (shape, data, stream, out, name).
+"""
 
 from asyncgert.graph.draft import DraftNode, ValueHolder
 from asyncgert.lowering.passes.editor import Editor
@@ -39,6 +49,7 @@ def trust_out_tensor(editor: Editor) -> bool:
 
 
 def _drop_infer_shape(editor: Editor, copy: DraftNode, outs: dict[ValueHolder, ValueHolder]) -> bool:
+    """InferShape can go if each of its shapes that is used is an output's, for which `outs` has the array."""
     infer = _producer(copy.inputs[0], "InferShape")
     used = [shape for shape in infer.outputs if editor.is_used(shape)] if infer else []
     if infer is None or not all(shape in outs for shape in used):
@@ -50,6 +61,7 @@ def _drop_infer_shape(editor: Editor, copy: DraftNode, outs: dict[ValueHolder, V
 
 
 def _drop_copy_and_size(editor: Editor, copy: DraftNode) -> bool:
+    """A launch that always writes into the caller's array needs no copy, and no size for an allocation."""
     shape, data, _, out, _ = copy.inputs
     split = _producer(data, _SPLIT)
     if split is None or split.inputs[0] is not out:

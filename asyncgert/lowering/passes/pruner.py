@@ -19,7 +19,7 @@ def prune(editor: Editor, start: DraftNode) -> None:
     queue = deque([start])
     while queue:
         node = queue.popleft()
-        if not editor.is_removed(node) and _can_delete(editor, node):
+        if node not in editor.removed and _can_delete(editor, node):
             for doomed in (*(guarder for value in node.outputs for guarder in editor.readers(value)), node):
                 queue += [value.node for value in doomed.inputs if value.node is not None]
                 editor.remove(doomed)

@@ -1,4 +1,16 @@
-"""Where each operator of a model runs when it is lowered for the device."""
+"""How each operator of a model runs when the model is lowered for the device.
+
+The host should never wait for the device if it can help it, so an operator takes the first `Route` that fits:
+
+    w2 = Transpose(w)       CONSTANT   all that it reads is known at load
+    n  = Shape(h)           SHAPE      needs only a spec, which the host has before the launch runs
+    m  = Mul(n, 2)          SHAPE      arithmetic on shapes stays with them
+    v  = Reshape(h, m)      VIEW       the same bytes
+    y  = MatMul(v, w2)      LAUNCH     it has a shape rule, and reads numbers
+    z  = NonZero(y)         FALLBACK   its shape depends on the values
+
+One walk in the model's order decides this, and learns on the way what is known of each value.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +27,6 @@ from asyncgert.lowering.control import is_control_flow
 from asyncgert.ops.registry import device_rule
 from asyncgert.ops.rule import DeviceOperator
 
-SHAPE_READERS = ("Shape", "Size")
 SMALL = 64  # elements, in a constant of shape arithmetic
 
 # Their results are no larger than their operands, so they are cheap enough for the event loop.
@@ -27,7 +38,7 @@ ARITHMETIC = frozenset(
 _STRING = 8  # ONNX's code
 
 
-class Place(enum.Enum):
+class Route(enum.Enum):
     CONSTANT = enum.auto()  # on the host, and hoisted to Init
     SHAPE = enum.auto()  # arithmetic on shapes, on the host's loop
     VIEW = enum.auto()  # the same bytes under another shape
@@ -36,19 +47,19 @@ class Place(enum.Enum):
     CONTROL = enum.auto()
 
 
-class Placement:
-    """`places` and `bound` cover every operator, also those of subgraphs."""
+class Routing:
+    """The route of every operator, also of those in subgraphs, and what is known of the values."""
 
     def __init__(self, model: ComputeGraph, with_events: Collection[Operator]) -> None:
-        self.places: dict[Operator, Place] = {}
-        self.bound: dict[Operator, tuple[ops.OpSpec, ops.Body]] = {}
-        self.on_device: dict[Operator, DeviceOperator] = {}
+        self.routes: dict[Operator, Route] = {}
+        self.bound: dict[Operator, tuple[ops.OpSpec, ops.Body]] = {}  # all but the containers
+        self.on_device: dict[Operator, DeviceOperator] = {}  # those that have a device rule
         self.numeric: set[Value] = set()  # known to be tensors of numbers
         self.constant: set[Value] = set()  # known at load
-        self.literal: set[Value] = set()  # known at load even inside a subgraph
-        self._opaque: set[Value] = set()  # known to be something else
-        self._from_shapes: set[Value] = set()
-        self._small: set[Value] = set()
+        self.literal: set[Value] = set()  # constants that need no computing
+        self._opaque: set[Value] = set()  # known not to be tensors of numbers
+        self._from_shapes: set[Value] = set()  # computed on the host, from shapes and constants alone
+        self._small: set[Value] = set()  # those of them that surely have few elements
         self._model, self._with_events = model, with_events
         self._outputs = {output.value for output in model.outputs.values()}
         for node in model.walk():
@@ -59,37 +70,37 @@ class Placement:
         self._decides_a_shape = self._shape_deciders()
         for value in model.variables.values():
             (self.numeric if value.type is None or _holds_numbers(value) else self._opaque).add(value)
-        self._place_all(model)
+        self._route_all(model)
 
     def _shape_deciders(self) -> set[Value | None]:
         """The values that shape rules read, and those that they are computed from."""
         deciders: set[Value | None] = set()
         for node in reversed(self.bound):
-            if node.type not in SHAPE_READERS and not deciders.isdisjoint(node.outputs):
+            if not reads_only_shape(node) and not deciders.isdisjoint(node.outputs):
                 deciders.update(node.inputs)
             elif op := self.on_device.get(node):
                 deciders.update(x for index, x in enumerate(node.inputs) if index in op.rule.value_inputs)
         return deciders
 
-    def _place_all(self, graph: ComputeGraph) -> None:
+    def _route_all(self, graph: ComputeGraph) -> None:
         for value in (*graph.inputs.values(), *graph.constants):
             if value.type is not None:
                 (self.numeric if _holds_numbers(value) else self._opaque).add(value)
         for value in graph.constants:
             self._add_literal(value, np.size(value.data))  # type: ignore[arg-type]
         for node in graph.nodes:
-            place = self.places[node] = Place.CONTROL if is_control_flow(node) else self._place(node)
+            route = self.routes[node] = Route.CONTROL if is_control_flow(node) else self._route(node)
             for subgraph in node.subgraphs:
-                self._place_all(subgraph)
+                self._route_all(subgraph)
             if _makes_other_than_numbers(node):
                 self._opaque.update(node.outputs)
-            elif place in (Place.VIEW, Place.LAUNCH) or self._keeps_to_numbers(node):
+            elif route in (Route.VIEW, Route.LAUNCH) or self._keeps_to_numbers(node):
                 self.numeric.update(node.outputs)
 
     def _keeps_to_numbers(self, node: Operator) -> bool:
         returned = [output.value for subgraph in node.subgraphs for output in subgraph.outputs.values()]
         sources = filter(None, [*node.inputs, *returned])
-        return not node.domain and (node.type in SHAPE_READERS or self.numeric.issuperset(sources))
+        return reads_only_shape(node) or (not node.domain and self.numeric.issuperset(sources))
 
     def _add_literal(self, value: Value, size: int) -> None:
         for known in self.literal, self.constant, self._from_shapes:
@@ -97,39 +108,41 @@ class Placement:
         if size <= SMALL:
             self._small.add(value)
 
-    def _place(self, node: Operator) -> Place:
+    def _route(self, node: Operator) -> Route:
         reads, op = node.reads, self.on_device.get(node)
         if (node.domain, node.type) == ("", "Constant"):
             self._add_literal(node.outputs[0], sum(map(np.size, self.bound[node][0].attrs.values())))
-            return Place.CONSTANT
-        has_events = node in self._with_events
-        if not has_events and (place := self._place_before_the_device(node, reads)):
-            return place
+            return Route.CONSTANT
+        has_events = node in self._with_events  # which only a launch can use
+        if not has_events and (route := self._route_on_the_host(node, reads)):
+            return route
         if op is None or _makes_other_than_numbers(node) or not self._opaque.isdisjoint(reads):
-            return Place.FALLBACK
+            return Route.FALLBACK
         if op.rule.takes_any_type and not self.numeric.issuperset(reads):
-            return Place.FALLBACK
+            return Route.FALLBACK
         # An output needs a launch of its own to write into the caller's array.
         is_view = op.rule.is_view and len(node.outputs) == 1 and node.outputs[0] not in self._outputs
-        return Place.VIEW if is_view and not has_events else Place.LAUNCH
+        return Route.VIEW if is_view and not has_events else Route.LAUNCH
 
-    def _place_before_the_device(self, node: Operator, reads: list[Value]) -> Place | None:
-        if ops.is_random(self.bound[node][0]):
+    def _route_on_the_host(self, node: Operator, reads: list[Value]) -> Route | None:
+        """CONSTANT or SHAPE, if the node needs nothing from the device and is not worth a launch."""
+        by_shape = reads_only_shape(node)
+        if ops.is_random(self.bound[node][0]) or not (by_shape or self._from_shapes.issuperset(reads)):
             return None
-        type = "" if node.domain else node.type
-        if type not in SHAPE_READERS and not self._from_shapes.issuperset(reads):
+        is_small = by_shape or (not node.domain and node.type in ARITHMETIC and self._small.issuperset(reads))
+        # A shape rule would have to download a result that was launched, so even a large one is made here.
+        decides_a_shape = not node.domain and not self._decides_a_shape.isdisjoint(node.outputs)
+        is_constant = node.outputs[0].graph is self._model and self.constant.issuperset(reads)
+        if not (is_constant or is_small or decides_a_shape):
             return None
         self._from_shapes.update(node.outputs)
-        is_small = type in SHAPE_READERS or (type in ARITHMETIC and self._small.issuperset(reads))
-        if is_small:
-            self._small.update(node.outputs)
-        if node.outputs[0].graph is self._model and self.constant.issuperset(reads):
-            self.constant.update(node.outputs)
-            return Place.CONSTANT
-        if is_small or (type and not self._decides_a_shape.isdisjoint(node.outputs)):
-            return Place.SHAPE
-        self._from_shapes.difference_update(node.outputs)
-        return None
+        self._small.update(node.outputs if is_small else ())
+        self.constant.update(node.outputs if is_constant else ())
+        return Route.CONSTANT if is_constant else Route.SHAPE
+
+
+def reads_only_shape(node: Operator) -> bool:
+    return not node.domain and node.type in ("Shape", "Size")
 
 
 def _holds_numbers(value: Value) -> bool:
