@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from numbers import Integral
 
+_INTEGERS = int, Integral  # `int` first, since asking an abstract class is slow
+
 
 def is_count(value: object, least: int = 1) -> bool:
     """Whether it is an integer, Python's or NumPy's, of `least` or more."""
-    return isinstance(value, Integral) and int(value) >= least
+    return isinstance(value, _INTEGERS) and int(value) >= least
 
 
 def checked_count(value: int, what: str, error: Callable[[str], Exception], least: int = 1) -> int:

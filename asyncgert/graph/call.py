@@ -23,10 +23,9 @@ def configure(node: DraftNode, kernel: Kernel[..., Any], args: Sequence[Any], op
     runs_on = options.get("runs_on")
     node.runs_on = kernel.runs_on if runs_on is None else kernel.checked_runs_on(runs_on)
     if kernel.options or not options.keys().isdisjoint(KernelOptions.__optional_keys__):
-        chosen: Any = {
-            **kernel.options,
-            **{key: value for key, value in options.items() if value is not None},
-        }
+        # The call's options override the kernel's, and None means "not given".
+        given = [*kernel.options.items(), *options.items()]
+        chosen: Any = {key: value for key, value in given if value is not None}
         node.policy = policy_of(chosen)
         _set_placements(node, chosen)
     node.set_arguments(args, options.get("kwargs") or {})
@@ -43,7 +42,7 @@ def _set_placements(node: DraftNode, options: KernelOptions) -> None:
     node.placement, node.expects = options.get("placement"), options.get("expects")
     if not isinstance(node.expects, Mapping | None):
         raise GraphError(f"expects must be a dict such as {{'parameter': 'device'}}, not {node.expects!r}")
-    for placement in node.placement or "host", *(node.expects or {}).values():
+    for placement in options.get("placement", "host"), *(node.expects or {}).values():
         if placement not in ("host", "device"):
             raise GraphError(f"placement must be 'host' or 'device', not {placement!r}")
 

@@ -203,7 +203,8 @@ class DraftNode:
             inputs = []
             template = cut_out([list(args), dict(kwargs)], ValueHolder, inputs)
         for holder in inputs:
-            self.frame.check_readable(holder)
+            if holder.frame is not self.frame or not holder.has_value:  # most inputs need no closer look
+                self.frame.check_readable(holder)
         if self.expects:
             for parameter, given in kernel.by_parameter(self.expects, args, kwargs).items():
                 _check_placement(parameter, self.expects[parameter], given)

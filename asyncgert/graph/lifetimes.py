@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from asyncgert.graph.draft import DraftNode, ValueHolder
+from asyncgert.graph.toposort import reachable
 
 
 class Lifetimes:
@@ -33,13 +34,7 @@ class Lifetimes:
 
     def kept_alive_by(self, values: Iterable[ValueHolder]) -> list[ValueHolder]:
         """These values and all that they alias."""
-        kept = dict.fromkeys(values)
-        unseen = list(kept)
-        while unseen:
-            targets = [target for target in self._refers_to.get(unseen.pop(), ()) if target not in kept]
-            kept.update(dict.fromkeys(targets))
-            unseen += targets
-        return list(kept)
+        return reachable(values, lambda value: self._refers_to.get(value, ()))
 
     def shared_aliases(self) -> list[ValueHolder]:
         """The unguarded aliases that refer to several resources.

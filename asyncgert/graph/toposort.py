@@ -1,4 +1,4 @@
-"""Topological order without recursion."""
+"""Walks of a graph, without recursion: topological order, and what can be reached."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -29,3 +29,14 @@ def toposort(
                 del path[stack[-1]]
                 order[stack.pop()] = None
     return list(order)
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """`starts`, and all that they lead to."""
+    found = dict.fromkeys(starts)
+    unseen = list(found)
+    while unseen:
+        new = [each for each in neighbours(unseen.pop()) if each not in found]
+        found.update(dict.fromkeys(new))
+        unseen += new
+    return list(found)

@@ -147,18 +147,18 @@ def _require(node: Operator, holds: bool, problem: str) -> None:
         raise ModelError(f"Node {node.name!r}: this {node.type} {problem}.")
 
 
-class _Container(NamedTuple):
+class _ControlRule(NamedTuple):
     lower: Callable[[Lowering, Operator, Holders], Holders]
     since: int  # the oldest opset in which it has this meaning
 
 
 CONTROL_FLOW = {
-    "If": _Container(_lower_if, 1),
-    "Loop": _Container(_lower_loop, 1),
-    "Scan": _Container(
+    "If": _ControlRule(_lower_if, 1),
+    "Loop": _ControlRule(_lower_loop, 1),
+    "Scan": _ControlRule(
         _lower_scan, 9
     ),  # Scan-8, with its batch axis and sequence lengths, is another operator
-    "SequenceMap": _Container(_lower_sequence_map, 17),
+    "SequenceMap": _ControlRule(_lower_sequence_map, 17),
 }
 
 

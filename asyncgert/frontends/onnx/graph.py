@@ -1,8 +1,8 @@
 """Translating a ModelProto into a ComputeGraph.
 
-ONNX joins nodes by names, and a ComputeGraph by `Value` objects, so the importer carries a `_Scope` that maps
-one to the other. A subgraph's scope extends the one around it. A local function is inlined at each call, in a
-fresh scope that holds only its arguments and the call's attributes, and its nodes are named `call/node`.
+ONNX joins nodes by names, and a ComputeGraph by `Value` objects, so the importer carries a `_NameScope` that
+maps one to the other. A subgraph's scope extends the one around it. A local function is inlined at each call,
+in a fresh scope that holds only its arguments and the call's attributes, and its nodes are named `call/node`.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ _NEWEST_OPSETS = {domain: newest for domain, (_, newest) in onnx.defs.C.schema_v
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _NameScope:
     """What names mean inside one graph, or inside one call of a function."""
 
     graph: ComputeGraph  # where its nodes go
     depth: int  # of subgraphs and calls together
     values: ChainMap[str, Value | None]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)  # the call's
+    attributes: Mapping[str, tuple[AttributeProto, _NameScope]] = field(default_factory=dict)  # the call's
     prefix: str = ""  # of its nodes' names
 
     def value(self, name: str) -> Value | None:
@@ -48,7 +48,7 @@ class _Scope:
             raise ModelError(f"Nothing defines the output {name!r} of {owner!r}. Export the model again.")
         return value
 
-    def bound(self, node: onnx.NodeProto) -> dict[str, tuple[AttributeProto, _Scope]]:
+    def bound(self, node: onnx.NodeProto) -> dict[str, tuple[AttributeProto, _NameScope]]:
         """A node's attributes, each with the scope that it was written in.
 
         Inside a function, an attribute may refer to one of the call. If the call has none, it is dropped.
@@ -68,7 +68,7 @@ def import_model(proto: onnx.ModelProto, path: Path | None, location: Location) 
     model = ComputeGraph(proto.graph.name or "model", opset=opsets.get("", DEFAULT_OPSET), location=location)
     # Before IR 4 every initializer had to be an input too. Since then, that makes it a default.
     overridable = proto.ir_version >= 4
-    _Importer(functions, path).graph(proto.graph, _Scope(model, 0, ChainMap(), opsets), overridable)
+    _Importer(functions, path).graph(proto.graph, _NameScope(model, 0, ChainMap(), opsets), overridable)
     return model
 
 
@@ -79,7 +79,7 @@ class _Importer:
         self._count = 0
         self._tensors: dict[int, tuple[object, Array]] = {}  # by id; holding the proto keeps that from reuse
 
-    def graph(self, proto: onnx.GraphProto, scope: _Scope, overridable: bool = False) -> None:
+    def graph(self, proto: onnx.GraphProto, scope: _NameScope, overridable: bool = False) -> None:
         graph = scope.graph
         _check_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
         weights = {tensor.name: self._tensor(tensor) for tensor in proto.initializer}
@@ -98,7 +98,7 @@ class _Importer:
             if name not in graph.outputs:
                 graph.output(name, scope.result(info.name, graph.name), read_type(info.type))
 
-    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+    def _nodes(self, nodes: Sequence[onnx.NodeProto], scope: _NameScope) -> None:
         # `check_size` cannot see graphs that reach a function as its attributes.
         self._count += len(nodes)
         if self._count > limits.MAX_NODES:
@@ -117,7 +117,7 @@ class _Importer:
                 if output:
                     scope.values[output] = value
 
-    def _operator(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+    def _operator(self, node: onnx.NodeProto, name: str, scope: _NameScope) -> Sequence[Value | None]:
         graph, domain = scope.graph, _domain(node.domain)
         _require_known(domain, scope.opsets.get(domain, 1))
         opset = _effective_opset(node.op_type, domain, scope.opsets.get(domain))
@@ -146,7 +146,7 @@ class _Importer:
         )
         return results if isinstance(results, tuple) else (results,)
 
-    def _call(self, node: onnx.NodeProto, name: str, scope: _Scope) -> Sequence[Value | None]:
+    def _call(self, node: onnx.NodeProto, name: str, scope: _NameScope) -> Sequence[Value | None]:
         function = self._functions[limits.callee(node)]
         if len(node.input) > len(function.input) or len(node.output) > len(function.output):
             raise ModelError(f"Node {name!r} has more inputs or outputs than the function {function.name!r}.")
@@ -155,7 +155,7 @@ class _Importer:
         defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
         opsets = {**scope.opsets, **_opsets(function.opset_import)}
         attributes = defaults | scope.bound(node)
-        inner = _Scope(scope.graph, scope.depth + 1, ChainMap(values), opsets, attributes, f"{name}/")
+        inner = _NameScope(scope.graph, scope.depth + 1, ChainMap(values), opsets, attributes, f"{name}/")
         self._nodes(function.node, inner)
         return [inner.result(output, function.name) for output in function.output[: len(node.output)]]
 

@@ -65,14 +65,6 @@ class Editor:
             before += filter(None, (user.lifted_to(node.frame) for user in self.readers(node.inputs[0])))
         return [other for other in before if other.frame is node.frame and other is not node]
 
-    def ancestors(self, nodes: Iterable[DraftNode]) -> set[DraftNode]:
-        found, unseen = set[DraftNode](), list(nodes)
-        while unseen:
-            new = set(self.predecessors(unseen.pop())) - found
-            found |= new
-            unseen += new
-        return found
-
     def set_inputs(self, node: DraftNode, inputs: Iterable[ValueHolder]) -> None:
         for value in node.inputs:
             self._readers[value].pop(node, None)

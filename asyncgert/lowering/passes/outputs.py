@@ -11,6 +11,7 @@ nothing to do. Both passes start from that copy, whose inputs are (shape, data, 
 """
 
 from asyncgert.graph.draft import DraftNode, ValueHolder
+from asyncgert.graph.toposort import reachable
 from asyncgert.lowering.passes.editor import Editor
 from asyncgert.lowering.passes.pruner import prune
 
@@ -21,7 +22,7 @@ def zero_copy(editor: Editor) -> bool:
     """Have a launch write into the caller's array, unless the check of those arrays needs that launch."""
     copies = [copy for copy in editor.of_type(_ENSURE) if _producer(copy.inputs[1], "AllocMemory")]
     checks = editor.of_type("CheckOutputs")
-    too_early = editor.ancestors(checks) if copies else set()
+    too_early = set(reachable(checks, editor.predecessors) if copies else ())
     changed = False
     for copy in copies:
         _, data, _, out, _ = copy.inputs
