@@ -55,7 +55,7 @@ class NodeInfo(Protocol):
 
     @property
     def runs_on(self) -> str:
-        """ "loop", "thread", "compute" or "pool"."""
+        """One of "loop", "thread", "compute" or "pool"."""
 
     @property
     def location(self) -> tuple[str, int]:
@@ -85,7 +85,7 @@ class Execution:
     end: float | None = None
     """By `time.perf_counter`; None until then."""
     outcome: Outcome = "unfinished"
-    """"unfinished", "ok", "failed" or "cancelled"."""
+    """One of "unfinished", "ok", "failed" or "cancelled"."""
 
 
 @dataclass(slots=True, eq=False)
@@ -101,7 +101,7 @@ class UserSpan:
     end: float | None = None
     """None until the block is left."""
     outcome: Outcome = "unfinished"
-    """"unfinished", "ok", "failed" or "cancelled"."""
+    """One of "unfinished", "ok", "failed" or "cancelled"."""
 
 
 def describe_node(name: str, compute_node: str | None, where: object) -> str:

@@ -34,7 +34,7 @@ class Parcel:
     def __init__(self, value: Any, what: str, with_code: bool, trace: str = "") -> None:
         self.with_code = with_code
         self.is_error = bool(trace)
-        self.seconds = 0.0  # that the call took, if this is its outcome
+        self.seconds = 0.0  # that the call ran, without its wait in the queue, if this is its outcome
         self._value = value
         self._what = what
         self._trace = trace  # an exception's traceback, which pickling drops
@@ -138,18 +138,13 @@ def submit(pool: concurrent.futures.Executor, what: str, call: Callable[[], Any]
 
 def unpack(future: Pending | asyncio.Future[Parcel]) -> Any:
     """Return or raise what the call did."""
-    outcome = _outcome(future)
+    outcome = outcome_of(future)
     if outcome.is_error:
         raise outcome.take()
     return outcome.take()
 
 
-def seconds_taken(future: Pending | asyncio.Future[Parcel]) -> float:
-    """How long the call ran, without its wait in the pool's queue."""
-    return _outcome(future).seconds
-
-
-def _outcome(future: Pending | asyncio.Future[Parcel]) -> Parcel:
+def outcome_of(future: Pending | asyncio.Future[Parcel]) -> Parcel:
     error = future.exception()
     return error.args[0] if isinstance(error, CallFailedError) else future.result()
 

@@ -40,7 +40,7 @@ class LiveRun:
     elapsed: float
     """Seconds since it began."""
     state: RunState
-    """"running", "stopping" or "waiting for the device"."""
+    """One of "running", "stopping" or "waiting for the device"."""
 
     def __str__(self) -> str:
         return f"run {self.number} of {self.graph!r}" + ("" if self.label is None else f" ({self.label})")
@@ -73,7 +73,7 @@ class WaitingKernel:
     keys: list[str]
     """Those that it asks for, if they are the reason."""
     reason: Reason
-    """"keys", "a thread", "a worker" or "its next attempt"."""
+    """One of "keys", "a thread", "a worker" or "its next attempt"."""
 
 
 @dataclass(frozen=True)

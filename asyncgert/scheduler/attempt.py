@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import enum
+from dataclasses import dataclass
 
 from asyncgert.hooks import Execution
 from asyncgert.scheduler.keys import NamedRequest
@@ -26,17 +27,14 @@ class State(enum.Enum):
     RUNNING = enum.auto()
 
 
+@dataclass(slots=True, eq=False)
 class Attempt:
-    __slots__ = ("call", "execution", "item", "note", "request", "state", "thread", "timer", "turned_away_at")
-
-    timer: asyncio.TimerHandle  # while it is PAUSED
-
-    def __init__(self, item: Item, call: Call, execution: Execution) -> None:
-        self.item = item
-        self.call = call  # the step's kernel, the fallback, or a later kernel of the same thread hop
-        self.execution = execution
-        self.state = State.READY
-        self.request: NamedRequest | None = None  # for its keys
-        self.turned_away_at: str | None = None  # the key in whose name it waits for a worker
-        self.note: str | None = None  # for its error, if other attempts came before
-        self.thread: int | None = None  # the one that is running the call, if it is not the loop's
+    item: Item
+    call: Call  # the step's kernel, the fallback, or a later kernel of the same thread hop
+    execution: Execution
+    state: State = State.READY
+    request: NamedRequest | None = None  # for its keys
+    timer: asyncio.TimerHandle | None = None  # while it is PAUSED
+    turned_away_at: str | None = None  # the key in whose name it waits for a worker
+    note: str | None = None  # for its error, if other attempts came before
+    thread: int | None = None  # the one that is running the call, if it is not the loop's

@@ -106,7 +106,7 @@ class Calls:
                 deadline.count(queued=1)
             await wait_out(future, submitted.cancel if may_drop else None)
             if deadline is not None:
-                has_time = deadline.spend(remote.seconds_taken(future))
+                has_time = deadline.spend(remote.outcome_of(future).seconds)
                 deadline.count(queued=-1)
                 if not has_time:
                     await self.run.loop.create_future()  # until the timeout cancels it

@@ -39,9 +39,9 @@ class Parking:
         for attempt in list(self.attempts.values()):
             if attempt.state in (State.FOR_KEYS, State.PAUSED) and not attempt.call.node.is_guarder:
                 items.append(self._unpark(attempt))
-                if attempt.request is None:
+                if attempt.timer is not None:
                     attempt.timer.cancel()
-                else:
+                elif attempt.request is not None:
                     self._keys.release(attempt.request)
         items += [self._unpark(attempt) for _, _, attempt in self._for_thread or ()]
         self._for_thread = None
@@ -111,7 +111,7 @@ class Parking:
         attempt.timer = asyncio.get_running_loop().call_later(seconds, self._end_pause, attempt)
 
     def _end_pause(self, attempt: Attempt) -> None:
-        del attempt.timer
+        attempt.timer = None
         self._ready.push(self._unpark(attempt))
 
     # Threads

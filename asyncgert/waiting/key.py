@@ -27,9 +27,7 @@ class Key(Generic[R]):
         self.holders: dict[R, None] = {}
         self.waiters: dict[R, None] = {}  # all that want it, wherever they stand
         self.line: Line[R] = NO_LINE  # those that stand here
-        self.reservers: Line[R] = (
-            NO_LINE  # those that are first in some line; the earliest has the reservation
-        )
+        self.reservers: Line[R] = NO_LINE  # those first in some line; the earliest has the reservation
         self.on_room: dict[R, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
 
     @property
