@@ -11,14 +11,15 @@ T = TypeVar("T")
 
 
 def events_of(protocol: type) -> list[str]:
-    return [name for name in vars(protocol) if not name.startswith("_")]
+    return [name for kind in protocol.__mro__ for name in vars(kind) if not name.startswith("_")]
 
 
 class Listeners(Generic[T]):
     """Each is told only of the events whose methods it overrides. One that raises is logged and dropped."""
 
-    def __init__(self, protocol: type, members: Iterable[T] = ()) -> None:
+    def __init__(self, protocol: type, members: Iterable[T] = (), what: str | None = None) -> None:
         self._protocol = protocol
+        self._what = what or protocol.__name__.lower()  # a member, in the log
         self.replace(members)
 
     def replace(self, members: Iterable[T]) -> None:
@@ -42,9 +43,7 @@ class Listeners(Generic[T]):
 
     def disable(self, member: T, event: str) -> None:
         """Call this while handling what `member` raised."""
-        logger.exception(
-            "The %s %r failed in %s and is disabled", self._protocol.__name__.lower(), member, event
-        )
+        logger.exception("The %s %r failed in %s and is disabled", self._what, member, event)
         self.remove(member)
 
     def remove(self, member: T) -> None:

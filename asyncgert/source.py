@@ -56,6 +56,9 @@ _USERS, _PASSED_OVER, _BOUNDARY = _Role  # an enum's attributes are slow to read
 _boundaries: list[CodeType] = []
 # By the code's id, since hashing code is slow. Each entry holds its code, so that no other can take that id.
 _roles: dict[int, tuple[_Role, CodeType]] = {}
+# The lines that `calling_line` has found, by the code's id and the instruction. `_roles` holds that code.
+_lines: dict[int, dict[int, Location]] = {}
+_NO_LINES: dict[int, Location] = {}
 _shared_location = lru_cache(Location)  # a loop adds many nodes on one line
 
 
@@ -75,6 +78,7 @@ def _role(code: CodeType) -> _Role:
             else _USERS
         )
         if len(_roles) > _MOST_REMEMBERED:
+            _lines.clear()
             _roles.clear()
         _roles[id(code)] = entry = _BOUNDARY if any(code is each for each in _boundaries) else role, code
         return entry[0]
@@ -88,7 +92,10 @@ def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
 
 def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
-    frame = sys._getframe(1)
+    return _outwards_from(sys._getframe(1), libraries)
+
+
+def _outwards_from(frame: FrameType, libraries: tuple[str, ...]) -> FrameType:
     while (outer := frame.f_back) is not None:
         code = frame.f_code  # this is on the path of every device call, so `is_users` is written out
         role = known[0] if (known := _roles.get(id(code))) else _role(code)
@@ -101,6 +108,29 @@ def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
 def users_line(libraries: tuple[str, ...] = ()) -> Location:
     frame = users_frame(libraries)
     return _shared_location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def calling_line() -> Location:
+    """`users_line` for a function of ours that is called millions of times, such as `Stream.launch`.
+
+    Most calls of it come straight from a line that has been seen before, and then nothing is walked.
+    """
+    frame = sys._getframe(2)  # whatever called the function that asks
+    if line := _lines.get(id(frame.f_code), _NO_LINES).get(frame.f_lasti):
+        return line
+    frame = _outwards_from(frame, ())
+    code = frame.f_code
+    if frame.f_back is None and _role(code) is _PASSED_OVER:  # the walk ran out, and next time it may not
+        return Location(code.co_filename, frame.f_lineno)
+    lines = _lines.get(id(code)) or _lines.setdefault(id(code), {})
+    return lines.get(frame.f_lasti) or lines.setdefault(
+        frame.f_lasti, Location(code.co_filename, frame.f_lineno)
+    )
+
+
+def is_ours(site: tuple[str, int]) -> bool:
+    """Whether the walk that gave `site` stopped at a boundary, and so found no line of the user's."""
+    return site[0].startswith(_OURS)
 
 
 def warn(warning: Warning) -> None:

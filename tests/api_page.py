@@ -46,14 +46,19 @@ HANDED_OUT = [
     *[hooks.NodeInfo, hooks.UserSpan, hooks.KeyRequest],
     *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
 ]
+MARKER_INTERNALS = ["device_state", "latest_record", "quota", "resource", "signal"]
 # What one folder of the package uses of another's public class.
 INTERNAL = {
-    "Buffer": ["allocation"],
+    "Buffer": ["allocation", "layout"],
     "ComputeGraph": ["captures", "scopes", "unused_name"],
+    "Device": ["checking", "lender", "state"],
+    "Event": MARKER_INTERNALS,
     "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
-    "HostBuffer": ["allocation"],
+    "HostBuffer": ["allocation", "layout"],
     "Kernel": ["by_parameter", "check_call", "checked_runs_on"],
+    "Notify": MARKER_INTERNALS,
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
+    "Stream": ["resource", "state"],
     "Trace": ["add_finding", "device_observer", "recorder"],
     "ValueHolder": ["constant", "frame", "declared_placement", "has_value", "label", "node"],
 }

@@ -1,9 +1,9 @@
 """A simulated accelerator: streams, events and memory on one virtual clock."""
 
-from asyncgert.device.buffer import Buffer, HostBuffer
 from asyncgert.device.device import Device
 from asyncgert.device.events import Event, Notify
 from asyncgert.device.lease import Lease
+from asyncgert.device.memory.buffer import Buffer, HostBuffer
 from asyncgert.device.profile import DeviceProfile
 from asyncgert.device.stream import Stream
 

@@ -1,4 +1,8 @@
-"""Host functions that run in stream order."""
+"""Host functions that run in stream order.
+
+A plain function runs at its turn, like a launch. A coroutine becomes a task, and its stream is parked until
+that ends. Either way it runs in the context of the call that enqueued it.
+"""
 
 from __future__ import annotations
 
@@ -7,47 +11,53 @@ import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar, copy_context
 from types import AsyncGeneratorType, GeneratorType
-from typing import TYPE_CHECKING
 
-from asyncgert.device.driver import BODY_COST
-from asyncgert.device.operation import Lane, Operation
+from asyncgert.device.core.driver import FUNCTION_COST
+from asyncgert.device.core.engine import Engine
+from asyncgert.device.core.operation import Action, Operation
+from asyncgert.device.faults import Faults
 from asyncgert.waiting.holding import Hold, detach, enter
-
-if TYPE_CHECKING:
-    from asyncgert.device.engine import Engine
 
 _current: ContextVar[Callback | None] = ContextVar("asyncgert.callback", default=None)
 
 
 def running_callback(engine: Engine) -> Callback | None:
-    """The callback of this device that the caller is part of."""
+    """The callback that the caller is part of, if that runs under `engine`."""
     callback = _current.get()
-    return callback if callback is not None and callback.active and callback.lane.engine is engine else None
+    return callback if callback is not None and callback.active and callback.engine is engine else None
+
+
+def prepare_callback(op: Operation) -> Action:
+    """Nobody has to wait for a callback, so it is wanted from the start."""
+    device = op.stream.device
+    device.driver.waits.want(op)
+    op.watch(device.driver.waits.satisfied)
+    return Callback(op, device.engine, device.faults).start
 
 
 class Callback(Hold):
     """It holds its stream as a kernel holds a key, so that what it waits for joins the wait-for graph."""
 
-    __slots__ = ("_abandoned", "_context", "_op", "_task", "lane")
+    __slots__ = ("_abandoned", "_context", "_faults", "_task", "engine", "op")
 
     _task: asyncio.Task[object]
 
-    def __init__(self, op: Operation, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop)
-        self.lane = lane
-        self._op = op
+    def __init__(self, op: Operation, engine: Engine, faults: Faults) -> None:
+        super().__init__(asyncio.get_running_loop())
+        self.engine = engine
+        self._faults = faults
+        self.op = op
         self._context = copy_context()
         self._abandoned = False
 
     def start(self, op: Operation) -> bool:
-        engine = self.lane.engine
-        engine.budget -= BODY_COST
+        self.engine.budget -= FUNCTION_COST
         self.active = True
         try:
             result = self._context.run(self._call, op.subject)
         except BaseException as error:
             self.active = False
-            return engine.faults.caught(op, error)
+            return self._faults.caught(op, error)
         if not inspect.isawaitable(result):
             self.active = False
             return True
@@ -55,11 +65,11 @@ class Callback(Hold):
         self._task.add_done_callback(self._done)
         if inspect.iscoroutine(result):  # it never starts if the task is cancelled in this turn
             self._task.add_done_callback(lambda _: result.close())
-        engine.park(self.lane, self)
+        self.engine.park(self.op.stream, self)
         return False
 
     def cancel(self) -> asyncio.Task[object]:
-        """The lane goes on when the coroutine has really ended."""
+        """The stream goes on when the coroutine has really ended."""
         if not self._abandoned:
             self._abandoned = True
             self._task.cancel()
@@ -82,13 +92,12 @@ class Callback(Hold):
 
     def _done(self, task: asyncio.Task[object]) -> None:
         self.active = False
-        engine = self.lane.engine
-        engine.unpark(self.lane)
+        self.engine.unpark(self.op.stream)
         try:
             task.result()
         except BaseException as error:
             if not self._abandoned:
-                engine.faults.report(self._op, error)
+                self._faults.report(self.op, error)
 
     def __str__(self) -> str:
-        return f"{self._op} on stream {self.lane.name!r}"
+        return f"{self.op} on stream {self.op.stream.name!r}"

@@ -1,178 +1,246 @@
-"""Tells the checker of a device's operations, in the checker's terms."""
+"""Tells the checker of a device's operations, in the checker's terms.
+
+`ordering/` judges order, and knows nothing of devices. This observer gives it a counterpart of each thing
+that it hears of: a `CheckedOp` for an operation, a `CheckedStream` for a stream, and a `CheckedMemory` for an
+allocation or an array. The device knows nothing of those. They are kept here, each for as long as its
+original lives.
+
+Most operations are judged as they are enqueued, since all that they follow is known by then. Two kinds are
+*held* until they have run: a callback, whose accesses show only then, and a wait for a notify or a flag,
+since only then is it known which record releases it.
+"""
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
-from asyncgert.device.buffer import Array, Buffer
+from asyncgert.device.core.monitor import Monitor
+from asyncgert.device.core.operation import Operation, StreamState
+from asyncgert.device.core.signal import Signal
 from asyncgert.device.events import Marker
-from asyncgert.device.layout import Strided
-from asyncgert.device.operation import Lane, Operation
-from asyncgert.hooks import Observer
-from asyncgert.ordering import bits
+from asyncgert.device.memory.buffer import Allocation, Array, Buffer
+from asyncgert.device.memory.layout import Strided
+from asyncgert.errors import DeadlockError
+from asyncgert.ordering.bits import Bit, FlagBit, NotifyBit
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
+from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.reuse import CheckedMemory
 from asyncgert.ranges import Ranges
+from asyncgert.waiting.waitfor import Party
 
-if TYPE_CHECKING:
-    from asyncgert.device.memory import Allocation
-
+T = TypeVar("T")
 _FEW = 16
 
 
-class Checking(Observer):
-    """What it knows of an operation, a lane, an event or an allocation is kept on that, and ends with it."""
+class _KeyedRef(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: int
 
-    def __init__(self, host: Lane) -> None:
+
+class _Counterparts(dict[int, T]):
+    """Values by the `id` of an object, until that dies. `WeakKeyDictionary` is slower, and refuses arrays."""
+
+    def __init__(self) -> None:
+        self._refs: dict[int, _KeyedRef] = {}
+        self._on_death = self._remove  # bound once
+
+    def add(self, original: object, value: T) -> T:
+        ref = _KeyedRef(original, self._on_death)
+        ref.key = key = id(original)
+        self._refs[key] = ref
+        self[key] = value
+        return value
+
+    def _remove(self, ref: _KeyedRef) -> None:
+        del self[ref.key], self._refs[ref.key]
+
+
+@dataclass(slots=True)
+class _CheckedEvent:
+    unused_record: CheckedOp | None = None  # the latest, until someone waits for it or asks about it
+
+
+class Checking(Monitor):
+    def __init__(self) -> None:
         self.checker = Checker()
-        self.stopped = False  # by the close or a fatal fault, after which no queued work does anything
+        self.ops: _Counterparts[CheckedOp] = _Counterparts()
+        self.memories: _Counterparts[CheckedMemory] = _Counterparts()
+        self._streams: _Counterparts[CheckedStream] = _Counterparts()
+        self._events: _Counterparts[_CheckedEvent] = _Counterparts()
+        self._bits: _Counterparts[Bit] = _Counterparts()
         self._order = self.checker.order
-        self._numbers = itertools.count(1)
-        self._arrays: dict[int, tuple[weakref.ref[Array], CheckedMemory]] = {}
-        # The engine forgets a closed stream when its work ends, which depends on timing. Order must not.
-        self._last_of_closed: list[Operation] = []
+        self._is_halted = False
+        self._last_of_closed: list[CheckedOp] = []  # of closed streams, until the host has waited for them
         self._room = _FEW
+        # The device drops a closed blocking stream from the default-stream rule when its work ends. That
+        # depends on timing, and order must not, so the next operation on the default stream follows these.
         self._before_default: list[CheckedOp] = []
-        host.track = self._order.host
 
-    def opened(self, lane: Lane) -> None:
-        lane.track = CheckedStream(next(self._numbers), str(lane.name))
-
-    def closed(self, lane: Lane) -> None:
-        if self.stopped:
-            return
-        self.checker.pools.close(lane.track)
-        if len(self._last_of_closed) > self._room:
-            self.last_of_closed_streams()
-        if lane.last is not None:
-            self._last_of_closed.append(lane.last)
-            if lane.is_blocking:
-                self._before_default.append(lane.last.step)
-
-    def last_of_closed_streams(self) -> list[Operation]:
-        """Those that the host has not yet waited for. The others are dropped here."""
-        for op in self._last_of_closed:
-            if op.step.is_settled:
-                op.step.stream.forget_past()
-        self._last_of_closed = [op for op in self._last_of_closed if not op.step.is_settled]
-        self._before_default = [step for step in self._before_default if not step.is_settled]
-        self._room = _FEW + 2 * len(self._last_of_closed)
-        return self._last_of_closed
-
-    def host_has_waited_for(self, lane: Lane) -> bool:
-        return self.stopped or lane.last is None or lane.last.step.is_settled
-
-    def dropped(self, op: Operation) -> None:
-        if not self.stopped:
-            op.step.accesses.clear()
-            if _waits_for_bit(op) and op.action is not None:  # it will end without a record
-                op.step.role = "work"
-
-    def stuck(self, op: Operation) -> None:
-        """`op` is a wait for a bit, at which a deadlock has been found."""
-        if not self.stopped and _waits_for_bit(op):
-            op.step.bit.judge_stuck(op.step)
+    def stream_of(self, stream: StreamState) -> CheckedStream:
+        if known := self._streams.get(id(stream)):
+            return known
+        new = self._order.host if stream.id < 0 else CheckedStream(stream.id + 1, str(stream.name))
+        return self._streams.add(stream, new)
 
     def submitted(self, op: Any) -> None:
-        if self.stopped:
+        if self._is_halted:
             return
         kind = op.kind
         if kind in ("synchronize", "query"):
-            self._order.host_waited([earlier.step for earlier in op.after])
+            self._order.host_waited([self.ops[id(earlier)] for earlier in op.after])
         elif kind in ("read", "write"):
             self._host_access(op)
         elif kind == "alloc":
             self._allocated(op.subject)
         elif kind == "free":
-            self.checker.free(op.subject.checked, _step(op), [lane.track for lane in op.subject.used_on])
+            marked = map(self.stream_of, op.subject.used_on)
+            self.checker.free(self.memories[id(op.subject)], self._counterpart(op), marked)
         elif kind != "record_stream":  # the allocation keeps its marks for the free
             self._enqueued(op)
 
     def finished(self, op: Any) -> None:
-        if not self.stopped and op.step.missing:
-            self.checker.release(op.step, op.after[0].step if _waits_for_bit(op) else None)
+        if not self._is_halted and (checked := self.ops[id(op)]).missing:
+            record = self.ops[id(op.after[0])] if _waits_for_bit(op, checked) else None
+            self.checker.release(checked, record)
+
+    def stream_was_closed(self, stream: StreamState) -> None:
+        if self._is_halted:
+            return
+        self.checker.pools.close(self.stream_of(stream))
+        if len(self._last_of_closed) > self._room:
+            self._forget_settled_streams()
+        if stream.last is not None:
+            self._last_of_closed.append(last := self.ops[id(stream.last)])
+            if stream.is_blocking:
+                self._before_default.append(last)
+
+    def still_needs_stream(self, stream: StreamState) -> bool:
+        return not (self._is_halted or stream.last is None or self.ops[id(stream.last)].is_settled)
+
+    def event_was_read(self, event: object) -> None:
+        if known := self._events.get(id(event)):
+            known.unused_record = None
+
+    def work_was_dropped(self, op: Operation) -> None:
+        if not self._is_halted:
+            checked = self.ops[id(op)]
+            checked.accesses.clear()
+            if _waits_for_bit(op, checked) and op.action is not None:  # it will end without a record
+                checked.role = "work"
+
+    def device_has_halted(self) -> None:
+        self._is_halted = True
+
+    def deadlock_was_found(self, error: DeadlockError, parties: Iterable[Party]) -> None:
+        """Make `error` a finding that names the operations at which `parties` stand."""
+        ops: list[Operation] = []
+        for party in parties:
+            if isinstance(party, StreamState) and party.queue:
+                ops.append(head := party.queue[0])
+                if isinstance(party.blocker, Signal) and not self._is_halted:
+                    checked = self.ops[id(head)]
+                    if _waits_for_bit(head, checked):
+                        checked.bit.judge_stuck(checked)
+            elif isinstance(party, Signal) and party.absorbed is not None:
+                ops.append(party.absorbed)
+        error.finding = Finding(
+            "deadlock",
+            ops=tuple(op.name for op in ops),
+            fix=error.remedy,
+            message=error.problem,
+            sites=tuple(op.site for op in ops),
+            op_ids=tuple(op.id for op in ops),
+        )
+        self.checker.report(error.finding)
+
+    def _counterpart(self, op: Operation) -> CheckedOp:
+        return CheckedOp(self.stream_of(op.stream), op.name, op.site, op.id)
 
     def _enqueued(self, op: Operation) -> None:
-        step = op.step = _step(op)
-        after = [earlier.step for earlier in op.after] if op.after else []
+        ops = self.ops
+        checked = ops.add(op, self._counterpart(op))
+        after = [ops[id(earlier)] for earlier in op.after] if op.after else []
         if self._before_default and op.stream.is_default:
-            after += self._before_default
+            after += [last for last in self._before_default if not last.is_settled]
             self._before_default = []
         held = op.kind == "callback"
         if op.reads or op.writes:
-            self._touch(step, op)
+            self._touch(checked, op)
         elif op.kind in ("record", "wait", "reset"):
-            held = self._ordering(step, op)
-        self._order.enqueue(step, after, held)
+            held = self._give_role(checked, op)
+        self._order.enqueue(checked, after, held)
 
-    def _ordering(self, step: CheckedOp, op: Operation) -> bool:
-        """Give a record, a wait or a reset its role. Returns whether it must be held until it has run."""
+    def _give_role(self, checked: CheckedOp, op: Operation) -> bool:
+        """For a record, a wait or a reset. Returns whether it must be held until it has run."""
         marker = op.subject
-        if not isinstance(marker, Marker):  # a stream, in `wait_stream`
-            step.role = "wait" if op.kind == "wait" else "record"
-        elif marker._signal is not None:
-            kind = bits.NotifyBit if marker.kind == "notify" else bits.FlagBit
-            marker._bit = step.bit = marker._bit or kind(marker.name, self.checker.bits)
-            if op.kind == "record":
-                step.role = "set"
-                self.checker.bits.records_enqueued += 1
-            else:
-                step.role = "clear" if op.kind == step.bit.cleared_by else "pass"
-            self.checker.saw_bits = True
+        if isinstance(marker, Marker) and marker.signal is not None:
+            self._give_bit(checked, op.kind, marker)
             return op.kind == "wait"
-        elif op.kind == "wait":
-            step.role, marker._unused_record = "wait", None
-            if marker._latest is None:
-                self.checker.empty_wait(marker.name, step)
-        else:
-            if marker._unused_record is not None:
-                self.checker.replaced_record(marker.name, marker._unused_record, step)
-            step.role, marker._unused_record = "record", step
+        checked.role = "wait" if op.kind == "wait" else "record"
+        if isinstance(marker, Marker):  # and not a stream, as in `wait_stream`
+            event = self._events.get(id(marker)) or self._events.add(marker, _CheckedEvent())
+            if op.kind == "wait" and marker.latest_record is None:
+                self.checker.empty_wait(marker.name, checked)
+            elif op.kind == "record" and event.unused_record is not None:
+                self.checker.replaced_record(marker.name, event.unused_record, checked)
+            event.unused_record = checked if op.kind == "record" else None
         return False
 
+    def _give_bit(self, checked: CheckedOp, kind: str, marker: Marker) -> None:
+        bits, new = self.checker.bits, NotifyBit if marker.kind == "notify" else FlagBit
+        checked.bit = self._bits.get(id(marker)) or self._bits.add(marker, new(marker.name, bits))
+        if kind == "record":
+            checked.role = "set"
+            bits.records_enqueued += 1
+        else:
+            checked.role = "clear" if kind == checked.bit.cleared_by else "pass"
+        self.checker.saw_bits = True
+
     def _host_access(self, op: Operation) -> None:
-        lane = op.stream
-        if lane.track.is_host:
-            step = _step(op)
-            self._touch(step, op)
-            self._order.host_acts(step)
-        elif lane.queue and lane.queue[0].kind == "callback":
-            self._touch(lane.queue[0].step, op)
+        """A `read` or `write` of pinned memory. Inside a callback, it is an access of that callback."""
+        stream = op.stream
+        if stream.id < 0:
+            checked = self._counterpart(op)
+            self._touch(checked, op)
+            self._order.host_acts(checked)
+        elif stream.queue and stream.queue[0].kind == "callback":
+            self._touch(self.ops[id(stream.queue[0])], op)
 
     def _allocated(self, allocation: Allocation) -> None:
-        pool = None if allocation.pinned else allocation.pool.track
-        allocation.checked = CheckedMemory(str(allocation.name), allocation.nbytes, allocation.address, pool)
-        self.checker.pools.allocate(allocation.checked)
+        pool = None if allocation.pinned else self.stream_of(allocation.pool)
+        memory = CheckedMemory(str(allocation.name), allocation.nbytes, allocation.address, pool)
+        self.checker.pools.allocate(self.memories.add(allocation, memory))
 
-    def _touch(self, step: CheckedOp, op: Operation) -> None:
-        touch = self.checker.touch
+    def _touch(self, checked: CheckedOp, op: Operation) -> None:
+        touch, memories = self.checker.touch, self.memories
         for operands, writes in (op.writes, True), (op.reads, False):
             for operand in operands:
                 if isinstance(operand, Buffer):
-                    touch(step, operand.allocation.checked, operand.byte_ranges(), writes)
-                else:
-                    touch(step, *self._locate(operand), writes)
+                    touch(checked, memories[id(operand.allocation)], operand.byte_ranges(), writes)
+                    continue
+                whole = _outermost(operand)
+                if id(whole) not in memories:
+                    memories.add(whole, CheckedMemory(f"the {whole.dtype}{list(whole.shape)} array"))
+                touch(checked, memories[id(whole)], _ranges_within(whole, operand), writes)
 
-    def _locate(self, operand: Array) -> tuple[CheckedMemory, Ranges]:
-        whole = _outermost(operand)
-        key, arrays = id(whole), self._arrays
-        if key not in arrays:
-            name = f"the {whole.dtype}{list(whole.shape)} array"
-            arrays[key] = weakref.ref(whole, lambda _: arrays.pop(key)), CheckedMemory(name)
-        return arrays[key][1], _ranges_within(whole, operand)
+    def _forget_settled_streams(self) -> None:
+        """Done each time that the list has doubled, so that streams can come and go without end."""
+        for last in self._last_of_closed:
+            if last.is_settled:
+                last.stream.forget_past()
+        self._last_of_closed = [last for last in self._last_of_closed if not last.is_settled]
+        self._before_default = [last for last in self._before_default if not last.is_settled]
+        self._room = _FEW + 2 * len(self._last_of_closed)
 
 
-def _step(op: Operation) -> CheckedOp:
-    return CheckedOp(op.stream.track, op.name, op.site, op.id)
-
-
-def _waits_for_bit(op: Operation) -> bool:
-    return op.kind == "wait" and op.step.role in ("pass", "clear")
+def _waits_for_bit(op: Operation, checked: CheckedOp) -> bool:
+    return op.kind == "wait" and checked.role in ("pass", "clear")
 
 
 def _outermost(array: Array) -> Array:
@@ -191,6 +259,7 @@ def _ranges_within(whole: Array, view: Array) -> Ranges:
     if view is whole and view.flags.c_contiguous:
         return [(0, view.nbytes)]
     offset = view.__array_interface__["data"][0] - whole.__array_interface__["data"][0]
+    # A layout of single bytes: one more axis runs along an element, and broadcast axes are left out.
     axes = [axis for axis in zip(view.shape, view.strides, strict=True) if axis[1]]
     shape, strides = zip(*axes, (view.itemsize, 1), strict=True)
     return Strided(offset, shape, strides).ranges(1)

@@ -14,24 +14,21 @@ from typing import Any, Protocol, Self, get_args
 
 from numpy.typing import DTypeLike
 
-from asyncgert.device.buffer import Buffer, HostBuffer
-from asyncgert.device.callback import Callback
 from asyncgert.device.checking import Checking
-from asyncgert.device.engine import Engine
+from asyncgert.device.core.driver import Driver, running_loop
+from asyncgert.device.core.timing import SeededTiming
 from asyncgert.device.events import Event, EventKind, Notify
 from asyncgert.device.inject import Injector
 from asyncgert.device.lease import Lease, Lender
-from asyncgert.device.memory import Allocation, Memory, MemoryStats, Shape
-from asyncgert.device.operation import Lane, Operation, when_finished
+from asyncgert.device.memory.buffer import Allocation, Buffer, HostBuffer, Shape
+from asyncgert.device.memory.layout import Strided
+from asyncgert.device.memory.manager import DeviceMemory, MemoryStats
 from asyncgert.device.profile import DeviceProfile
-from asyncgert.device.quota import Quota
+from asyncgert.device.state import DeviceState
 from asyncgert.device.stream import Stream
-from asyncgert.device.timing import SeededTiming
-from asyncgert.device.title import Title
-from asyncgert.device.waits import HostWait, end_all_waits, synchronize
-from asyncgert.errors import DeadlockError, DeviceArgumentError, Error, StateError
+from asyncgert.device.sync import drain_device, synchronize
+from asyncgert.errors import DeviceArgumentError, Error, StateError
 from asyncgert.hooks import Observer
-from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.findings import Finding
 from asyncgert.waiting.outlast import wait_out
 
@@ -69,6 +66,7 @@ class Device:
         wait_timeout: float | None = 30,
     ) -> None:
         self.profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
+        """Its rules, limits and rates, as a `DeviceProfile`."""
         if wait_timeout is not None and not (isinstance(wait_timeout, Real) and wait_timeout >= 0):
             raise DeviceArgumentError(
                 f"`wait_timeout` must be seconds, 0 or more, or None, not {wait_timeout!r}"
@@ -80,23 +78,22 @@ class Device:
         if trace is not None and not hasattr(trace, "device_observer"):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
         self._seed = None if seed is None else index(seed)
-        self._engine = engine = Engine(
-            self.profile, None if self._seed is None else SeededTiming(self._seed), wait_timeout
-        )
-        self._streams = Quota("streams", self.profile.max_streams)
-        self._notifies = Quota("notifies", self.profile.max_notifies)
-        self._memory = Memory(self)
-        self._lender = Lender(self)
-        self._stream_ids = itertools.count()
+        driver = Driver(None if self._seed is None else SeededTiming(self._seed), wait_timeout)
+        self.state = state = DeviceState(self, self.profile, driver)
+        self.lender = Lender(state)
+        self.checking = Checking() if check else None
+        self._memory = DeviceMemory(state)
         self._marker_ids = itertools.count(1)
-        self.inject = Injector(self)
-        if check:
-            engine.checking = Checking(engine.host_lane)
-            self.add_observer(engine.checking)
-        self.default_stream = self._add_stream("default", engine.host_call("create"))
+        self.inject = Injector(state)
+        """Failures on request: `launch_failure`, `alloc_failure` and `stall`."""
+        self.default_stream = Stream(state, "default", state.host_call("create"))
+        """The stream that every device starts with. It cannot be closed."""
+        self.default_stream.state.is_default = True
+        if self.checking is not None:
+            self.add_observer(self.checking)
         if trace is not None:
             self.add_observer(trace.device_observer())
-        engine.bind(self)
+        self._bind()
 
     @cached_property
     def rng(self) -> random.Random:
@@ -106,65 +103,69 @@ class Device:
     @property
     def findings(self) -> list[Finding]:
         """The ordering bugs so far, each listed once."""
-        return self._checker().findings
+        return checking_of(self).checker.findings
 
     @property
     def warnings(self) -> list[Finding]:
         """What is suspect or wasteful so far, though it may be harmless."""
-        return self._checker().warnings
+        return checking_of(self).checker.warnings
 
     @property
     def now(self) -> float:
         """The virtual time in microseconds."""
-        return self._engine.now
+        return self.state.engine.now
 
     @property
     def healthy(self) -> bool:
         """False once a fault has ended all work, which only some profiles let it do."""
-        return self._engine.faults.fatal is None
+        return self.state.faults.fatal is None
 
     @property
     def first_error(self) -> Error | None:
         """The first fault since the device was made, whoever it was reported to."""
-        first = self._engine.faults.first
+        first = self.state.faults.first
         return None if first is None else first.error()
 
     def usage(self) -> Usage:
-        events = self._engine.event_slots.in_use
-        return Usage(self._streams.in_use, events, self._notifies.in_use, self._memory.stats())
+        """How many `streams`, `events` and `notifies` are in use, and the bytes of `memory`."""
+        events = self.state.event_slots.in_use
+        return Usage(
+            self.state.stream_quota.in_use, events, self.state.notify_quota.in_use, self._memory.stats()
+        )
 
     def stream(self, name: str | None = None, blocking: bool = False) -> Stream:
         """A new queue. If the profile has that rule, a `blocking` one is ordered with the default stream."""
-        self._engine.admit()
-        self._streams.require(name or "another stream")
-        stream = self._add_stream(name, self._engine.host_call("create"))
+        self.state.admit()
+        self.state.stream_quota.require(name or "another stream")
+        stream = Stream(self.state, name, self.state.host_call("create"))
         if blocking and self.profile.default_stream_blocks:
-            self._engine.default_rule.include(stream._lane, self.default_stream._lane)
+            self.state.default_rule.include(stream.state, self.default_stream.state)
         return stream
 
     def event(self, name: str | None = None, *, kind: EventKind = "default") -> Event:
         """A wait before any record does nothing; is refused if `"strict"`; and blocks if `"flag"`."""
-        engine = self._engine
-        engine.admit()
+        state = self.state
+        state.admit()
         if kind not in get_args(EventKind):
             raise DeviceArgumentError(f"an event's kind is one of {get_args(EventKind)}, not {kind!r}")
         name = f"event{next(self._marker_ids)}" if name is None else name
         if kind == "flag":
-            engine.event_slots.require(name)
+            state.event_slots.require(name)
         return Event(
-            engine, name, kind, engine.event_slots if kind == "flag" else None, engine.host_call("create")
+            state, name, kind, state.event_slots if kind == "flag" else None, state.host_call("create")
         )
 
     def notify(self, name: str | None = None) -> Notify:
-        self._engine.admit()
+        """A new notify. Each record of it releases one wait, which may have been enqueued first."""
+        self.state.admit()
         name = f"notify{next(self._marker_ids)}" if name is None else name
-        self._notifies.require(name)
-        return Notify(self._engine, name, "notify", self._notifies, self._engine.host_call("create"))
+        self.state.notify_quota.require(name)
+        return Notify(self.state, name, "notify", self.state.notify_quota, self.state.host_call("create"))
 
     async def lease(self, streams: int = 0, events: int = 0) -> Lease:
         """Take new streams and events all at once, queueing while other leases have too many of them."""
-        self._engine.admit()
-        return await self._lender.lend(streams, events, self._engine.host_call("create"))
+        self.state.admit()
+        return await self.lender.lend(streams, events, self.state.host_call("create"))
 
     def alloc(
         self,
@@ -174,9 +175,7 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Memory from `stream`'s pool. It holds whatever its last user left, or NaN and -1 if it is new."""
-        self._engine.admit()
-        pool = self._lane_of(self.default_stream if stream is None else stream)
-        return self._memory.place(Allocation(self._memory, shape, dtype, name, pool))
+        return self._memory.place(self._allocation(shape, dtype, stream, name))
 
     async def alloc_when_ready(
         self,
@@ -186,42 +185,45 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Like `alloc`, but if queued work holds back the memory that has been freed, await that work."""
-        self._engine.admit()
-        pool = self._lane_of(self.default_stream if stream is None else stream)
-        return await self._memory.place_waiting(Allocation(self._memory, shape, dtype, name, pool))
+        return await self._memory.place_waiting(self._allocation(shape, dtype, stream, name))
 
     def alloc_host(self, shape: Shape, dtype: DTypeLike = "float32", name: str | None = None) -> HostBuffer:
         """Pinned memory. It counts against no limit, and needs no `free`."""
-        self._engine.admit()
-        return self._memory.pin(Allocation(self._memory, shape, dtype, name, self._engine.host_lane))
+        self.state.admit()
+        allocation = Allocation(shape, dtype, name, self.state.host_stream)
+        allocation.elements()  # now, because a thread may be the first to use it
+        allocation.tell(allocation.made)
+        return HostBuffer(allocation, Strided.dense(allocation.shape))
 
     def free(self, buffer: Buffer) -> None:
         """Give the block back to its stream's pool now. Work already queued on that stream is still safe."""
-        self._engine.admit()
-        self._memory.free(buffer, self._engine.host_call("free"))
+        self.state.admit()
+        self._memory.free(buffer)
 
     def empty_cache(self) -> None:
         """Release the cached memory that no queued work can touch."""
-        self._engine.admit()
+        self.state.admit()
         self._memory.allocator.release_idle()
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
         """Wait for the work that is queued now on every stream. See `Stream.synchronize`."""
-        return synchronize(self._engine, None, "the device", self._last_operations)
+        return synchronize(self.state, None, "the device", self.state.last_operations)
 
     def add_observer(self, observer: Observer) -> None:
-        self._engine.observers += (observer,)
-        self._engine.trusted = None
+        """Show every later operation to an `ag.Observer`."""
+        observers = self.state.engine.observers
+        observers.replace((*observers.members, observer))
 
     def remove_observer(self, observer: Observer) -> None:
-        self._engine.observers = tuple(other for other in self._engine.observers if other is not observer)
+        """Show it no more. Nothing happens if it was not observing."""
+        self.state.engine.observers.remove(observer)
 
     async def aclose(self) -> None:
         """Refuse new work, finish what is queued (or drop it, if cancelled), and raise unreported errors."""
         await self._close(drain=True)
 
     async def __aenter__(self) -> Self:
-        self._engine.bind(self)
+        self._bind()
         return self
 
     async def __aexit__(self, exc_type: object, error: BaseException | None, traceback: object) -> None:
@@ -232,85 +234,47 @@ class Device:
                 raise
             error.add_note(f"closing the device also failed: {further}")
 
+    def _bind(self) -> None:
+        if (loop := running_loop()) is not None:
+            self.state.driver.bind(loop)
+            self.state.admit()
+            if chooser := getattr(loop, "asyncgert_chooser", None):
+                chooser.device_bound(self)
+
     async def _close(self, drain: bool) -> None:
-        engine = self._engine
-        if engine.closed:
+        state = self.state
+        if state.closed:
             return
-        engine.admit()
-        engine.closed, engine.trusted = True, None
-        self._lender.close()
-        known = set(engine.driver.reported)
+        state.admit()
+        state.closed = True
+        self.lender.close()
         try:
             if drain:
-                last = [lane.last for lane in engine.lanes]
-                await HostWait(engine, last, "the device to close", hopeless=self._no_call_can_come).wait()
-                engine.tell_waited(engine.host, self._last_operations())
-        except DeadlockError:
-            if not known.issuperset(lane.queue[0].id for lane in engine.parked):
-                raise
+                await drain_device(state)
         finally:
-            end_all_waits(engine.driver)
-            engine.stop_checking()
-            callbacks = engine.drop(lambda op: True)
+            state.driver.deadlocks.fail_all_waits()
+            state.engine.observers.tell("device_has_halted")
+            callbacks = state.drop(lambda op: True)
             self._memory.close()
             if callbacks:
                 await wait_out(asyncio.gather(*callbacks, return_exceptions=True))
-        fault, engine.host.unreported = engine.host.unreported, None
-        if fault is not None:
+        if (fault := state.host.take_fault()) is not None:
             raise fault.error()
 
-    def _checker(self) -> Checker:
-        checking = self._engine.checking
-        if checking is None:
-            raise StateError("this device is not being checked; make it with `ag.Device(check=True)`")
-        if checking not in self._engine.observers:
-            raise StateError(
-                "the checker failed, so there is no verdict; please report the error that it logged"
-            )
-        return checking.checker
-
-    def _last_operations(self) -> list[Operation | None]:
-        engine = self._engine
-        closed = () if engine.checking is None else engine.checking.last_of_closed_streams()
-        return [*(lane.last for lane in engine.lanes), *closed]
-
-    def _no_call_can_come(self, lane: Lane) -> bool:
-        """At close only a running callback is still worth waiting for, and not if it has timed out before."""
-        engine = self._engine
-        return not any(
-            isinstance(other.blocker, Callback) and other.queue[0].id not in engine.driver.reported
-            for other in engine.parked
-        )
-
-    def _add_stream(self, name: str | None, made: Operation) -> Stream:
-        number = next(self._stream_ids)
-        lane = Lane(self._engine, number, f"stream{number}" if name is None else name)
-        self._engine.lanes[lane] = None
-        if self._engine.checking is not None:
-            self._engine.checking.opened(lane)
-        stream = Stream(self, lane, made)
-        self._streams.holders[stream._title] = None
-        return stream
-
-    def _retire(self, lane: Lane, title: Title) -> None:
-        lane.closed = title.ended
-        if self._engine.checking is not None:
-            self._engine.checking.closed(lane)
-        when_finished([lane.last], self._forget, lane)
-        self._streams.release(title)
-
-    def _forget(self, lane: Lane) -> None:
-        del self._engine.lanes[lane]
-        self._engine.default_rule.forget(lane)
-        self._memory.allocator.share(lane)
-
-    def _lane_of(self, stream: object) -> Lane:
-        if not isinstance(stream, Stream):
-            raise DeviceArgumentError(f"expected a Stream, not {stream!r}; make one with `device.stream()`")
-        if stream.device is not self:
-            raise DeviceArgumentError(f"{stream!r} belongs to another device; make one on this device")
-        stream._lane.require_open()
-        return stream._lane
+    def _allocation(
+        self, shape: Shape, dtype: DTypeLike, stream: Stream | None, name: str | None
+    ) -> Allocation:
+        self.state.admit()
+        pool = self.state.checked_stream(self.default_stream if stream is None else stream)
+        return Allocation(shape, dtype, name, pool)
 
     def __repr__(self) -> str:
-        return f"<Device {self.profile.name!r} at {self.now:g} us{', closed' if self._engine.closed else ''}>"
+        return f"<Device {self.profile.name!r} at {self.now:g} us{', closed' if self.state.closed else ''}>"
+
+
+def checking_of(device: Device) -> Checking:
+    if device.checking is None:
+        raise StateError("this device is not being checked; make it with `ag.Device(check=True)`")
+    if device.checking not in device.state.engine.observers.members:
+        raise StateError("the checker failed, so there is no verdict; please report the error that it logged")
+    return device.checking

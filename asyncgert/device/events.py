@@ -3,46 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from asyncgert.device.operation import Operation
-from asyncgert.device.quota import Quota
-from asyncgert.device.signal import Signal
-from asyncgert.device.title import Title
-from asyncgert.device.waits import poll, synchronize
+from asyncgert.device.core.operation import Action, Operation
+from asyncgert.device.core.signal import Signal, SignalHandle
+from asyncgert.device.owners.owner import Resource
+from asyncgert.device.owners.quota import Quota
+from asyncgert.device.state import DeviceState
+from asyncgert.device.sync import poll, synchronize
 from asyncgert.errors import DeviceArgumentError, StateError
-
-if TYPE_CHECKING:
-    from asyncgert.device.engine import Engine
-    from asyncgert.ordering.bits import Bit
-    from asyncgert.ordering.clocks import CheckedOp
 
 EventKind = Literal["default", "strict", "flag"]
 
 
-class Marker:
-    """What an Event and a Notify have in common."""
+class Marker(SignalHandle):
+    """What an Event and a Notify have in common. One with a `quota` counts against it until closed."""
 
-    def __init__(self, engine: Engine, name: str, kind: str, quota: Quota | None, made: Operation) -> None:
+    def __init__(
+        self, device: DeviceState, name: str, kind: str, quota: Quota | None, call: Operation
+    ) -> None:
         self.name = name
+        """What errors, findings and traces call it."""
         self.kind = kind
-        self._engine = engine
-        self._quota = quota
-        self._title = Title(self, made, None if quota is None else quota.release)
-        self._latest: Operation | None = None
-        self._signal: Signal | None = None
-        self._bit: Bit | None = None  # these two are the checker's
-        self._unused_record: CheckedOp | None = None  # the latest, until someone waits for it or asks
+        """`"default"`, `"strict"` or `"flag"` for an event, and `"notify"` for a notify."""
+        self.device_state = device
+        self.quota = quota
+        self.resource = Resource(self, call, None if quota is None else quota.release)
+        self.latest_record: Operation | None = None
+        self.signal = None
         if kind in ("flag", "notify"):
-            self._signal = Signal(f"{kind} {name!r}", made.owner, wait_clears=kind == "notify")
+            self.signal = Signal(device.engine, f"{kind} {name!r}", call.owner, wait_clears=kind == "notify")
         if quota is not None:
-            quota.holders[self._title] = None
+            quota.holders[self.resource] = None
 
     def close(self) -> None:
         """Give its slot back at once. Records and waits that are already queued go on."""
-        if not self._engine.closed:
-            self._engine.admit()
-            self._title.end("it was closed")
+        if not self.device_state.closed:
+            self.device_state.admit()
+            self.resource.end("it was closed")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -57,30 +55,58 @@ class Event(Marker):
 
     def query(self) -> bool:
         """Whether the latest record has been reached. A false answer moves the clock by one step."""
-        self._engine.admit()
-        if self._latest is None and self.kind != "default":
+        self.device_state.admit()
+        if self.latest_record is None and self.kind != "default":
             return False
-        return poll(self._engine, self, self._heed())
+        return poll(self.device_state, self, _read(self))
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
         """Wait for the record that is the latest now, if there is one. See `Stream.synchronize`."""
-        return synchronize(self._engine, self, f"event {self.name!r}", lambda: [self._heed()])
+        return synchronize(self.device_state, self, f"event {self.name!r}", lambda: [_read(self)])
 
     def elapsed_time(self, end: Event) -> float:
         """Virtual milliseconds from this event's latest record to that of `end`."""
-        if not isinstance(end, Event) or end._engine is not self._engine:
+        if not isinstance(end, Event) or end.device_state is not self.device_state:
             raise DeviceArgumentError(f"`elapsed_time` needs an Event of the same device, not {end!r}")
-        begin = self._time()
-        return (end._time() - begin) / 1000
+        begin = _time(self)
+        return (_time(end) - begin) / 1000
 
-    def _heed(self) -> Operation | None:
-        self._unused_record = None
-        return self._latest
 
-    def _time(self) -> float:
-        self._heed()
-        if self._latest is None:
-            raise DeviceArgumentError(f"event {self.name!r} was never recorded; record it on a stream first")
-        if self._latest.end is None:
-            raise StateError(f"event {self.name!r} has not been reached yet; await its `synchronize()` first")
-        return self._latest.end
+def _read(event: Event) -> Operation | None:
+    event.device_state.engine.observers.tell("event_was_read", event)
+    return event.latest_record
+
+
+def _time(event: Event) -> float:
+    record = _read(event)
+    if record is None:
+        raise DeviceArgumentError(f"event {event.name!r} was never recorded; record it on a stream first")
+    if record.end is None:
+        raise StateError(f"event {event.name!r} has not been reached yet; await its `synchronize()` first")
+    return record.end
+
+
+def prepare_record(op: Operation) -> Action | None:
+    marker: Marker = op.subject
+    action: Action | None = None
+    if marker.signal is not None:
+        marker.signal.recording.add(op.stream)
+        action = marker.signal.record
+    elif marker.quota is None:
+        action = marker.device_state.event_slots.take_for(op)
+    marker.latest_record = op
+    return action
+
+
+def prepare_wait(op: Operation) -> Action | None:
+    marker: Marker = op.subject
+    if marker.signal is not None:
+        return marker.signal.wait
+    if marker.latest_record is not None:
+        op.after = (marker.latest_record,)
+    return None
+
+
+def prepare_reset(op: Operation) -> Action:
+    signal: Signal = op.subject.signal
+    return signal.reset

@@ -1,4 +1,14 @@
-"""Streams and events on loan, so that many runs can share a device's limits."""
+"""Streams and events on loan, so that many runs can share a device's limits.
+
+A run that took its streams one by one could get half of them, and wait for ever for another run that has the
+other half. So a lease is granted whole, or waits with nothing. That is the job of the lock in `waiting/`,
+here with a single key, the `Stock`, whose slots are the device's two quotas:
+
+    4 streams:  the default one, 2 lent to run 1, 1 free   <- waiting: run 2 (wants 3), run 3 (wants 1)
+
+Run 3 waits behind run 2, although one stream is free, or a large lease could starve. A `Lease` is the user's
+handle, and a `Loan` is its request to the lock.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +17,20 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from asyncgert.arguments import checked_count
+from asyncgert.device.core.operation import Operation
 from asyncgert.device.events import Event
-from asyncgert.device.operation import Operation
-from asyncgert.device.owner import Owner
-from asyncgert.device.quota import Quota
+from asyncgert.device.owners.owner import Owner
+from asyncgert.device.owners.quota import Quota
+from asyncgert.device.state import DeviceState
 from asyncgert.device.stream import Stream
-from asyncgert.device.waits import list_deadlock
 from asyncgert.errors import DeviceArgumentError, StateError
 from asyncgert.waiting.holding import Hold, blocked_holds, enter
 from asyncgert.waiting.key import Key, Request
 from asyncgert.waiting.lock import Lock
 from asyncgert.waiting.waitfor import Party, deadlock_error, delayers, find_cycle, reachable
-
-if TYPE_CHECKING:
-    from asyncgert.device.device import Device
 
 _REMEDY = (
     "Lease all that a run needs in one call, and before it takes keys. "
@@ -36,19 +43,21 @@ class Lease:
 
     def __init__(self, loan: Loan) -> None:
         self.streams = loan.streams
+        """The new streams, as a tuple."""
         self.events = loan.events
+        """The new events, each with a slot of its own."""
         self._loan = loan
 
     def release(self) -> None:
         """Close the streams and events. Their queued work still runs."""
         loan = self._loan
-        if not loan.owner.engine.closed:
-            loan.owner.engine.admit()
+        if not loan.lender.device.closed:
+            loan.lender.device.admit()
             loan.lender.release(loan)
 
     def __enter__(self) -> Self:
         loan = self._loan
-        loan.owner.engine.admit()
+        loan.lender.device.admit()
         loan.is_entered = True
         enter(loan, this_task_only=loan.owner.run is None)
         return self
@@ -71,7 +80,7 @@ class Loan(Request):
         self.lender = lender
         self.needs = needs
         self.call = call
-        self.owner = call.owner
+        self.owner: Owner = call.owner
         self.is_delivered = False  # until then, nobody knows whether a `with` will follow
         self.is_entered = False
         self.streams: tuple[Stream, ...] = ()
@@ -141,10 +150,10 @@ class Stock(Key[Loan]):
 class Lender(Lock[Loan]):
     """Grants each lease whole, in order of arrival. As at any key, those who hold something go first."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceState) -> None:
         super().__init__()
-        self._device = device
-        self._streams, self._events = device._streams, device._engine.event_slots
+        self.device = device
+        self._streams, self._events = device.stream_quota, device.event_slots
         self._streams.on_release = self._events.on_release = self.serve
         self._stock = Stock("leases", 0)
         self._spare_numbers: list[int] = []  # reused, so that a trace has no more tracks than were needed
@@ -199,13 +208,13 @@ class Lender(Lock[Loan]):
 
     def _take_slots(self, loan: Loan) -> None:
         super()._take_slots(loan)
-        device, call = self._device, loan.call
-        call.owner = call.owner.heir(device._engine)
+        device, call = self.device, loan.call
+        call.owner = call.owner.nearest_live(device.host)
         loan.pass_to(call.owner)
         loan.numbers = [self._next_number() for _ in range(loan.needs[self._streams])]
-        loan.streams = tuple(device._add_stream(f"leased{number}", call) for number in loan.numbers)
+        loan.streams = tuple(Stream(device, f"leased{number}", call) for number in loan.numbers)
         loan.events = tuple(
-            Event(device._engine, f"leased event {index}", "default", self._events, call)
+            Event(device, f"leased event {index}", "default", self._events, call)
             for index in range(loan.needs[self._events])
         )
 
@@ -219,7 +228,7 @@ class Lender(Lock[Loan]):
             items: tuple[Stream | Event, ...] = (*loan.streams, *loan.events)
             with self.paused():
                 for item in items:
-                    item._title.end("its lease is over")
+                    item.resource.end("its lease is over")
 
     def _may_be_in_cycle(self, first: Loan) -> bool:
         # A short cut past the full search: nearly always, the oldest loan needs no other in order to end.
@@ -238,7 +247,7 @@ class Lender(Lock[Loan]):
         cycle = find_cycle(loan) if loan.waiting and self._may_be_in_cycle(loan) else []
         if waiters := [party for party in cycle if isinstance(party, Loan) and party.waiting]:
             error = deadlock_error(cycle, _REMEDY)
-            list_deadlock(self._device._engine, error, cycle)
+            self.device.engine.observers.tell("deadlock_was_found", error, cycle)
             victim = max(waiters, key=lambda waiter: waiter.call.id)
             victim.lock.refuse(victim, error)
 

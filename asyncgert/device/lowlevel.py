@@ -8,25 +8,25 @@ of the folder's other modules, which can therefore change freely.
 from __future__ import annotations
 
 import asyncio
-import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from asyncgert.device.allocator import ALIGNMENT, round_up
-from asyncgert.device.buffer import Buffer, HostBuffer, Operand
-from asyncgert.device.device import Device
-from asyncgert.device.driver import Driver
+from asyncgert.device.core.operation import Operation, StreamState
+from asyncgert.device.core.signal import signal_of
+from asyncgert.device.core.timing import Timing
+from asyncgert.device.core.waits import HostWait
+from asyncgert.device.device import Device, checking_of
 from asyncgert.device.events import Event
-from asyncgert.device.faults import Described, Fault
-from asyncgert.device.layout import Strided
-from asyncgert.device.operation import Lane as StreamState
-from asyncgert.device.operation import Operation
-from asyncgert.device.owner import Owner, current_owner, owner_context
+from asyncgert.device.faults import Described
+from asyncgert.device.memory.allocator import ALIGNMENT, round_up
+from asyncgert.device.memory.buffer import Buffer, Operand, host_access
+from asyncgert.device.memory.layout import Strided
+from asyncgert.device.owners.owner import Fault, Owner, current_owner, owner_context
 from asyncgert.device.stream import Stream
-from asyncgert.device.timing import Timing
-from asyncgert.device.waits import fail_stuck_waits, review
+from asyncgert.device.sync import drain_owner
+from asyncgert.errors import DeadlockError
 from asyncgert.hooks import Observer
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
@@ -47,6 +47,7 @@ __all__ = [
     "Strided",
     "Timing",
     "current_owner",
+    "device_of",
     "owner_context",
     "round_up",
 ]
@@ -59,17 +60,14 @@ class Followers(NamedTuple):
     other_work: bool  # such as giving a block back, or forgetting a closed stream
 
 
-class _PassiveDriver(Driver):
-    def wake(self) -> None:
-        """The device moves only when it is told to."""
-
-
 class DeviceControls:
     """A view of one device from the inside. It has no state of its own, so make one wherever it is needed."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.state = self._engine = device._engine
+        self.host = device.state.host  # the outermost owner
+        self._state = state = device.state
+        self._driver, self._engine = state.driver, state.engine
 
     @property
     def call_count(self) -> int:
@@ -78,29 +76,28 @@ class DeviceControls:
 
     @property
     def observers(self) -> Sequence[Observer]:
-        return self._engine.observers
+        return self._engine.observers.members
 
     @property
     def has_faulted(self) -> bool:
-        return self._engine.faults.first is not None
+        return self._state.faults.first is not None
 
     def stream_id(self, stream: Stream) -> int:
-        return stream._lane.id
+        return stream.state.id
 
     def has_event(self, event: Event) -> bool:
-        return event._engine is self._engine
+        return event.device_state is self._state
 
     # Moving the clock
 
     def take_over(self, timing: Timing, loop: asyncio.AbstractEventLoop) -> None:
         """From now on the device moves only by `end_one` or where a call needs it, as `timing` says."""
-        engine = self._engine
-        engine.driver, engine.timing, engine.trusted = _PassiveDriver(engine, None), timing, None
-        engine.driver.loop = loop
+        self._engine.timing, self._engine.wake = timing, lambda: None
+        self._driver.loop, self._driver.deadlocks.wait_timeout = loop, None
 
     def hold_clock_while(self, host_is_busy: Callable[[], bool]) -> None:
         """The device does not move by itself while this is true, as the host is about to enqueue more."""
-        self._engine.driver.host_is_busy = host_is_busy
+        self._driver.host_is_busy = host_is_busy
 
     def move_to_this_thread(self) -> None:
         """For a caller with a lock of its own, under which several threads act as one host."""
@@ -122,7 +119,7 @@ class DeviceControls:
     @property
     def is_wanted(self) -> bool:
         """Whether a task waits for the device, or a callback is queued."""
-        return bool(self._engine.driver.wanted)
+        return bool(self._driver.waits.wanted)
 
     @property
     def is_running(self) -> bool:
@@ -134,91 +131,117 @@ class DeviceControls:
     @property
     def wait_count(self) -> int:
         """How many waits of the host are under way."""
-        return len(self._engine.driver.waits)
+        return len(self._driver.waits.active)
 
     @property
     def event_limit(self) -> float:
-        return self._engine.event_slots.limit
+        return self._state.event_slots.limit
 
     def uses_signal(self, op: Operation) -> bool:
         """Whether it sets, clears or waits for the bit of a notify or a flag."""
-        return getattr(op.subject, "_signal", None) is not None
+        return signal_of(op) is not None
 
     def followers(self, op: Operation) -> Followers:
-        calls = [c for c in op.watchers or () if not isinstance(getattr(c, "__self__", None), StreamState)]
-        waits = sum(isinstance(call, functools.partial) for call in calls)
-        return Followers(waits, len(calls) > waits)
+        others = [watcher for watcher in op.watchers or () if not isinstance(watcher, StreamState)]
+        waits = sum(isinstance(watcher, HostWait) for watcher in others)
+        return Followers(waits, len(others) > waits)
 
     def parked_operations(self) -> list[Operation]:
         """Those at which streams wait for a signal, a callback or an event slot, the oldest first."""
-        return sorted((lane.queue[0] for lane in self._engine.parked if lane.queue), key=lambda op: op.id)
+        return sorted((stream.queue[0] for stream in self._engine.parked), key=lambda op: op.id)
 
     def fail_deadlocked_waits(self) -> bool:
         """Fail the host's waits that no later call could end. False if there are none."""
         before = self.wait_count
         if before and self._engine.parked:
-            review(self._engine.driver)
+            self._driver.deadlocks.search()
         return self.wait_count != before
 
     def fail_stuck_waits(self, why: str) -> bool:
         """Fail those too that only a later call could end. False if there are none."""
-        return fail_stuck_waits(self._engine.driver, why)
+        return self._driver.deadlocks.fail_stuck_waits(why)
 
-    # Leases
+    # What an owner has
+
+    def has_work(self, owner: Owner) -> bool:
+        return bool(self._engine.unfinished(owner.last.values()))
+
+    async def drain(self, owner: Owner) -> DeadlockError | None:
+        """Let its work end. What cannot end is dropped, and the reason is returned."""
+        return await drain_owner(self._state, owner)
+
+    def share_work(self, owner: Owner, other: Owner) -> None:
+        """Make `other` wait for its work too."""
+        for stream, op in owner.last.items():
+            if stream not in other.last or other.last[stream].id < op.id:
+                other.last.put(stream, op, self._engine)
+
+    def tell_waited(self, owner: Owner) -> None:
+        """Tell observers that the host now follows its work, as after a synchronise."""
+        self._state.tell_waited(owner, owner.last.values())
+
+    def raise_fault(self, owner: Owner) -> None:
+        """Raise its first unreported fault, or the one that has ended all work."""
+        self._state.faults.raise_first(owner, owner.latest_fault)
 
     def serve_leases(self) -> None:
         """Look at the line for leases again, since a holder has begun to wait or has ended."""
-        self.device._lender.serve()
+        self.device.lender.serve()
 
     def take_back(self, owner: Owner, successor: Owner | None) -> None:
         """End its leases and all that it made, except that a `successor` gets what is still referred to."""
-        lender = self.device._lender
+        lender = self.device.lender
         with lender.paused():
             for loan in list(owner.loans):
                 lender.release(loan)
-            for title in list(owner.titles):
-                if successor is None or title.is_abandoned:
-                    title.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
+            for resource in list(owner.resources):
+                if successor is None or resource.is_abandoned:
+                    resource.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
                 else:
-                    successor.adopt(title)
+                    successor.adopt(resource)
 
     # The checker
 
     @property
     def is_checked(self) -> bool:
-        return self._engine.checking is not None
+        return self.device.checking is not None
 
     @property
     def checker(self) -> Checker:
-        return self.device._checker()
+        return checking_of(self.device).checker
 
     def checked_memory(self, buffer: Buffer) -> CheckedMemory:
-        return buffer.allocation.checked
+        return checking_of(self.device).memories[id(buffer.allocation)]
 
     def checked_stream(self, stream: StreamState) -> CheckedStream:
-        return stream.track
+        return checking_of(self.device).stream_of(stream)
 
     def latest_checked_op(self, stream: Stream) -> CheckedOp | None:
-        last = stream._lane.last
-        return None if last is None else last.step
+        last = stream.state.last
+        return None if last is None else checking_of(self.device).ops[id(last)]
 
     def host_access(self, buffer: Buffer, kind: Literal["read", "write"]) -> None:
         """Tell observers that the host touches these bytes now."""
-        HostBuffer._access(buffer, kind)  # type: ignore[arg-type]
+        host_access(buffer, kind)
+
+
+def device_of(buffer: Buffer) -> Device:
+    device: Device = buffer.allocation.device.handle
+    return device
 
 
 class Blame(Owner):
     """While this is in `owner_context`, each call gets this `site`, and this `label` if it has no name."""
 
     def __init__(self, controls: DeviceControls) -> None:
-        super().__init__(controls.state, None)
+        super().__init__(controls.host)
         self.site = "", 0
         self.label: str | None = None
 
-    def claim(self, op: Operation) -> Owner:
-        op.code = self.site
+    def owner_of(self, op: Operation, host: Owner) -> Owner:
+        op.site = self.site
         op.label = op.label or self.label
-        return self.engine.host
+        return host
 
 
 class Region(Buffer):
@@ -227,5 +250,5 @@ class Region(Buffer):
     __slots__ = ()
 
     def __init__(self, whole: Buffer, ranges: Ranges) -> None:
-        super().__init__(whole.allocation, whole._layout, whole)
+        super().__init__(whole.allocation, whole.layout, whole)
         self._ranges = ranges

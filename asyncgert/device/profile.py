@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
+from asyncgert.arguments import is_count
 from asyncgert.errors import DeviceArgumentError
 
 
@@ -20,18 +21,31 @@ class DeviceProfile:
     """
 
     name: str = "custom"
+    """What its devices and saved schedules call it."""
     vendor: Literal["ascend", "cuda"] | None = None
+    """Whose rules `check_torch` follows."""
     default_stream_blocks: bool = False
+    """Whether the default stream and the `blocking` streams wait for each other."""
     on_fault: Literal["continue", "stop", "sticky"] = "continue"
+    """After a fault, `"sticky"` skips all further work, and `"stop"` also refuses new work."""
     max_streams: int | None = 1984
+    """How many streams may be open, the default one included."""
     max_events: int | None = 65536
+    """How many event slots there are."""
     max_notifies: int | None = 8192
+    """How many notifies may be open."""
     memory: int | None = 32 << 30
+    """Bytes of device memory."""
     copy_bandwidth: float = 25_000
+    """Bytes a microsecond, to or from the host."""
     memory_bandwidth: float = 1_000_000
+    """Bytes a microsecond, within the device."""
     cores: int = 24
+    """How many cores tiling may spread an operator over."""
     core_flops: float = 1_000_000
+    """Arithmetic operations a microsecond, on one core."""
     launch_overhead: float = 2
+    """Microseconds that an operator's launch takes besides its work."""
 
     def __post_init__(self) -> None:
         if self.vendor not in ("ascend", "cuda", None):
@@ -40,9 +54,9 @@ class DeviceProfile:
             raise self._refuse("on_fault", "'continue', 'stop' or 'sticky'")
         for field, least in [("max_streams", 1), ("max_events", 0), ("max_notifies", 0), ("memory", 0)]:
             limit = getattr(self, field)
-            if limit is not None and not (isinstance(limit, Integral) and int(limit) >= least):
+            if limit is not None and not is_count(limit, least):
                 raise self._refuse(field, f"None or an integer of at least {least}")
-        if not (isinstance(self.cores, Integral) and self.cores > 0):
+        if not is_count(self.cores):
             raise self._refuse("cores", "a positive integer")
         for field in ("copy_bandwidth", "memory_bandwidth", "core_flops"):
             rate = getattr(self, field)

@@ -1,43 +1,42 @@
-"""The host's handle on one queue of work."""
+"""The host's handle on one queue of work. Each method checks its arguments, and submits a command."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from functools import partial
 from numbers import Real
-from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from asyncgert.device.buffer import Operand, is_on_device
-from asyncgert.device.callback import Callback
-from asyncgert.device.events import Event, Marker, Notify
-from asyncgert.device.inject import failing
-from asyncgert.device.operation import Action, Lane, Operation, Work, function_name, when_finished
-from asyncgert.device.title import Title
-from asyncgert.device.waits import poll, synchronize
-from asyncgert.device.work import check_launch, run_copy, run_launch
+from asyncgert.device.callback import prepare_callback
+from asyncgert.device.core.driver import running_loop
+from asyncgert.device.core.operation import Operation, StreamHandle, no_action
+from asyncgert.device.events import Event, Marker, Notify, prepare_record, prepare_reset, prepare_wait
+from asyncgert.device.launch import checked_operands, prepare_copy, prepare_launch
+from asyncgert.device.memory.buffer import Operand, is_on_device
+from asyncgert.device.owners.owner import Resource
+from asyncgert.device.state import DeviceState
+from asyncgert.device.sync import poll, synchronize
 from asyncgert.errors import DeviceArgumentError, StateError
-
-if TYPE_CHECKING:
-    from asyncgert.device.device import Device
+from asyncgert.source import calling_line
 
 _NOTHING = ()
 _TOO_LONG = 2.0**53  # microseconds, or 285 years. A float clock would no longer count each of them.
 
 
-class Stream:
+class Stream(StreamHandle):
     """A FIFO queue on a device. Except for `synchronize`, its methods enqueue and return."""
 
-    def __init__(self, device: Device, lane: Lane, made: Operation) -> None:
-        self.device = device
-        self.name = lane.name
-        self._lane = lane
-        self._engine = lane.engine
-        self._title = Title(self, made, partial(device._retire, lane))
+    def __init__(self, device: DeviceState, name: str | None, call: Operation) -> None:
+        self._device = device
+        self.state = device.open_stream(name)
+        self.device = device.handle
+        """The `Device` that it is on."""
+        self.name = self.state.name
+        """What errors, findings and traces call it."""
+        self.resource = Resource(self, call, device.close_stream, self.state)
+        device.stream_quota.holders[self.resource] = None
 
     def launch(
         self,
@@ -51,106 +50,81 @@ class Stream:
 
         It runs whole, on the event loop, at the end of its `duration` in virtual microseconds.
         """
-        engine = self._engine
-        if get_ident() != engine.trusted or self._lane.closed:
-            self._admit()
+        device = self._device
+        device.admit(self.state)
         if not ((type(duration) is int or type(duration) is float) and 0 <= duration < _TOO_LONG):
             duration = self._microseconds(duration)
-        if fn is None and reads is _NOTHING and writes is _NOTHING and engine.trusted is not None:
-            engine.submit(Operation(), self._lane, "launch", None, None, name, duration)
-            return
-        work = check_launch(engine, fn, reads, writes)
-        action: Action = run_launch
-        if engine.launch_failures:
-            error = engine.launch_failures.strikes(function_name(fn, "launch") if name is None else name)
-            if error is not None:
-                action = failing(error)
-        engine.submit(work, self._lane, "launch", fn, action, name, duration)
+        if fn is not None and not callable(fn):
+            raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
+        reads = () if reads is _NOTHING else checked_operands(device, reads, "reads")
+        writes = () if writes is _NOTHING else checked_operands(device, writes, "writes")
+        device.submit(self.state, "launch", prepare_launch, calling_line(), fn, name, duration, reads, writes)
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
-        engine = self._engine
-        self._admit()
-        work = check_launch(engine, None, (src,), (dst,))
+        device = self._device
+        device.admit(self.state)
+        reads, writes = checked_operands(device, [src], "reads"), checked_operands(device, [dst], "writes")
         if src.nbytes != dst.nbytes:
             raise DeviceArgumentError(
                 f"cannot copy {_sized(src)} to {_sized(dst)}; slice one of them, so that the sizes are equal"
             )
         within = is_on_device(src) and is_on_device(dst)
-        bandwidth = engine.profile.memory_bandwidth if within else engine.profile.copy_bandwidth
-        engine.submit(work, self._lane, "copy", None, run_copy, name, src.nbytes / bandwidth)
+        duration = src.nbytes / (device.profile.memory_bandwidth if within else device.profile.copy_bandwidth)
+        device.submit(self.state, "copy", prepare_copy, calling_line(), None, name, duration, reads, writes)
 
     def record(self, event: Event | Notify) -> None:
         """Enqueue a record, which is reached when all the work before it has ended."""
-        engine = self._engine
         self._admit_marker(event)
-        op = Operation()
-        action: Action | None = None
-        if event._signal is not None:
-            event._signal.recording.add(self._lane)
-            action = event._signal.record
-        elif event._quota is None:
-            action = engine.event_slots.take_for(op, self._lane, event)
-        event._latest = op
-        engine.submit(op, self._lane, "record", event, action)
+        self._device.submit(self.state, "record", prepare_record, calling_line(), event)
 
     def wait(self, event: Event | Notify) -> None:
         """Hold back later work until the event's record, the latest at this moment, has been reached.
 
         A notify or a flag event instead holds it back until its bit is set, by whichever record.
         """
-        engine = self._engine
         self._admit_marker(event)
-        if event._latest is None and event.kind == "strict":
+        if event.latest_record is None and event.kind == "strict":
             raise DeviceArgumentError(
                 f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
                 "recorded; record it first"
             )
-        if event._signal is not None:
-            engine.submit(Operation(), self._lane, "wait", event, event._signal.wait)
-        else:
-            after = () if event._latest is None else (event._latest,)
-            engine.submit(Operation(), self._lane, "wait", event, None, None, 0, after)
+        self._device.submit(self.state, "wait", prepare_wait, calling_line(), event)
 
     def reset(self, event: Event) -> None:
         """Enqueue the clearing of a flag event."""
         self._admit_marker(event)
-        if event.kind != "flag" or event._signal is None:
+        if event.kind != "flag":
             raise DeviceArgumentError(
                 f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
             )
-        self._engine.submit(Operation(), self._lane, "reset", event, event._signal.reset)
+        self._device.submit(self.state, "reset", prepare_reset, calling_line(), event)
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other` has ended."""
-        self._admit()
-        record = Operation()
-        self._engine.submit(record, self.device._lane_of(other), "record", other)
-        self._engine.submit(Operation(), self._lane, "wait", other, after=(record,))
+        device, site = self._device, calling_line()
+        device.admit(self.state)
+        device.submit(device.checked_stream(other), "record", no_action, site, other)
+        device.submit(self.state, "wait", _prepare_wait_stream, site, other)
 
     def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
         """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.
 
         It runs on the event loop without anyone having to synchronise, and must not call the device.
         """
-        engine, lane = self._engine, self._lane
-        self._admit()
+        self._device.admit(self.state)
         if not callable(fn):
             raise DeviceArgumentError(
                 f"a callback must be a function, not {fn!r}; pass it without calling it"
             )
-        loop = asyncio._get_running_loop()
-        if loop is None:
+        if running_loop() is None:
             raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
-        op = Work()
-        engine.driver.want(lane)
-        engine.submit(op, lane, "callback", fn, Callback(op, lane, loop).start, name)
-        when_finished([op], engine.driver.satisfied, lane)
+        self._device.submit(self.state, "callback", prepare_callback, calling_line(), fn, name)
 
     def query(self) -> bool:
         """Whether all the queued work has ended. A false answer moves the clock by one step."""
-        self._engine.admit()
-        return poll(self._engine, self, self._lane.last)
+        self._device.admit()
+        return poll(self._device, self, self.state.last)
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
         """Wait for the work that is queued now.
@@ -161,15 +135,15 @@ class Stream:
             DeviceError: The caller's work failed, on any stream.
             DeadlockError: The wait can never end.
         """
-        return synchronize(self._engine, self, f"stream {self.name!r}", lambda: [self._lane.last])
+        return synchronize(self._device, self, f"stream {self.name!r}", lambda: [self.state.last])
 
     def close(self) -> None:
         """Give the stream back at once. Its queued work still runs."""
-        if self is self.device.default_stream:
+        if self.state.is_default:
             raise DeviceArgumentError("the default stream cannot be closed; close the device instead")
-        if not self._engine.closed:
-            self._engine.admit()
-            self._title.end("it was closed")
+        if not self._device.closed:
+            self._device.admit()
+            self.resource.end("it was closed")
 
     def _microseconds(self, duration: object) -> float:
         """A float, since the clock would otherwise take on a NumPy scalar's type, and round or overflow."""
@@ -183,28 +157,24 @@ class Stream:
             "give a number of microseconds, from 0 to less than 2**53"
         )
 
-    def _admit(self) -> None:
-        engine = self._engine
-        engine.admit()
-        if engine.faults.fatal is not None and engine.profile.on_fault == "stop":
-            raise engine.faults.fatal.error()
-        self._lane.require_open()
-
     def _admit_marker(self, event: object) -> None:
-        if get_ident() != self._engine.trusted or self._lane.closed:
-            self._admit()
+        self._device.admit(self.state)
         if not isinstance(event, Marker):
             hint = "; to wait for a stream, use `wait_stream`" if isinstance(event, Stream) else ""
             raise DeviceArgumentError(f"expected an Event or a Notify, not {event!r}{hint}")
-        if event._engine is not self._engine:
+        if event.device_state is not self._device:
             raise DeviceArgumentError(
                 f"{event!r} belongs to another device than stream {self.name!r}; make one on this device"
             )
-        if event._title.ended:
-            raise StateError(f"{event!r} can no longer be used: {event._title.ended}")
+        if event.resource.ended:
+            raise StateError(f"{event!r} can no longer be used: {event.resource.ended}")
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
+
+
+def _prepare_wait_stream(op: Operation) -> None:
+    op.after = (op.subject.state.last,)  # the record that was enqueued there just before
 
 
 def _sized(operand: Operand) -> str:

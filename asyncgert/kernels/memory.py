@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from asyncgert.device import Buffer, Stream
+from asyncgert.device.lowlevel import device_of
 from asyncgert.graph.kernel import USE_MEMORY, kernel
 from asyncgert.kernels.launch_args import LaunchArgs
 
@@ -19,7 +20,8 @@ async def alloc_memory(
 
     It never waits for a buffer that is yet to be freed, since the free would need that key.
     """
-    return await stream.device.alloc_when_ready(shape, dtype, stream, name)
+    buffer: Buffer = await stream.device.alloc_when_ready(shape, dtype, stream, name)
+    return buffer
 
 
 @kernel(name="FreeMemory", keys=[USE_MEMORY])
@@ -27,7 +29,7 @@ async def free_memory(buffer: Buffer, *used_on: Stream) -> None:
     """`used_on` are the other streams whose queued work may still touch the buffer."""
     for stream in used_on:
         buffer.record_stream(stream)
-    buffer.allocation.memory.device.free(buffer)
+    device_of(buffer).free(buffer)
 
 
 @kernel(name="AllocBatchHbm", keys=[USE_MEMORY], placement="device")

@@ -21,7 +21,7 @@ _UPLOADS: KernelOptions = {"placement": "device", "expects": {"array": "host"}}
 
 
 async def _upload(stream: Stream, array: Array, name: str) -> Buffer:
-    buffer = await stream.device.alloc_when_ready(array.nbytes, np.uint8, stream, name)
+    buffer: Buffer = await stream.device.alloc_when_ready(array.nbytes, np.uint8, stream, name)
     stream.copy(array, buffer, f"upload {name}")
     return buffer
 

@@ -1,16 +1,25 @@
-"""A run's side of the session's device: its queued work, its faults and what it has made there."""
+"""A run's side of the session's device: its queued work, its faults and what it has made there.
+
+A kernel that launches returns at once, so a run's kernels end before its device work does. `DeviceWork` is
+the owner of all that the run's context does on the device, and finishes the run in three steps: it waits for
+that work, raises its first fault, and takes back what the run made.
+
+A node with a retry or a fallback needs the same on a smaller scale, so each of its attempts gets an
+`AttemptWork`. If the attempt fails, its work is waited for and its buffers come back before the next one
+starts. Otherwise the run takes them over.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
-from asyncgert import kernels
+from asyncgert import source
 from asyncgert.device import Device
 from asyncgert.device.lowlevel import (
     DeviceControls,
@@ -30,8 +39,6 @@ from asyncgert.waiting.holding import Hold
 from asyncgert.waiting.key import Request
 from asyncgert.waiting.outlast import start_hidden, wait_out
 
-_BUILT_IN = os.path.dirname(kernels.__file__) + os.sep
-
 
 class SharedDevice:
     """The session's device, and what it has to know of the session's runs."""
@@ -41,7 +48,7 @@ class SharedDevice:
             raise DeviceArgumentError(f"a session's device must be an ag.Device(), not {device!r}")
         self.device = device
         self.controls = DeviceControls(device)
-        self.stirred: dict[Run, None] = {}  # the runs that use it and may have ready kernels
+        self.maybe_ready: dict[Run, None] = {}  # the runs that use it and may have ready kernels
         self.controls.hold_clock_while(self._has_ready_kernels)
 
     def on_key_wait(self, keys: KeyTable, request: Request) -> None:
@@ -52,20 +59,20 @@ class SharedDevice:
 
     def _has_ready_kernels(self) -> bool:
         # The wall clock decides where a worker yields, so the device must not run then.
-        while self.stirred and not next(reversed(self.stirred)).ready.idle_workers:
-            self.stirred.popitem()
-        return bool(self.stirred)
+        while self.maybe_ready and not next(reversed(self.maybe_ready)).ready.idle_workers:
+            self.maybe_ready.popitem()
+        return bool(self.maybe_ready)
 
 
 class DeviceWork(Owner):
     """Owns every device call that is made under the run's context. To the run, it is its `QueuedWork`."""
 
-    __slots__ = ("_holds_clock", "_run", "_shared", "_stuck", "_worker")
+    __slots__ = ("_controls", "_holds_clock", "_run", "_shared", "_stuck", "_worker")
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
-        super().__init__(shared.controls.state, run.info, None if detached else current_owner())
+        super().__init__(shared.controls.host, run.info, None if detached else current_owner())
         self.hold = Hold(run.loop)
-        self._shared = shared
+        self._shared, self._controls = shared, shared.controls
         self._run: Run | None = run
         self._worker: WorkerState | None = None
         self._stuck: DeadlockError | None = None
@@ -74,7 +81,7 @@ class DeviceWork(Owner):
         run.queued = self
         self.worker_is_idle()
 
-    def lanes_at_risk(self) -> Iterable[StreamState]:
+    def streams_at_risk(self) -> Iterable[StreamState]:
         # A kernel's `finally` runs before its run hears of the error.
         is_failing = sys.exception() is not None or (self._run is not None and self._run.is_stopping)
         return self.last if is_failing else ()
@@ -82,29 +89,29 @@ class DeviceWork(Owner):
     def includes(self, other: Owner) -> bool:
         return other.run is self.run
 
-    def claim(self, op: Operation) -> Owner:
+    def owner_of(self, op: Operation, host: Owner) -> Owner:
         run = self._run
         if run is not None and op.kind not in ("read", "write"):  # those may come from a thread
             if not self._holds_clock:
                 self._holds_clock = True
                 self.worker_is_idle()
-            if not isinstance(op.code, tuple) and op.code.co_filename.startswith(_BUILT_IN):
+            if source.is_ours(op.site):
                 self._blame_node(op, run)
-        return self.heir(op.stream.engine)
+        return self.nearest_live(host)
 
     def worker_is_idle(self) -> None:
         if self._holds_clock and self._run is not None:
-            self._shared.stirred.setdefault(self._run)
+            self._shared.maybe_ready.setdefault(self._run)
 
     def _blame_node(self, op: Operation, run: Run) -> None:
-        """A line inside a built-in kernel tells the user nothing, so give the line that added its node."""
+        """A built-in kernel has no line of the user's above it, so give the line that added its node."""
         task = asyncio.current_task(run.loop)
         if self._worker is None or self._worker.task is not task:
             self._worker = next(
                 (worker for worker in reversed(run.ready.workers) if worker.task is task), None
             )
         if self._worker is not None and self._worker.step is not None:
-            op.code = self._worker.step.node.location
+            op.site = self._worker.step.node.location
 
     async def around(self, execution: Awaitable[None]) -> None:
         """Await the run's kernels, then its device work, and raise its fault."""
@@ -119,7 +126,7 @@ class DeviceWork(Owner):
             if self._stuck is not None:
                 raise self._stuck
             if self.last:
-                self.engine.faults.raise_first(self, self.latest_fault)
+                self._controls.raise_fault(self)
             failed = False
         except BaseException as error:
             _note_fault(self, error)
@@ -128,20 +135,21 @@ class DeviceWork(Owner):
             self.ended = True
             self._run = self._worker = self._stuck = self.unreported = self.latest_fault = None
             run.queued = None
-            self._shared.stirred.pop(run, None)
+            self._shared.maybe_ready.pop(run, None)
             self.last.clear()
             if self.run.part == "init":  # its guarders are still to come, so the executor gives back for it
-                self._shared.controls.serve_leases()
-            elif self.titles or self.loans:
+                self._controls.serve_leases()
+            elif self.resources or self.loans:
                 self.give_back(failed)
 
     def give_back(self, failed: bool) -> None:
         """Everything comes back, except what a successful run made and someone still refers to."""
         assert self.run is not None
-        heir = self.heir(self.engine) if self.run.part == "main" else self.engine.host
-        self._shared.controls.take_back(self, None if failed else heir)
+        successor = self.nearest_live(self.host) if self.run.part == "main" else self.host
+        self._controls.take_back(self, None if failed else successor)
 
     async def isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
+        """Await one attempt at a node, under an owner of its own."""
         assert self._run is not None
         attempt = AttemptWork(self)
         owner_context.set(attempt)
@@ -151,26 +159,28 @@ class DeviceWork(Owner):
             if attempt.heard_of_runs_fault:
                 self._run.stop()  # another attempt would find no fault, and go on with wrong bytes
             elif not self._run.is_stopping and is_recoverable(error):
-                await _wait_out_work(attempt, attempt.drain, None)
+                await _wait_out_work(self._controls, attempt, partial(self._controls.drain, attempt), None)
                 _note_fault(attempt, error)
-                self._shared.controls.take_back(attempt, None)
+                self._controls.take_back(attempt, None)
             raise
         finally:
+            self._controls.share_work(attempt, self)
             attempt.end()
 
     async def settle(self) -> None:
+        """Wait for the work of a run that is stopping, so that its keys and guarders can let go safely."""
         owner = current_owner()
         if isinstance(owner, AttemptWork) and self.includes(owner):
-            owner.share_work()
+            self._controls.share_work(owner, self)
         if self.last:
             with suppress(asyncio.CancelledError):  # the run is already stopping
                 await self._drain_in(None)
 
     async def _drain_in(self, context: Context | None) -> None:
         async def drain() -> None:
-            self._stuck = await self.drain() or self._stuck
+            self._stuck = await self._controls.drain(self) or self._stuck
 
-        await _wait_out_work(self, drain, context)
+        await _wait_out_work(self._controls, self, drain, context)
 
 
 class AttemptWork(Owner):
@@ -179,17 +189,17 @@ class AttemptWork(Owner):
     __slots__ = ("_whole", "heard_of_runs_fault")
 
     def __init__(self, whole: DeviceWork) -> None:
-        super().__init__(whole.engine, whole.run, whole)
+        super().__init__(whole.host, whole.run, whole)
         self.hold = whole.hold
         self.heard_of_runs_fault = False
         self._whole = whole
 
-    def lanes_at_risk(self) -> Iterable[StreamState]:
-        return [*self._whole.lanes_at_risk(), *(self.last if sys.exception() is not None else ())]
+    def streams_at_risk(self) -> Iterable[StreamState]:
+        return [*self._whole.streams_at_risk(), *(self.last if sys.exception() is not None else ())]
 
-    def claim(self, op: Operation) -> Owner:
-        self._whole.claim(op)
-        return self.heir(op.stream.engine)
+    def owner_of(self, op: Operation, host: Owner) -> Owner:
+        self._whole.owner_of(op, host)
+        return self.nearest_live(host)
 
     def charge(self, fault: Fault) -> None:
         if self.ended:
@@ -202,17 +212,11 @@ class AttemptWork(Owner):
             self.heard_of_runs_fault = True
         return fault or super().take_fault()
 
-    def share_work(self) -> None:
-        last = self._whole.last
-        for lane, op in self.last.items():
-            if lane not in last or last[lane].id < op.id:
-                last.put(lane, op)
-
     def end(self) -> None:
+        """Hand all that it has to the run."""
         self.ended = True
-        self.share_work()
-        for title in list(self.titles):
-            self._whole.adopt(title)
+        for resource in list(self.resources):
+            self._whole.adopt(resource)
         for loan in list(self.loans):
             loan.pass_to(self._whole)
         if self.unreported is not None:
@@ -231,11 +235,15 @@ def _note_fault(owner: Owner, error: BaseException) -> None:
 
 
 async def _wait_out_work(
-    owner: Owner, drain: Callable[[], Coroutine[Any, Any, object]], context: Context | None
+    controls: DeviceControls,
+    owner: Owner,
+    drain: Callable[[], Coroutine[Any, Any, object]],
+    context: Context | None,
 ) -> None:
+    """Even through a cancellation. Observers hear of it as of a synchronise."""
     try:
-        if owner.has_work:
+        if controls.has_work(owner):
             await wait_out(start_hidden(drain(), context))
     finally:
         if owner.last:
-            owner.engine.tell_waited(owner, owner.last.values())
+            controls.tell_waited(owner)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from asyncgert.device.spoilage import Spoilage
+from asyncgert.device.faults import tainted_by
 from tests.device.support import boom, idle, line, small
 
 
@@ -197,12 +197,12 @@ def test_a_launch_on_more_memory_than_the_machine_has_is_a_fault():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_spoiled_ranges_against_a_mask(seed):
-    rng, fault = np.random.default_rng(seed), object()
-    spoilage, mask = Spoilage(fault), np.zeros(12, bool)
+def test_tainted_bytes_against_a_mask(seed):
+    rng, fault, device = np.random.default_rng(seed), object(), ag.Device()
+    buffer, mask = device.alloc(12, "uint8"), np.zeros(12, bool)
     for _ in range(100):
         start, stop = sorted(rng.choice(13, 2, replace=False).tolist())
-        mask[start:stop] = is_spoiled = rng.random() < 0.5
-        spoilage.mark([(start, stop)], fault if is_spoiled else None)
+        mask[start:stop] = is_tainted = rng.random() < 0.5
+        device.state.faults.taint([buffer[start:stop]], fault if is_tainted else None)
         for start, stop in itertools.combinations(range(13), 2):
-            assert spoilage.fault_in([(start, stop)]) is (fault if mask[start:stop].any() else None)
+            assert tainted_by([buffer[start:stop]]) is (fault if mask[start:stop].any() else None)

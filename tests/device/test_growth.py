@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 
 import asyncgert as ag
-from asyncgert.device import driver
-from asyncgert.device.operation import Lane
+from asyncgert.device.core import deadlocks
+from asyncgert.device.core.operation import StreamState
 from asyncgert.ordering.clocks import CheckedStream
 from tests.device.crowds import CROWDS, UNLIMITED, run_crowd, run_with_a_trace_each
 from tests.device.support import idle
@@ -35,7 +35,7 @@ def lines_run(job, size):
 @pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("crowd", CROWDS)
 def test_a_crowd_takes_linear_work(crowd, check, monkeypatch):
-    monkeypatch.setattr(driver, "_REVIEW_DELAY", 3600)  # the one thing here that the wall clock decides
+    monkeypatch.setattr(deadlocks, "_SEARCH_DELAY", 3600)  # the one thing here that the wall clock decides
     job = partial(run_crowd, crowd, check=check)
     assert lines_run(job, 400) < 4.6 * lines_run(job, 100)
 
@@ -95,7 +95,7 @@ async def in_one_run(kernel, check):
 
 def streams_alive():
     gc.collect()
-    return sum(type(thing) in (Lane, CheckedStream) for thing in gc.get_objects())
+    return sum(type(thing) in (StreamState, CheckedStream) for thing in gc.get_objects())
 
 
 @pytest.mark.parametrize("check", [False, True])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from asyncgert.device.operation import Operation
+from asyncgert.device.core.operation import Operation
 from tests.device.support import assign, fill, idle, read
 
 

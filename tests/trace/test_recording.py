@@ -106,7 +106,7 @@ async def test_a_run_traces_only_its_own_work_and_then_leaves_the_device_alone(s
         else:
             await executor.run({"name": "mine"}, trace=trace)
         await other
-        assert session.device._engine.observers == ()
+        assert session.device.state.engine.observers.members == ()
         await executor.run({"name": "again"}, trace=trace)
     assert {span.name for span in trace.spans} - {"NetOutput_out", "launch"} == {
         *["mine", "nested mine", "again", "nested again"]

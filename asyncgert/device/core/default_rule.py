@@ -14,17 +14,19 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from asyncgert.device.operation import Lane, Operation
+from asyncgert.device.core.operation import Operation, StreamState
 
 
 class DefaultStreamRule:
     def __init__(self) -> None:
         self._last_of_default: tuple[Operation, ...] = ()
-        self._since: dict[Lane, Operation] = {}  # the last of each blocking lane that has had work after it
+        self._since: dict[
+            StreamState, Operation
+        ] = {}  # the last of each blocking stream that has had work after it
 
-    def include(self, lane: Lane, default: Lane) -> None:
-        """Make `lane` a blocking one. Until there is one, the default stream pays nothing for the rule."""
-        lane.is_blocking = default.is_blocking = True
+    def include(self, stream: StreamState, default: StreamState) -> None:
+        """Make `stream` a blocking one. Until there is one, the default stream pays nothing for the rule."""
+        stream.is_blocking = default.is_blocking = True
         self._last_of_default = () if default.last is None else (default.last,)
 
     def enqueue(self, op: Operation) -> tuple[Operation, ...]:
@@ -38,6 +40,6 @@ class DefaultStreamRule:
         since, self._since = self._since, {}
         return tuple(sorted(since.values(), key=attrgetter("stream.id")))
 
-    def forget(self, lane: Lane) -> None:
-        """`lane` is closed, and its work has ended."""
-        self._since.pop(lane, None)
+    def forget(self, stream: StreamState) -> None:
+        """`stream` is closed, and its work has ended."""
+        self._since.pop(stream, None)

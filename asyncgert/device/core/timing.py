@@ -1,4 +1,4 @@
-"""Timings other than the nominal one."""
+"""Who decides which operation ends next, when the durations do not: a seed, or the explorer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 from typing import Protocol
 
-from asyncgert.device.operation import Operation
+from asyncgert.device.core.operation import Operation
 
 _MOST_IDLE_STREAMS = 4096  # remembered, on a device whose streams come and go
 

@@ -1,4 +1,9 @@
-"""Which elements of an allocation a view names. Nothing here touches the memory itself."""
+"""Which elements of an allocation a view names. A layout holds no memory, so a view of any size is cheap.
+
+Column 1 of a 4 x 2 buffer is `Strided(offset=1, shape=(4,), strides=(2,))`, as in NumPy. What strides cannot
+express, such as `x[[3, 0, 1]]`, is `Gathered`: a list of positions. The checker needs the exact bytes of
+either.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +43,7 @@ class Strided:
         shape = _hollow(self.shape)[key].shape
         if not all(map(_is_basic, parts)):
             return self._gather(key, shape)
+        # Each part of the key uses up axes from the front, which is the end of this list.
         axes = list(zip(self.shape, self.strides, strict=True))[::-1]
         skipped = len(axes) - sum(part is not None and part is not ... for part in parts)
         offset, strides = self.offset, []
@@ -85,11 +91,13 @@ class Strided:
             return []
         if self.strides == (1,):
             return [(self.offset * itemsize, (self.offset + self.shape[0]) * itemsize)]
+        # The order of the elements does not matter here, so turn each backward axis round.
         first, axes = self.offset, []
         for stride, length in zip(self.strides, self.shape, strict=True):
             if length > 1:
                 first += min(stride, 0) * (length - 1)
                 axes.append((abs(stride), length))
+        # Axes that follow on from each other make one run of elements. The others repeat that run.
         run, outer = 1, []
         for stride, length in sorted(axes):
             if stride == run:

@@ -6,8 +6,9 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from asyncgert.device.operation import Action, Lane, Operation
-from asyncgert.device.title import Named, Title
+from asyncgert.device.core.engine import Engine
+from asyncgert.device.core.operation import Action, Operation, StreamState
+from asyncgert.device.owners.owner import Resource
 from asyncgert.errors import ExhaustedError
 from asyncgert.waiting.waitfor import Party
 
@@ -25,7 +26,7 @@ class Quota:
     def __init__(self, plural: str, limit: int | None) -> None:
         self.plural = plural
         self.limit = math.inf if limit is None else limit
-        self.holders: dict[Title, None] = {}
+        self.holders: dict[Resource, None] = {}
         self.on_release: Callable[[], object] = lambda: None
 
     @property
@@ -41,8 +42,8 @@ class Quota:
         if self.in_use >= self.limit:
             raise self.exhausted(f"there is no room for {name!r}")
 
-    def release(self, title: Title) -> None:
-        del self.holders[title]
+    def release(self, resource: Resource) -> None:
+        del self.holders[resource]
         self.on_release()
 
     def exhausted(self, problem: str) -> ExhaustedError:
@@ -52,7 +53,7 @@ class Quota:
         )
 
     def _held_by(self) -> list[str]:
-        return [f"{title.name!r}, {title}" for title in self.holders]
+        return [f"{resource.name!r}, {resource}" for resource in self.holders]
 
 
 class EventSlots(Quota, Party):
@@ -61,9 +62,10 @@ class EventSlots(Quota, Party):
     Records that find none get theirs in the order of enqueueing, which cannot by itself make a cycle.
     """
 
-    def __init__(self, limit: int | None, lanes: Iterable[Lane]) -> None:
+    def __init__(self, limit: int | None, engine: Engine, streams: Iterable[StreamState]) -> None:
         super().__init__("events", limit)
-        self._lanes = lanes
+        self._engine = engine
+        self._streams = streams
         self._in_flight = 0
         self._give_back = self._end_record  # bound once, and not for every record
         self._slotless: deque[Operation] = deque()
@@ -72,58 +74,54 @@ class EventSlots(Quota, Party):
     def in_use(self) -> int:
         return self._in_flight + len(self.holders)
 
-    @property
-    def is_short(self) -> bool:
-        """Whether a record is in line for a slot."""
-        return bool(self._slotless)
-
-    def release(self, title: Title) -> None:
-        super().release(title)
+    def release(self, resource: Resource) -> None:
+        super().release(resource)
         self._grant()
 
-    def take_for(self, record: Operation, lane: Lane, event: Named) -> Action:
+    def take_for(self, record: Operation) -> Action:
         """Give `record` a slot, or a place in the line for one. Returns its action."""
         if self._in_flight + len(self.holders) < self.limit:
             self._in_flight += 1
-            lane.slots += 1
+            record.stream.event_slots += 1
             return self._give_back
         if self.free < 1:
-            raise self.exhausted(f"nothing can free a slot to record {event.name!r}")
+            raise self.exhausted(f"nothing can free a slot to record {record.subject.name!r}")
         self._slotless.append(record)
-        return _park
+        self._engine.slotless += 1
+        return self._park
+
+    def _park(self, record: Operation) -> bool:
+        self._engine.park(record.stream, self)
+        return False
 
     def _end_record(self, record: Operation) -> bool:
         self._in_flight -= 1
-        record.stream.slots -= 1
+        record.stream.event_slots -= 1
         if self._slotless:
             self._grant()
         return True
 
     def _grant(self) -> None:
+        """Give free slots to the records in line. One that has parked its stream starts again now."""
         while self._slotless and self.in_use < self.limit:
             record = self._slotless.popleft()
-            lane = record.stream
-            if lane.blocker is self and lane.queue[0] is record:
-                lane.engine.unpark(lane, lane.engine.now)
-            record.action = self.take_for(record, lane, record.subject)
+            self._engine.slotless -= 1
+            stream = record.stream
+            if stream.blocker is self and stream.queue[0] is record:
+                self._engine.unpark(stream, self._engine.now)
+            record.action = self.take_for(record)
 
     def blockers(self) -> Sequence[Collection[Party]]:
-        lanes = [lane for lane in self._lanes if lane.slots]
-        return [lanes] if lanes else ()
+        streams = [stream for stream in self._streams if stream.event_slots]
+        return [streams] if streams else ()
 
     def _held_by(self) -> list[str]:
-        lanes = [lane for lane in self._lanes if lane.slots]
+        streams = [stream for stream in self._streams if stream.event_slots]
         return [
-            f"{lane.slots} unfinished records on stream {lane.name!r}" for lane in lanes
+            f"{stream.event_slots} unfinished records on stream {stream.name!r}" for stream in streams
         ] + super()._held_by()
 
     def __str__(self) -> str:
         return f"a free event slot: the limit is {self.limit}, held by " + "; ".join(
             self._held_by()[:_LISTED]
         )
-
-
-def _park(record: Operation) -> bool:
-    engine = record.stream.engine
-    engine.park(record.stream, engine.event_slots)
-    return False

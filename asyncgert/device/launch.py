@@ -1,39 +1,24 @@
-"""What launches and copies do when their turn comes."""
+"""The operands of launches and copies, and what those do when their turn comes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from asyncgert.device.buffer import Array, Buffer, Operand
-from asyncgert.device.driver import BODY_COST
-from asyncgert.device.operation import Operation, Work
+from asyncgert.device.core.driver import FUNCTION_COST
+from asyncgert.device.core.operation import Action, Operation, function_name
+from asyncgert.device.memory.buffer import Array, Buffer, Operand, load, store
+from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError, StateError
-
-if TYPE_CHECKING:
-    from asyncgert.device.engine import Engine
 
 _BYTES_PER_BUDGET = 256  # so that work on large arrays yields to the loop after every launch
 
 
-def check_launch(engine: Engine, fn: object, reads: Iterable[Operand], writes: Iterable[Operand]) -> Work:
-    if fn is not None and not callable(fn):
-        raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
-    work = Work()
-    if reads is not work.reads:  # the default, an empty tuple
-        work.reads = _listed(engine, reads, "reads")
-    if writes is not work.writes:
-        work.writes = _listed(engine, writes, "writes")
-        for operand in work.writes:
-            if isinstance(operand, np.ndarray) and not operand.flags.writeable:
-                raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
-    return work
-
-
-def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Operand, ...]:
+def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str) -> tuple[Operand, ...]:
+    """`role` is "reads" or "writes"."""
     if type(operands) is not list and (
         isinstance(operands, Buffer | np.ndarray) or not np.iterable(operands)
     ):
@@ -41,7 +26,7 @@ def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Ope
     operands = tuple(operands)
     for operand in operands:
         if isinstance(operand, Buffer):
-            if operand.allocation.engine is not engine:
+            if operand.allocation.device is not device:
                 raise DeviceArgumentError(
                     f"{operand!r} belongs to another device; copy it through an array on the host"
                 )
@@ -52,29 +37,37 @@ def _listed(engine: Engine, operands: Iterable[Operand], role: str) -> tuple[Ope
                 f"the device works on buffers and NumPy arrays, not on a {type(operand).__name__}; "
                 "use `device.alloc`, or let the function capture other values"
             )
+        elif role == "writes" and not operand.flags.writeable:
+            raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
     return operands
 
 
-def run_launch(op: Operation) -> bool:
-    return _execute(op, op.subject)
+def prepare_launch(op: Operation) -> Action:
+    device: DeviceState = op.stream.device
+    if device.launch_failures:
+        name = function_name(op.subject, "launch") if op.label is None else op.label
+        if (error := device.launch_failures.strikes(name)) is not None:
+            return partial(device.faults.caught, cause=error)
+    return _execute
 
 
-def run_copy(op: Operation) -> bool:
-    return _execute(op, _copy_bytes)
+def prepare_copy(op: Operation) -> Action:
+    return _execute
 
 
-def _execute(op: Operation, fn: Callable[..., object] | None) -> bool:
-    engine = op.stream.engine
+def _execute(op: Operation) -> bool:
+    device: DeviceState = op.stream.device
+    fn: Callable[..., object] | None = _copy_bytes if op.kind == "copy" else op.subject
     if fn is not None:
-        engine.budget -= BODY_COST
+        device.engine.budget -= FUNCTION_COST
         try:
-            result = _call_on_arrays(fn, op) if op.reads or op.writes else fn()
+            result = _call_on_arrays(device, fn, op) if op.reads or op.writes else fn()
             if result is not None:
                 _refuse_unstarted(result)
         except BaseException as error:
-            return engine.faults.caught(op, error)
-    if engine.faults.any_spoiled:
-        engine.faults.propagate(op)
+            return device.faults.caught(op, error)
+    if device.faults.any_tainted:
+        device.faults.pass_taint_on(op)
     return True
 
 
@@ -87,14 +80,14 @@ def _refuse_unstarted(result: object) -> None:
         raise TypeError("a launch runs a plain function whole; remove its `yield`")
 
 
-def _call_on_arrays(fn: Callable[..., object], op: Operation) -> object:
-    reads = [_read_only(operand._load() if isinstance(operand, Buffer) else operand) for operand in op.reads]
-    writes = [operand._load() if isinstance(operand, Buffer) else operand for operand in op.writes]
-    op.stream.engine.budget -= sum([array.nbytes for array in reads + writes]) // _BYTES_PER_BUDGET
+def _call_on_arrays(device: DeviceState, fn: Callable[..., object], op: Operation) -> object:
+    reads = [_read_only(load(operand) if isinstance(operand, Buffer) else operand) for operand in op.reads]
+    writes = [load(operand) if isinstance(operand, Buffer) else operand for operand in op.writes]
+    device.engine.budget -= sum([array.nbytes for array in reads + writes]) // _BYTES_PER_BUDGET
     result = fn(*reads, *writes)
     for operand, array in zip(op.writes, writes, strict=True):
         if isinstance(operand, Buffer):
-            operand._store(array)
+            store(operand, array)
     return result
 
 

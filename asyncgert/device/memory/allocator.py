@@ -1,4 +1,17 @@
-"""The caching allocator: segments of address space, cut into blocks, in one pool for each stream."""
+"""The caching allocator: segments of address space, cut into blocks, in one pool for each stream.
+
+The host frees a buffer while work that uses it is still queued. That is safe as long as the block's next user
+comes later on the same stream, so a freed block goes back to the pool of its own stream:
+
+    segment:  [ x, in use ][ free, in a's pool, busy until a's launch 7 ][ free, shared ]
+
+Only when memory is short do the blocks whose work has ended move to the shared pool, which any stream may
+use.
+
+- The blocks of a segment cover it exactly, and are linked `left` to `right`.
+- Free neighbours in one pool are always joined.
+- A pool is sorted by size and then address, so the first block that is large enough is the best fit.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +23,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncgert.device.operation import Operation, unfinished
+from asyncgert.device.core.engine import Engine
+from asyncgert.device.core.operation import Operation
 
 ALIGNMENT = 512
 POISON = 0xFF  # NaN in every float type, and -1 in every signed integer
@@ -54,7 +68,8 @@ class Block:
 class Allocator:
     """Best fit, with splitting and merging. It never waits: the caller decides when a block is free."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, engine: Engine) -> None:
+        self._unfinished = engine.unfinished
         self.limit = math.inf if limit is None else limit
         self.reserved = self.peak_reserved = 0
         # A small device gets small segments, so that one stream's cache cannot take all of it.
@@ -64,6 +79,7 @@ class Allocator:
         self._next_address = 0
 
     def take(self, size: int, pool: Hashable) -> Block | None:
+        """From the pool, the shared pool or a new segment; failing those, from other streams' caches."""
         block = self._fit(size, pool) or self._fit(size, _SHARED) or self._grow(size, pool)
         if block is None:
             self._share_idle_blocks()
@@ -77,10 +93,10 @@ class Allocator:
         block.free, block.pool, block.busy_until = True, pool, busy_until
         if (right := block.right) is not None and right.free and right.pool is pool:
             self._remove(right)
-            _join(block, right)
+            self._join(block, right)
         if (left := block.left) is not None and left.free and left.pool is pool:
             self._remove(left)
-            _join(left, block)
+            self._join(left, block)
             block = left
         self._insert(block)
 
@@ -105,7 +121,7 @@ class Allocator:
 
     def busy_work(self) -> list[Operation]:
         """The queued work that keeps free blocks to their own streams."""
-        return unfinished(block.busy_until for pool in self._pools.values() for _, _, block in pool)
+        return self._unfinished(block.busy_until for pool in self._pools.values() for _, _, block in pool)
 
     def _fit(self, size: int, pool: Hashable) -> Block | None:
         blocks = self._pools.get(pool, [])
@@ -134,10 +150,18 @@ class Allocator:
         block.free = False
         return block
 
+    def _join(self, left: Block, right: Block) -> None:
+        left.size += right.size
+        left.right = right.right
+        if right.right is not None:
+            right.right.left = left
+        busy = self._unfinished([left.busy_until, right.busy_until])
+        left.busy_until = max(busy, key=lambda op: op.id, default=None)
+
     def _share_idle_blocks(self) -> None:
         own = [block for pool, blocks in self._pools.items() if pool is not _SHARED for _, _, block in blocks]
         for block in own:
-            if not unfinished([block.busy_until]):
+            if not self._unfinished([block.busy_until]):
                 self._move_to_shared(block)
 
     def _move_to_shared(self, block: Block) -> None:
@@ -154,11 +178,3 @@ class Allocator:
 
 def round_up(nbytes: int, multiple: int = ALIGNMENT) -> int:
     return -(-nbytes // multiple) * multiple
-
-
-def _join(left: Block, right: Block) -> None:
-    left.size += right.size
-    left.right = right.right
-    if right.right is not None:
-        right.right.left = left
-    left.busy_until = max(unfinished([left.busy_until, right.busy_until]), key=lambda op: op.id, default=None)

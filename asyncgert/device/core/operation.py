@@ -1,0 +1,177 @@
+"""What a call asks for, one execution of that, and the queue in which it waits.
+
+`stream.record(event)` asks for the same thing whenever it is called: that is a `Command`. Which slot the
+record takes, which waits follow it and when it ends differ from one execution to the next: that is an
+`Operation`. `DeviceState.submit` makes an operation from a command, and nothing else does, so a command can
+be submitted again, as a captured graph would do:
+
+    command = op.command                # "launch `add` on x and y, for 5 microseconds"
+    device.submit(stream, *command)     # a second operation, with its own id, times and error
+
+Whatever belongs to one execution is therefore set up by the command's `prepare`, and not by the public
+method.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from asyncgert.hooks import RunInfo
+from asyncgert.source import Location
+from asyncgert.waiting.waitfor import Party
+
+# What an operation does at its turn. It returns False if it has parked or restarted its stream instead.
+Action = Callable[["Operation"], bool]
+# Sets up one execution as it is enqueued, which may set its `after`. It returns the action, if there is one.
+Prepare = Callable[["Operation"], Action | None]
+
+
+def no_action(op: Operation) -> None:
+    """The `prepare` of a command that only takes its place in the order."""
+
+
+class Command(NamedTuple):
+    """The arguments of `DeviceState.submit`, already checked. They are passed loose, to save an object."""
+
+    kind: str
+    prepare: Prepare
+    site: tuple[str, int]
+    subject: Any
+    label: str | None
+    duration: float
+    reads: tuple[Any, ...]
+    writes: tuple[Any, ...]
+
+
+class Operation:
+    """One execution of a command, or one thing that the host did. Observers see a `hooks.DeviceOperation`.
+
+    `DeviceState.submit` fills it in: an `__init__` would add a call to the hottest path.
+    """
+
+    __slots__ = (
+        *Command._fields,
+        *("__weakref__", "action", "after", "end", "enqueued", "error", "id", "owner", "stream", "watchers"),
+    )
+
+    # Copied from the command. When it has ended, it lets go of the subject and the operands.
+    kind: str
+    prepare: Prepare
+    site: tuple[str, int]
+    subject: Any
+    label: str | None
+    duration: float
+    reads: tuple[Any, ...]
+    writes: tuple[Any, ...]
+
+    id: int  # counts up in the host's order
+    stream: StreamState
+    owner: Any  # an `Owner`, which the core only carries
+    action: Action | None
+    after: tuple[Operation, ...]  # what it follows, besides the rest of its stream
+    enqueued: float
+    end: float | None
+    error: BaseException | None
+    watchers: dict[Watcher, None] | None
+
+    @property
+    def command(self) -> Command:
+        """What it was asked to do. Take this while it is still queued."""
+        return Command._make(getattr(self, field) for field in Command._fields)
+
+    @property
+    def start(self) -> float:
+        return self.enqueued if self.end is None else self.end - self.duration
+
+    @property
+    def name(self) -> str:
+        if self.label is not None:
+            return str(self.label)
+        if self.kind in ("launch", "callback"):
+            return function_name(self.subject, self.kind)
+        return self.kind if self.subject is None else f"{self.kind} {self.subject.name}"
+
+    @property
+    def run(self) -> RunInfo | None:
+        run: RunInfo | None = self.owner.run
+        return run
+
+    @property
+    def where(self) -> str:
+        return str(Location(*self.site))
+
+    def watch(self, watcher: Watcher) -> None:
+        if self.watchers is None:
+            self.watchers = {watcher: None}
+        else:
+            self.watchers[watcher] = None
+
+    def __str__(self) -> str:
+        what = self.name if self.name.startswith(self.kind) else f"{self.kind} {self.name!r}"
+        return f"{what} ({self.where})"
+
+
+class StreamState(Party):
+    """The device's side of a `Stream`. It outlives that handle for as long as it has work.
+
+    While it has operations, either its head is in the engine's `ready`, or it has a `blocker`.
+    """
+
+    __slots__ = (
+        *("__weakref__", "blocker", "closed", "device", "event_slots", "id", "is_blocking", "is_default"),
+        *("last", "name", "queue", "time", "unvisited"),
+    )
+
+    def __init__(self, device: Any, id: int, name: str) -> None:
+        self.device = device  # a `DeviceState`, which the core only carries
+        self.id = id  # unique under one engine
+        self.name = name
+        self.queue: deque[Operation] = deque()
+        self.last: Operation | None = None  # the latest to be enqueued, ended or not
+        self.time: float = 0  # when its previous operation ended
+        self.blocker: Party | None = None
+        self.unvisited: list[Operation] | None = None  # the rest of its head's long `after`, in reverse
+        self.is_default = False
+        self.is_blocking = False  # the default-stream rule applies to it
+        self.event_slots = 0  # that its unfinished records hold
+        self.closed: str | None = None  # why it takes no more work
+
+    def blockers(self) -> Sequence[Collection[Party]]:
+        return () if self.blocker is None else [(self.blocker,)]
+
+    def __str__(self) -> str:
+        return f"stream {self.name!r}, at {self.queue[0]}" if self.queue else f"stream {self.name!r}"
+
+
+# When an operation ends, a stream that watches it goes on, and any other watcher is called with it.
+Watcher = StreamState | Callable[[Operation], object]
+
+
+class StreamHandle:
+    """What the modules below `Stream` know of one."""
+
+    state: StreamState
+
+
+class StreamCount(dict[StreamState, int]):
+    """How many of something each stream has. Streams with none are absent."""
+
+    __slots__ = ()
+
+    def add(self, stream: StreamState) -> None:
+        self[stream] = self.get(stream, 0) + 1
+
+    def remove(self, stream: StreamState) -> None:
+        if self[stream] == 1:
+            del self[stream]
+        else:
+            self[stream] -= 1
+
+
+def function_name(fn: Any, default: str) -> str:
+    try:
+        return default if fn is None else str(fn.__name__)
+    except Exception:  # a user's `__getattr__` may raise anything
+        return default

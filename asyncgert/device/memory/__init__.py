@@ -1,0 +1,1 @@
+"""Device memory: the allocator, and the buffers that name its bytes."""

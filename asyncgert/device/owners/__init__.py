@@ -1,0 +1,1 @@
+"""Whose work and resources they are, and how many a device has to give."""

@@ -1,0 +1,220 @@
+"""One device's own state, and the way in for every call on it.
+
+The queue, the clock and the observers are in the core, and may be shared. What is here belongs to one device:
+its streams, limits, faults and owners. A call goes through three steps:
+
+    device.admit(stream)     may this caller use the device now?
+    ...                      the public method checks its arguments, which gives a `Command`
+    device.submit(...)       one execution of that command is enqueued
+
+Things that the host does at once, such as an allocation, become operations too, so that observers see all
+calls in one order. They are on `host_stream`, which never queues anything.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+from threading import get_ident
+from typing import Any
+
+from asyncgert.device.callback import Callback, running_callback
+from asyncgert.device.core.default_rule import DefaultStreamRule
+from asyncgert.device.core.driver import Driver
+from asyncgert.device.core.engine import StreamMap
+from asyncgert.device.core.operation import Operation, Prepare, StreamHandle, StreamState, no_action
+from asyncgert.device.core.signal import Signal
+from asyncgert.device.faults import FailurePlan, Faults
+from asyncgert.device.owners.owner import Owner, Resource, current_owner
+from asyncgert.device.owners.quota import EventSlots, Quota
+from asyncgert.device.profile import DeviceProfile
+from asyncgert.errors import DeviceArgumentError, StateError
+from asyncgert.source import calling_line
+
+
+class DeviceState:
+    def __init__(self, handle: Any, profile: DeviceProfile, driver: Driver) -> None:
+        self.handle = handle  # the user's `Device`
+        self.profile = profile
+        self.driver = driver
+        self.engine = engine = driver.engine
+        self.closed = False
+        self.host = Owner(None)
+        self.host_stream = StreamState(self, -1, "host")
+        self.streams: dict[StreamState, None] = {}  # those that are open, or still have work
+        self.stream_quota = Quota("streams", profile.max_streams)
+        self.notify_quota = Quota("notifies", profile.max_notifies)
+        self.event_slots = EventSlots(profile.max_events, engine, self.streams)
+        self.default_rule = DefaultStreamRule()
+        self.faults = Faults(engine, profile.on_fault != "continue", self.drop)
+        self.launch_failures = FailurePlan()
+        self.alloc_failures = FailurePlan()
+        self.on_stream_done: Callable[[StreamState], object] = lambda stream: None
+        self._still_needed: StreamMap[None] = StreamMap()  # closed and done, but an observer needs them
+
+    def admit(self, stream: StreamState | None = None) -> None:
+        """Raise unless the caller may use the device now, and may enqueue on `stream`."""
+        if self.closed:
+            raise StateError("the device is closed; use it inside its `async with` or its session's")
+        engine = self.engine
+        # A callback that is under way has either been called by the engine, or parked its stream.
+        if engine.thread != get_ident() or engine.running or engine.parked:
+            self._admit_caller()
+        if stream is not None:
+            if self.faults.fatal is not None and self.profile.on_fault == "stop":
+                raise self.faults.fatal.error()
+            if stream.closed:
+                raise _closed_error(stream)
+
+    def _admit_caller(self) -> None:
+        engine = self.engine
+        if engine.thread is None:
+            engine.thread = get_ident()
+        if engine.thread != get_ident():
+            raise StateError(
+                "the device was called from another thread; call it on its event loop: "
+                'make the kernel `async def`, or give it `runs_on="loop"`'
+            )
+        if callback := running_callback(engine):
+            raise StateError(
+                f"the device was called from {callback}, which its stream is waiting for; "
+                "let the callback wake a task, and make the call there"
+            )
+        if engine.running:
+            raise StateError(
+                "the device was called from inside a launched function; it may only compute on its "
+                "arguments: list the buffers in `reads` and `writes`, and enqueue further work from the host"
+            )
+
+    def submit(
+        self,
+        stream: StreamState,
+        kind: str,
+        prepare: Prepare,
+        site: tuple[str, int],
+        subject: Any = None,
+        label: str | None = None,
+        duration: float = 0,
+        reads: tuple[Any, ...] = (),
+        writes: tuple[Any, ...] = (),
+    ) -> Operation:
+        """Enqueue one execution of a `Command`, whose fields are the arguments after `stream`."""
+        engine = self.engine
+        op = Operation()
+        op.kind = kind
+        op.prepare = prepare
+        op.site = site
+        op.subject = subject
+        op.label = label
+        op.duration = duration
+        op.reads = reads
+        op.writes = writes
+        op.stream = stream
+        op.after = ()
+        op.end = op.error = op.watchers = None
+        op.action = prepare(op)  # if this refuses, nothing has changed
+        op.id = engine.count = engine.count + 1
+        op.enqueued = engine.now
+        owner = current_owner()
+        op.owner = owner = self.host if owner is None else owner.owner_of(op, self.host)
+        if stream is self.host_stream:
+            return op
+        if owner is not self.host:
+            owner.last.put(stream, op, engine)
+        if stream.is_blocking:
+            op.after += self.default_rule.enqueue(op)
+        stream.last = op
+        stream.queue.append(op)
+        if self.faults.fatal is not None:
+            self._disarm(op)
+        if engine.observers.members:
+            engine.tell("submitted", op)
+        if len(stream.queue) == 1:
+            engine.begin(stream)
+        if engine.parked:  # a wait that was stuck may now have a way on
+            engine.wake()
+        if engine.timing is not None:
+            engine.run_ahead()
+        return op
+
+    def host_call(self, kind: str, subject: Any = None) -> Operation:
+        """Begin something that the host does at once. Observers hear of it only from `tell_host_call`."""
+        call = self.submit(self.host_stream, kind, no_action, calling_line(), subject)
+        call.end = self.engine.now
+        return call
+
+    def tell_host_call(self, call: Operation) -> None:
+        if self.engine.observers.members:
+            call.end = self.engine.now
+            self.engine.tell("submitted", call)
+
+    def tell_waited(self, owner: Owner, operations: Iterable[Operation | None]) -> None:
+        """A run's end and the device's close order the host after `operations`, as a synchronise would."""
+        if self.engine.observers.members:
+            call = self.host_call("synchronize")
+            call.owner = owner
+            call.after = tuple(op for op in operations if op is not None and op.end is not None)
+            self.tell_host_call(call)
+
+    def drop(self, is_doomed: Callable[[Operation], bool]) -> list[asyncio.Task[object]]:
+        """Make queued work do nothing and wait for nothing. Returns the callbacks that this has cancelled."""
+        callbacks = []
+        for stream in list(self.streams):
+            for op in filter(is_doomed, stream.queue):
+                self._disarm(op)
+            if stream in self.engine.parked and is_doomed(stream.queue[0]):
+                if isinstance(stream.blocker, Callback):
+                    callbacks.append(stream.blocker.cancel())
+                elif isinstance(stream.blocker, Signal):
+                    stream.blocker.let_go(stream)
+        return callbacks
+
+    def _disarm(self, op: Operation) -> None:
+        if op.kind not in ("record", "reset"):  # other work may be waiting for these
+            if op.writes and self.faults.fatal is None and not self.closed:
+                self.faults.taint_dropped(op)
+            self.engine.observers.tell("work_was_dropped", op)
+            op.action, op.duration = None, 0
+
+    def open_stream(self, name: str | None) -> StreamState:
+        number = next(self.engine.stream_ids)
+        stream = StreamState(self, number, f"stream{number}" if name is None else name)
+        self.streams[stream] = None
+        return stream
+
+    def close_stream(self, resource: Resource) -> None:
+        """Its place in the quota is free at once, and the rest goes when its work has ended."""
+        stream: StreamState = resource.state
+        stream.closed = resource.ended
+        self.engine.observers.tell("stream_was_closed", stream)
+        self.engine.when_finished([stream.last], self._stream_is_done, stream)
+        self.stream_quota.release(resource)
+
+    def _stream_is_done(self, stream: StreamState) -> None:
+        del self.streams[stream]
+        self.default_rule.forget(stream)
+        if self.engine.is_still_needed(stream):
+            self._still_needed.put(stream, None, self.engine)
+        self.on_stream_done(stream)
+
+    def last_operations(self) -> list[Operation | None]:
+        """What a wait for the whole device follows.
+
+        Whether a closed stream is done by now depends on timing, and the order that observers see must not.
+        """
+        self._still_needed = StreamMap(dict.fromkeys(filter(self.engine.is_still_needed, self._still_needed)))
+        return [stream.last for stream in (*self.streams, *self._still_needed)]
+
+    def checked_stream(self, stream: object) -> StreamState:
+        """The state of a user's argument, which must be an open stream of this device."""
+        if not isinstance(stream, StreamHandle):
+            raise DeviceArgumentError(f"expected a Stream, not {stream!r}; make one with `device.stream()`")
+        if stream.state.device is not self:
+            raise DeviceArgumentError(f"{stream!r} belongs to another device; make one on this device")
+        if stream.state.closed:
+            raise _closed_error(stream.state)
+        return stream.state
+
+
+def _closed_error(stream: StreamState) -> StateError:
+    return StateError(f"stream {stream.name!r} takes no more work: {stream.closed}")
