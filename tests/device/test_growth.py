@@ -94,7 +94,7 @@ async def in_one_run(kernel, check):
 
 
 def streams_alive():
-    gc.collect()
+    gc.collect(), gc.collect()  # the first frees the streams, and the second the checker's side of them
     return sum(type(thing) in (StreamState, CheckedStream) for thing in gc.get_objects())
 
 

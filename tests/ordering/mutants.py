@@ -38,7 +38,7 @@ PLANTED = {
         'held = op.kind == "callback"',
         "held = False",
     ),
-    "closed streams are forgotten": (Checking.stream_was_closed, "self._last_of_closed.append(lane.last)", "pass"),
+    "closed streams are forgotten": (Checking.still_needs_stream, "return not (", "return False and ("),
     "held ops learn from the later host": (HappensBefore.settle, "unplaced[0].clock", "self._host_clock"),
     "record_stream covers nothing": (FreedUse.is_covered.fget, "op.follows(self.use)", "False"),
     "record_stream covers everything": (FreedUse.is_covered.fget, "op.follows(self.use)", "True"),
