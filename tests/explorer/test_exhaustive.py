@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
+from asyncgert.device.memory.buffer import load
 from asyncgert.explorer import footprints
 from asyncgert.explorer.choices import Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
@@ -53,7 +54,7 @@ async def play(program, outcomes, device):
     streams, notify = [device.stream(), device.stream()], device.notify()
     buffers = [device.alloc(1, "int32", stream=stream) for stream in streams]
     pinned, array, log = device.alloc_host(1, "int32"), np.zeros(1, "int32"), []
-    memory = [buffer._load() for buffer in buffers]
+    memory = [load(buffer) for buffer in buffers]
 
     offset = 0
 
@@ -108,7 +109,7 @@ async def play(program, outcomes, device):
                     buffers[i].record_stream(stream)
                     device.free(buffers[i])
                     buffers[i] = device.alloc(1, "int32", stream=streams[i])
-                    memory.append(buffers[i]._load())
+                    memory.append(load(buffers[i]))
                 case "draw":
                     log.append((number, device.rng.randrange(2)))
 
