@@ -56,9 +56,8 @@ _USERS, _PASSED_OVER, _BOUNDARY = _Role  # an enum's attributes are slow to read
 _boundaries: list[CodeType] = []
 # By the code's id, since hashing code is slow. Each entry holds its code, so that no other can take that id.
 _roles: dict[int, tuple[_Role, CodeType]] = {}
-# The lines that `calling_line` has found, by the code's id and the instruction. `_roles` holds that code.
-_lines: dict[int, dict[int, Location]] = {}
-_NO_LINES: dict[int, Location] = {}
+# By the code's id and the instruction; None where the walk goes on. `_roles` holds that code.
+_lines: dict[int, dict[int, Location | None]] = {}
 _shared_location = lru_cache(Location)  # a loop adds many nodes on one line
 
 
@@ -92,12 +91,9 @@ def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
 
 def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
-    return _outwards_from(sys._getframe(1), libraries)
-
-
-def _outwards_from(frame: FrameType, libraries: tuple[str, ...]) -> FrameType:
+    frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
-        code = frame.f_code  # this is on the path of every device call, so `is_users` is written out
+        code = frame.f_code  # this is on the path of every node that is added, so `is_users` is written out
         role = known[0] if (known := _roles.get(id(code))) else _role(code)
         if role is not _PASSED_OVER and not (libraries and code.co_filename.startswith(libraries)):
             break
@@ -106,26 +102,30 @@ def _outwards_from(frame: FrameType, libraries: tuple[str, ...]) -> FrameType:
 
 
 def users_line(libraries: tuple[str, ...] = ()) -> Location:
-    frame = users_frame(libraries)
-    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
+    return _line_of(users_frame(libraries))
 
 
 def calling_line() -> Location:
     """`users_line` for a function of ours that is called millions of times, such as `Stream.launch`.
 
-    Most calls of it come straight from a line that has been seen before, and then nothing is walked.
+    It remembers the answer for each place that it has passed, so most calls are one look into a table.
     """
     frame = sys._getframe(2)  # whatever called the function that asks
-    if line := _lines.get(id(frame.f_code), _NO_LINES).get(frame.f_lasti):
-        return line
-    frame = _outwards_from(frame, ())
-    code = frame.f_code
-    if frame.f_back is None and _role(code) is _PASSED_OVER:  # the walk ran out, and next time it may not
-        return Location(code.co_filename, frame.f_lineno)
-    lines = _lines.get(id(code)) or _lines.setdefault(id(code), {})
-    return lines.get(frame.f_lasti) or lines.setdefault(
-        frame.f_lasti, Location(code.co_filename, frame.f_lineno)
-    )
+    while True:
+        try:
+            line = _lines[id(frame.f_code)][frame.f_lasti]
+        except KeyError:
+            line = None if _role(frame.f_code) is _PASSED_OVER else _line_of(frame)
+            _lines.setdefault(id(frame.f_code), {})[frame.f_lasti] = line
+        if line is not None:
+            return line
+        if (outer := frame.f_back) is None:
+            return _line_of(frame)
+        frame = outer
+
+
+def _line_of(frame: FrameType) -> Location:
+    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def is_ours(site: tuple[str, int]) -> bool:

@@ -42,13 +42,13 @@ def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str
     return operands
 
 
-def prepare_launch(op: Operation) -> Action:
+def prepare_launch(op: Operation) -> Action | None:
     device: DeviceState = op.stream.device
     if device.launch_failures:
         name = function_name(op.subject, "launch") if op.label is None else op.label
         if (error := device.launch_failures.strikes(name)) is not None:
             return partial(device.faults.caught, cause=error)
-    return _execute
+    return _execute if op.subject is not None or op.reads or op.writes else None
 
 
 def prepare_copy(op: Operation) -> Action:

@@ -22,7 +22,7 @@ from asyncgert.errors import DeviceArgumentError, StateError
 from asyncgert.source import calling_line
 
 _NOTHING = ()
-_TOO_LONG = 2.0**53  # microseconds, or 285 years. A float clock would no longer count each of them.
+_TOO_LONG = 2**53  # microseconds, or 285 years. A float clock would no longer count each of them.
 
 
 class Stream(StreamHandle):
