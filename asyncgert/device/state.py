@@ -115,21 +115,22 @@ class DeviceState:
         op.action = prepare(op)  # if this refuses, nothing has changed
         op.id = engine.count = engine.count + 1
         op.enqueued = engine.now
-        owner = current_owner()
-        op.owner = owner = self.host if owner is None else owner.owner_of(op, self.host)
+        host, owner = self.host, current_owner()
+        op.owner = owner = host if owner is None else owner.owner_of(op, host)
         if stream is self.host_stream:
             return op
-        if owner is not self.host:
+        if owner is not host:
             owner.last.put(stream, op, engine)
         if stream.is_blocking:
             op.after += self.default_rule.enqueue(op)
         stream.last = op
+        was_idle = not stream.queue
         stream.queue.append(op)
         if self.faults.fatal is not None:
             self._disarm(op)
         if engine.observers.members:
             engine.tell("submitted", op)
-        if len(stream.queue) == 1:
+        if was_idle:
             engine.begin(stream)
         if engine.parked:  # a wait that was stuck may now have a way on
             engine.wake()

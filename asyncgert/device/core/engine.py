@@ -108,7 +108,7 @@ class Engine:
     def _end_operations(self, entry: Ready | None, just_one: bool) -> None:
         # The hot loop. `entry` is the one ready operation that is outside the heap. A stream's next operation
         # goes there directly, which saves a call of `begin`, and joins a push and a pop into one.
-        ready = self.ready
+        ready, observers = self.ready, self.observers
         while entry is not None:
             end, _, op = entry
             if end > self.now:
@@ -118,7 +118,7 @@ class Engine:
             entry = None
             if op.action is None or op.action(op):
                 op.end = end
-                if self.observers.members:
+                if observers.members:
                     self._tell_finished(op, end)
                 stream = op.stream
                 stream.time = end
