@@ -14,7 +14,7 @@ from types import AsyncGeneratorType, GeneratorType
 
 from asyncgert.device.core.driver import FUNCTION_COST
 from asyncgert.device.core.engine import Engine
-from asyncgert.device.core.operation import Action, Operation
+from asyncgert.device.core.operation import Operation
 from asyncgert.device.faults import Faults
 from asyncgert.waiting.holding import Hold, detach, enter
 
@@ -27,12 +27,12 @@ def running_callback(engine: Engine) -> Callback | None:
     return callback if callback is not None and callback.active and callback.engine is engine else None
 
 
-def prepare_callback(op: Operation) -> Action:
+def prepare_callback(op: Operation) -> None:
     """Nobody has to wait for a callback, so it is wanted from the start."""
     device = op.stream.device
     device.driver.waits.want(op)
     op.watch(device.driver.waits.satisfied)
-    return Callback(op, device.engine, device.faults).start
+    op.action = Callback(op, device.engine, device.faults).start
 
 
 class Callback(Hold):

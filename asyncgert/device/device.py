@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from asyncgert.device.checking import Checking
 from asyncgert.device.core.driver import Driver, running_loop
+from asyncgert.device.core.operation import StreamState
 from asyncgert.device.core.timing import SeededTiming
 from asyncgert.device.events import Event, EventKind, Notify
 from asyncgert.device.inject import Injector
@@ -30,6 +31,7 @@ from asyncgert.device.sync import drain_device, synchronize
 from asyncgert.errors import DeviceArgumentError, Error, StateError
 from asyncgert.hooks import Observer
 from asyncgert.ordering.findings import Finding
+from asyncgert.source import calling_line
 from asyncgert.waiting.outlast import wait_out
 
 
@@ -175,7 +177,7 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Memory from `stream`'s pool. It holds whatever its last user left, or NaN and -1 if it is new."""
-        return self._memory.place(self._allocation(shape, dtype, stream, name))
+        return self._memory.place(Allocation(shape, dtype, name, self._pool(stream), calling_line()))
 
     async def alloc_when_ready(
         self,
@@ -185,12 +187,14 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Like `alloc`, but if queued work holds back the memory that has been freed, await that work."""
-        return await self._memory.place_waiting(self._allocation(shape, dtype, stream, name))
+        return await self._memory.place_waiting(
+            Allocation(shape, dtype, name, self._pool(stream), calling_line())
+        )
 
     def alloc_host(self, shape: Shape, dtype: DTypeLike = "float32", name: str | None = None) -> HostBuffer:
         """Pinned memory. It counts against no limit, and needs no `free`."""
         self.state.admit()
-        allocation = Allocation(shape, dtype, name, self.state.host_stream)
+        allocation = Allocation(shape, dtype, name, self.state.host_stream, calling_line())
         allocation.elements()  # now, because a thread may be the first to use it
         allocation.tell(allocation.made)
         return HostBuffer(allocation, Strided.dense(allocation.shape))
@@ -198,7 +202,7 @@ class Device:
     def free(self, buffer: Buffer) -> None:
         """Give the block back to its stream's pool now. Work already queued on that stream is still safe."""
         self.state.admit()
-        self._memory.free(buffer)
+        self._memory.free(buffer, self.state.host_call("free", site=calling_line()))
 
     def empty_cache(self) -> None:
         """Release the cached memory that no queued work can touch."""
@@ -261,12 +265,9 @@ class Device:
         if (fault := state.host.take_fault()) is not None:
             raise fault.error()
 
-    def _allocation(
-        self, shape: Shape, dtype: DTypeLike, stream: Stream | None, name: str | None
-    ) -> Allocation:
+    def _pool(self, stream: Stream | None) -> StreamState:
         self.state.admit()
-        pool = self.state.checked_stream(self.default_stream if stream is None else stream)
-        return Allocation(shape, dtype, name, pool)
+        return self.state.checked_stream(self.default_stream if stream is None else stream)
 
     def __repr__(self) -> str:
         return f"<Device {self.profile.name!r} at {self.now:g} us{', closed' if self.state.closed else ''}>"

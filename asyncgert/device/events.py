@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any, Literal
 
-from asyncgert.device.core.operation import Action, Operation
+from asyncgert.device.core.operation import Operation
 from asyncgert.device.core.signal import Signal, SignalHandle
 from asyncgert.device.owners.owner import Resource
 from asyncgert.device.owners.quota import Quota
@@ -86,27 +86,23 @@ def _time(event: Event) -> float:
     return record.end
 
 
-def prepare_record(op: Operation) -> Action | None:
+def prepare_record(op: Operation) -> None:
     marker: Marker = op.subject
-    action: Action | None = None
     if marker.signal is not None:
         marker.signal.recording.add(op.stream)
-        action = marker.signal.record
+        op.action = marker.signal.record
     elif marker.quota is None:
-        action = marker.device_state.event_slots.take_for(op)
+        marker.device_state.event_slots.take_for(op)
     marker.latest_record = op
-    return action
 
 
-def prepare_wait(op: Operation) -> Action | None:
+def prepare_wait(op: Operation) -> None:
     marker: Marker = op.subject
     if marker.signal is not None:
-        return marker.signal.wait
-    if marker.latest_record is not None:
+        op.action = marker.signal.wait
+    elif marker.latest_record is not None:
         op.after = (marker.latest_record,)
-    return None
 
 
-def prepare_reset(op: Operation) -> Action:
-    signal: Signal = op.subject.signal
-    return signal.reset
+def prepare_reset(op: Operation) -> None:
+    op.action = op.subject.signal.reset

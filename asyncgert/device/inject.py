@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from asyncgert.device.core.operation import Action, Operation
 from asyncgert.device.core.signal import Signal
 from asyncgert.device.state import DeviceState
 from asyncgert.device.stream import Stream
@@ -15,10 +14,9 @@ class Stall:
     def __init__(self, device: DeviceState, stream: Stream) -> None:
         self._device = device
         self._signal = Signal(device.engine, "an injected stall", device.host, wait_clears=False)
-        self._op = device.submit(device.checked_stream(stream), "stall", self._prepare, calling_line())
-
-    def _prepare(self, op: Operation) -> Action:
-        return self._signal.wait
+        self._op = device.submit(
+            device.checked_stream(stream), "stall", calling_line(), action=self._signal.wait
+        )
 
     def release(self) -> None:
         """Let the stream go on. A second call does nothing."""

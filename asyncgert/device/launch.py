@@ -9,7 +9,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 import numpy as np
 
 from asyncgert.device.core.driver import FUNCTION_COST
-from asyncgert.device.core.operation import Action, Operation, function_name
+from asyncgert.device.core.operation import Operation, function_name
 from asyncgert.device.memory.buffer import Array, Buffer, Operand, load, store
 from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError, StateError
@@ -42,20 +42,17 @@ def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str
     return operands
 
 
-def prepare_launch(op: Operation) -> Action | None:
+def inject_failure(op: Operation) -> None:
+    """The `prepare` of a launch on a device that has failures planned."""
     device: DeviceState = op.stream.device
-    if device.launch_failures:
-        name = function_name(op.subject, "launch") if op.label is None else op.label
-        if (error := device.launch_failures.strikes(name)) is not None:
-            return partial(device.faults.caught, cause=error)
-    return _execute if op.subject is not None or op.reads or op.writes else None
+    error = device.launch_failures.strikes(
+        function_name(op.subject, "launch") if op.label is None else op.label
+    )
+    op.action = execute if error is None else partial(device.faults.caught, cause=error)
 
 
-def prepare_copy(op: Operation) -> Action:
-    return _execute
-
-
-def _execute(op: Operation) -> bool:
+def execute(op: Operation) -> bool:
+    """The action of a launch or a copy."""
     device: DeviceState = op.stream.device
     fn: Callable[..., object] | None = _copy_bytes if op.kind == "copy" else op.subject
     if fn is not None:

@@ -1,11 +1,8 @@
 """One device's own state, and the way in for every call on it.
 
 The queue, the clock and the observers are in the core, and may be shared. What is here belongs to one device:
-its streams, limits, faults and owners. A call goes through three steps:
-
-    device.admit(stream)     may this caller use the device now?
-    ...                      the public method checks its arguments, which gives a `Command`
-    device.submit(...)       one execution of that command is enqueued
+its streams, limits, faults and owners. A public method only checks its arguments, which gives a `Command`.
+`submit` does the rest: it checks that the caller may use the device, finds the owner, and enqueues.
 
 Things that the host does at once, such as an allocation, become operations too, so that observers see all
 calls in one order. They are on `host_stream`, which never queues anything.
@@ -22,7 +19,7 @@ from asyncgert.device.callback import Callback, running_callback
 from asyncgert.device.core.default_rule import DefaultStreamRule
 from asyncgert.device.core.driver import Driver
 from asyncgert.device.core.engine import StreamMap
-from asyncgert.device.core.operation import Operation, Prepare, StreamHandle, StreamState, no_action
+from asyncgert.device.core.operation import Action, Operation, Prepare, StreamHandle, StreamState
 from asyncgert.device.core.signal import Signal
 from asyncgert.device.faults import FailurePlan, Faults
 from asyncgert.device.owners.owner import Owner, Resource, current_owner
@@ -57,17 +54,6 @@ class DeviceState:
         if self.closed:
             raise StateError("the device is closed; use it inside its `async with` or its session's")
         engine = self.engine
-        # A callback that is under way has either been called by the engine, or parked its stream.
-        if engine.thread != get_ident() or engine.running or engine.parked:
-            self._admit_caller()
-        if stream is not None:
-            if self.faults.fatal is not None and self.profile.on_fault == "stop":
-                raise self.faults.fatal.error()
-            if stream.closed:
-                raise _closed_error(stream)
-
-    def _admit_caller(self) -> None:
-        engine = self.engine
         if engine.thread is None:
             engine.thread = get_ident()
         if engine.thread != get_ident():
@@ -85,26 +71,37 @@ class DeviceState:
                 "the device was called from inside a launched function; it may only compute on its "
                 "arguments: list the buffers in `reads` and `writes`, and enqueue further work from the host"
             )
+        if stream is not None:
+            if self.faults.fatal is not None and self.profile.on_fault == "stop":
+                raise self.faults.fatal.error()
+            if stream.closed:
+                raise _closed_error(stream)
 
     def submit(
         self,
         stream: StreamState,
         kind: str,
-        prepare: Prepare,
         site: tuple[str, int],
         subject: Any = None,
+        prepare: Prepare | None = None,
+        action: Action | None = None,
         label: str | None = None,
         duration: float = 0,
         reads: tuple[Any, ...] = (),
         writes: tuple[Any, ...] = (),
     ) -> Operation:
         """Enqueue one execution of a `Command`, whose fields are the arguments after `stream`."""
-        engine = self.engine
+        engine, fatal = self.engine, self.faults.fatal
+        # `admit` can only refuse in these cases. A callback is either running or has parked its stream.
+        is_unusual = engine.running or engine.parked or self.closed or stream.closed or fatal
+        if (is_unusual or engine.thread != get_ident()) and stream is not self.host_stream:
+            self.admit(stream)
         op = Operation()
         op.kind = kind
-        op.prepare = prepare
         op.site = site
         op.subject = subject
+        op.prepare = prepare
+        op.action = action
         op.label = label
         op.duration = duration
         op.reads = reads
@@ -112,7 +109,8 @@ class DeviceState:
         op.stream = stream
         op.after = ()
         op.end = op.error = op.watchers = None
-        op.action = prepare(op)  # if this refuses, nothing has changed
+        if prepare is not None:
+            prepare(op)  # if this refuses, nothing has changed
         op.id = engine.count = engine.count + 1
         op.enqueued = engine.now
         host, owner = self.host, current_owner()
@@ -126,7 +124,7 @@ class DeviceState:
         stream.last = op
         was_idle = not stream.queue
         stream.queue.append(op)
-        if self.faults.fatal is not None:
+        if fatal is not None:
             self._disarm(op)
         if engine.observers.members:
             engine.tell("submitted", op)
@@ -138,9 +136,9 @@ class DeviceState:
             engine.run_ahead()
         return op
 
-    def host_call(self, kind: str, subject: Any = None) -> Operation:
+    def host_call(self, kind: str, subject: Any = None, site: tuple[str, int] | None = None) -> Operation:
         """Begin something that the host does at once. Observers hear of it only from `tell_host_call`."""
-        call = self.submit(self.host_stream, kind, no_action, calling_line(), subject)
+        call = self.submit(self.host_stream, kind, site or calling_line(), subject)
         call.end = self.engine.now
         return call
 

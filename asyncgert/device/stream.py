@@ -11,9 +11,9 @@ import numpy as np
 
 from asyncgert.device.callback import prepare_callback
 from asyncgert.device.core.driver import running_loop
-from asyncgert.device.core.operation import Operation, StreamHandle, no_action
+from asyncgert.device.core.operation import Operation, StreamHandle
 from asyncgert.device.events import Event, Marker, Notify, prepare_record, prepare_reset, prepare_wait
-from asyncgert.device.launch import checked_operands, prepare_copy, prepare_launch
+from asyncgert.device.launch import checked_operands, execute, inject_failure
 from asyncgert.device.memory.buffer import Operand, is_on_device
 from asyncgert.device.owners.owner import Resource
 from asyncgert.device.state import DeviceState
@@ -51,19 +51,21 @@ class Stream(StreamHandle):
         It runs whole, on the event loop, at the end of its `duration` in virtual microseconds.
         """
         device = self._device
-        device.admit(self.state)
         if not ((type(duration) is int or type(duration) is float) and 0 <= duration < _TOO_LONG):
             duration = self._microseconds(duration)
         if fn is not None and not callable(fn):
             raise DeviceArgumentError(f"a launch needs a plain function, or None for no work, not {fn!r}")
         reads = () if reads is _NOTHING else checked_operands(device, reads, "reads")
         writes = () if writes is _NOTHING else checked_operands(device, writes, "writes")
-        device.submit(self.state, "launch", prepare_launch, calling_line(), fn, name, duration, reads, writes)
+        prepare = inject_failure if device.launch_failures else None
+        action = execute if fn is not None or reads or writes else None
+        device.submit(
+            self.state, "launch", calling_line(), fn, prepare, action, name, duration, reads, writes
+        )
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
         device = self._device
-        device.admit(self.state)
         reads, writes = checked_operands(device, [src], "reads"), checked_operands(device, [dst], "writes")
         if src.nbytes != dst.nbytes:
             raise DeviceArgumentError(
@@ -71,41 +73,41 @@ class Stream(StreamHandle):
             )
         within = is_on_device(src) and is_on_device(dst)
         duration = src.nbytes / (device.profile.memory_bandwidth if within else device.profile.copy_bandwidth)
-        device.submit(self.state, "copy", prepare_copy, calling_line(), None, name, duration, reads, writes)
+        device.submit(self.state, "copy", calling_line(), None, None, execute, name, duration, reads, writes)
 
     def record(self, event: Event | Notify) -> None:
         """Enqueue a record, which is reached when all the work before it has ended."""
-        self._admit_marker(event)
-        self._device.submit(self.state, "record", prepare_record, calling_line(), event)
+        self._check_marker(event)
+        self._device.submit(self.state, "record", calling_line(), event, prepare_record)
 
     def wait(self, event: Event | Notify) -> None:
         """Hold back later work until the event's record, the latest at this moment, has been reached.
 
         A notify or a flag event instead holds it back until its bit is set, by whichever record.
         """
-        self._admit_marker(event)
+        self._check_marker(event)
         if event.latest_record is None and event.kind == "strict":
             raise DeviceArgumentError(
                 f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
                 "recorded; record it first"
             )
-        self._device.submit(self.state, "wait", prepare_wait, calling_line(), event)
+        self._device.submit(self.state, "wait", calling_line(), event, prepare_wait)
 
     def reset(self, event: Event) -> None:
         """Enqueue the clearing of a flag event."""
-        self._admit_marker(event)
+        self._check_marker(event)
         if event.kind != "flag":
             raise DeviceArgumentError(
                 f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
             )
-        self._device.submit(self.state, "reset", prepare_reset, calling_line(), event)
+        self._device.submit(self.state, "reset", calling_line(), event, prepare_reset)
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other` has ended."""
         device, site = self._device, calling_line()
         device.admit(self.state)
-        device.submit(device.checked_stream(other), "record", no_action, site, other)
-        device.submit(self.state, "wait", _prepare_wait_stream, site, other)
+        device.submit(device.checked_stream(other), "record", site, other)
+        device.submit(self.state, "wait", site, other, _prepare_wait_stream)
 
     def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
         """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.
@@ -119,7 +121,7 @@ class Stream(StreamHandle):
             )
         if running_loop() is None:
             raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
-        self._device.submit(self.state, "callback", prepare_callback, calling_line(), fn, name)
+        self._device.submit(self.state, "callback", calling_line(), fn, prepare_callback, label=name)
 
     def query(self) -> bool:
         """Whether all the queued work has ended. A false answer moves the clock by one step."""
@@ -157,8 +159,10 @@ class Stream(StreamHandle):
             "give a number of microseconds, from 0 to less than 2**53"
         )
 
-    def _admit_marker(self, event: object) -> None:
-        self._device.admit(self.state)
+    def _check_marker(self, event: object) -> None:
+        if isinstance(event, Marker) and event.device_state is self._device and not event.resource.ended:
+            return
+        self._device.admit(self.state)  # a closed stream or device is the more useful thing to report
         if not isinstance(event, Marker):
             hint = "; to wait for a stream, use `wait_stream`" if isinstance(event, Stream) else ""
             raise DeviceArgumentError(f"expected an Event or a Notify, not {event!r}{hint}")
@@ -166,8 +170,7 @@ class Stream(StreamHandle):
             raise DeviceArgumentError(
                 f"{event!r} belongs to another device than stream {self.name!r}; make one on this device"
             )
-        if event.resource.ended:
-            raise StateError(f"{event!r} can no longer be used: {event.resource.ended}")
+        raise StateError(f"{event!r} can no longer be used: {event.resource.ended}")
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"

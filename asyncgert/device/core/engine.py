@@ -210,7 +210,11 @@ class Engine:
             self.tell_from_threads()
         if op.label is None:
             op.label = op.name  # the name must outlive the subject that it comes from
-        self.observers.tell(event, op)
+        for observer, method in self.observers.methods[event]:  # `Listeners.tell`, less one call
+            try:
+                method(op)
+            except Exception:
+                self.observers.disable(observer, event)
 
     def tell_from_threads(self) -> None:
         for op in [self.from_threads.popleft() for _ in range(len(self.from_threads))]:

@@ -24,21 +24,18 @@ from asyncgert.waiting.waitfor import Party
 
 # What an operation does at its turn. It returns False if it has parked or restarted its stream instead.
 Action = Callable[["Operation"], bool]
-# Sets up one execution as it is enqueued, which may set its `after`. It returns the action, if there is one.
-Prepare = Callable[["Operation"], Action | None]
-
-
-def no_action(op: Operation) -> None:
-    """The `prepare` of a command that only takes its place in the order."""
+# Sets up one execution as it is enqueued. It sets anew the `after` and `action` that vary between them.
+Prepare = Callable[["Operation"], None]
 
 
 class Command(NamedTuple):
     """The arguments of `DeviceState.submit`, already checked. They are passed loose, to save an object."""
 
     kind: str
-    prepare: Prepare
     site: tuple[str, int]
     subject: Any
+    prepare: Prepare | None
+    action: Action | None
     label: str | None
     duration: float
     reads: tuple[Any, ...]
@@ -53,14 +50,15 @@ class Operation:
 
     __slots__ = (
         *Command._fields,
-        *("__weakref__", "action", "after", "end", "enqueued", "error", "id", "owner", "stream", "watchers"),
+        *("__weakref__", "after", "end", "enqueued", "error", "id", "owner", "stream", "watchers"),
     )
 
     # Copied from the command. When it has ended, it lets go of the subject and the operands.
     kind: str
-    prepare: Prepare
     site: tuple[str, int]
     subject: Any
+    prepare: Prepare | None
+    action: Action | None
     label: str | None
     duration: float
     reads: tuple[Any, ...]
@@ -69,7 +67,6 @@ class Operation:
     id: int  # counts up in the host's order
     stream: StreamState
     owner: Any  # an `Owner`, which the core only carries
-    action: Action | None
     after: tuple[Operation, ...]  # what it follows, besides the rest of its stream
     enqueued: float
     end: float | None
@@ -78,7 +75,7 @@ class Operation:
 
     @property
     def command(self) -> Command:
-        """What it was asked to do. Take this while it is still queued."""
+        """What it was asked to do. Take this as observers are told that it was submitted."""
         return Command._make(getattr(self, field) for field in Command._fields)
 
     @property

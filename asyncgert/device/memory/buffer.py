@@ -30,12 +30,14 @@ Shape = int | Sequence[int]
 class Allocation:
     """One `alloc` or `alloc_host`, which all of its views share. Observers see a `hooks.DeviceAllocation`."""
 
-    def __init__(self, shape: Shape, dtype: DTypeLike, name: str | None, pool: StreamState) -> None:
+    def __init__(
+        self, shape: Shape, dtype: DTypeLike, name: str | None, pool: StreamState, site: Location
+    ) -> None:
         self.shape, self.dtype = _parse(shape, dtype)
         self.device: DeviceState = pool.device
         self.pool = pool
         self.pinned = pool is self.device.host_stream
-        self.made = self.device.host_call("alloc", self)
+        self.made = self.device.host_call("alloc", self, site)
         self.id = next(self.device.engine.allocation_ids)
         self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
         self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize

@@ -62,8 +62,7 @@ class DeviceMemory:
             self._device.admit()
         return self._announce(allocation)
 
-    def free(self, buffer: Buffer) -> None:
-        call = self._device.host_call("free")
+    def free(self, buffer: Buffer, call: Operation) -> None:
         if not isinstance(buffer, Buffer) or buffer.allocation.device is not self._device:
             raise DeviceArgumentError(f"{buffer!r} is not a buffer of this device; free it where it was made")
         allocation = call.subject = buffer.allocation

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from asyncgert.device.core.engine import Engine
-from asyncgert.device.core.operation import Action, Operation, StreamState
+from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.device.owners.owner import Resource
 from asyncgert.errors import ExhaustedError
 from asyncgert.waiting.waitfor import Party
@@ -78,17 +78,18 @@ class EventSlots(Quota, Party):
         super().release(resource)
         self._grant()
 
-    def take_for(self, record: Operation) -> Action:
-        """Give `record` a slot, or a place in the line for one. Returns its action."""
+    def take_for(self, record: Operation) -> None:
+        """Give `record` a slot, or a place in the line for one."""
         if self._in_flight + len(self.holders) < self.limit:
             self._in_flight += 1
             record.stream.event_slots += 1
-            return self._give_back
-        if self.free < 1:
+            record.action = self._give_back
+        elif self.free < 1:
             raise self.exhausted(f"nothing can free a slot to record {record.subject.name!r}")
-        self._slotless.append(record)
-        self._engine.slotless += 1
-        return self._park
+        else:
+            self._slotless.append(record)
+            self._engine.slotless += 1
+            record.action = self._park
 
     def _park(self, record: Operation) -> bool:
         self._engine.park(record.stream, self)
@@ -109,7 +110,7 @@ class EventSlots(Quota, Party):
             stream = record.stream
             if stream.blocker is self and stream.queue[0] is record:
                 self._engine.unpark(stream, self._engine.now)
-            record.action = self.take_for(record)
+            self.take_for(record)
 
     def blockers(self) -> Sequence[Collection[Party]]:
         streams = [stream for stream in self._streams if stream.event_slots]
