@@ -220,34 +220,51 @@ class DeviceStream(Protocol):
     """A stream, as observers see it. The host itself has the id -1."""
 
     @property
-    def id(self) -> int: ...
+    def id(self) -> int:
+        """Counts up from 0, which is the default stream."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """As it was given, or one that the device made up."""
 
 
 class DeviceAllocation(Protocol):
     """One `alloc` or `alloc_host`. Live device allocations never overlap in `address`; reused ones do."""
 
     @property
-    def id(self) -> int: ...
+    def id(self) -> int:
+        """Counts up from 1."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """As it was given, or one that the device made up."""
+
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """Its size, before rounding."""
+
     @property
-    def address(self) -> int: ...
+    def address(self) -> int:
+        """Where it starts in device memory. 0 if it is pinned or empty."""
+
     @property
-    def pinned(self) -> bool: ...
+    def pinned(self) -> bool:
+        """Whether it is host memory."""
+
     @property
-    def pool(self) -> DeviceStream: ...
+    def pool(self) -> DeviceStream:
+        """The stream whose pool it came from, or the host if it is pinned."""
 
 
 class DeviceRegion(Protocol):
     """A buffer, or a view of one."""
 
     @property
-    def allocation(self) -> DeviceAllocation: ...
-    def byte_ranges(self) -> Sequence[tuple[int, int]]: ...
+    def allocation(self) -> DeviceAllocation:
+        """The memory that it is a part of."""
+
+    def byte_ranges(self) -> Sequence[tuple[int, int]]:
+        """The bytes of that allocation which it names, as sorted, separate `(start, stop)` pairs."""
 
 
 class DeviceOperation(Protocol):
@@ -258,15 +275,25 @@ class DeviceOperation(Protocol):
     """
 
     @property
-    def id(self) -> int: ...
+    def id(self) -> int:
+        """Counts up in the order of the host's calls."""
+
     @property
-    def kind(self) -> str: ...
+    def kind(self) -> str:
+        """Such as `"launch"`, `"record"` or `"free"`."""
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """As it was given, or else made from its function or its subject."""
+
     @property
-    def stream(self) -> DeviceStream: ...
+    def stream(self) -> DeviceStream:
+        """The stream that it is queued on, or the host."""
+
     @property
-    def run(self) -> RunInfo | None: ...
+    def run(self) -> RunInfo | None:
+        """The run that made the call, if one did."""
+
     @property
     def site(self) -> tuple[str, int]:
         """The file and line of the user's call, or of the node if a built-in kernel made it."""
@@ -276,21 +303,32 @@ class DeviceOperation(Protocol):
         """The event, notify, stream, allocation or function that it concerns."""
 
     @property
-    def reads(self) -> Sequence[DeviceRegion | NDArray[Any]]: ...
+    def reads(self) -> Sequence[DeviceRegion | NDArray[Any]]:
+        """The buffers and arrays that it reads."""
+
     @property
-    def writes(self) -> Sequence[DeviceRegion | NDArray[Any]]: ...
+    def writes(self) -> Sequence[DeviceRegion | NDArray[Any]]:
+        """The buffers and arrays that it writes."""
+
     @property
     def after(self) -> Sequence[DeviceOperation]:
         """What it follows besides its stream. A wait's record comes first; a notify's only at the end."""
 
     @property
-    def enqueued(self) -> float: ...
+    def enqueued(self) -> float:
+        """The virtual time of the call, in microseconds."""
+
     @property
-    def start(self) -> float: ...
+    def start(self) -> float:
+        """When it began. This is final only once it has ended."""
+
     @property
-    def end(self) -> float | None: ...
+    def end(self) -> float | None:
+        """When it ended, or None while it is queued."""
+
     @property
-    def error(self) -> BaseException | None: ...
+    def error(self) -> BaseException | None:
+        """What its function raised, if it failed."""
 
 
 class Observer(Protocol):

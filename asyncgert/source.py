@@ -62,7 +62,7 @@ _shared_location = lru_cache(Location)  # a loop adds many nodes on one line
 
 
 def boundary(fn: Function) -> Function:
-    """Marks a function that calls kernels on nobody's behalf."""
+    """Marks a function that calls kernels or callbacks on nobody's behalf."""
     _boundaries.append(fn.__code__)
     return fn
 

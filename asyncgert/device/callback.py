@@ -16,6 +16,7 @@ from asyncgert.device.core.driver import FUNCTION_COST
 from asyncgert.device.core.engine import Engine
 from asyncgert.device.core.operation import Operation
 from asyncgert.device.faults import Faults
+from asyncgert.source import boundary
 from asyncgert.waiting.holding import Hold, detach, enter
 
 _current: ContextVar[Callback | None] = ContextVar("asyncgert.callback", default=None)
@@ -81,6 +82,7 @@ class Callback(Hold):
         finally:
             self.active = False
 
+    @boundary
     def _call(self, fn: Callable[[], object]) -> object:
         _current.set(self)
         detach()

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,20 +49,15 @@ class _Counterparts(dict[int, T]):
         self._refs: dict[int, _KeyedRef] = {}
         self._on_death = self._remove  # bound once
 
-    def add(self, original: object, value: T) -> T:
-        ref = _KeyedRef(original, self._on_death)
-        ref.key = key = id(original)
-        self._refs[key] = ref
+    def put(self, original: object, value: T) -> T:
+        if (key := id(original)) not in self:
+            self._refs[key] = ref = _KeyedRef(original, self._on_death)
+            ref.key = key
         self[key] = value
         return value
 
     def _remove(self, ref: _KeyedRef) -> None:
         del self[ref.key], self._refs[ref.key]
-
-
-@dataclass(slots=True)
-class _CheckedEvent:
-    unused_record: CheckedOp | None = None  # the latest, until someone waits for it or asks about it
 
 
 class Checking(Monitor):
@@ -72,7 +66,8 @@ class Checking(Monitor):
         self.ops: _Counterparts[CheckedOp] = _Counterparts()
         self.memories: _Counterparts[CheckedMemory] = _Counterparts()
         self._streams: _Counterparts[CheckedStream] = _Counterparts()
-        self._events: _Counterparts[_CheckedEvent] = _Counterparts()
+        # Of each event, its latest record, until someone waits for that or asks about it.
+        self._unused_records: _Counterparts[CheckedOp | None] = _Counterparts()
         self._bits: _Counterparts[Bit] = _Counterparts()
         self._order = self.checker.order
         self._is_halted = False
@@ -86,7 +81,7 @@ class Checking(Monitor):
         if known := self._streams.get(id(stream)):
             return known
         new = self._order.host if stream.id < 0 else CheckedStream(stream.id + 1, str(stream.name))
-        return self._streams.add(stream, new)
+        return self._streams.put(stream, new)
 
     def submitted(self, op: Any) -> None:
         if self._is_halted:
@@ -124,8 +119,7 @@ class Checking(Monitor):
         return not (self._is_halted or stream.last is None or self.ops[id(stream.last)].is_settled)
 
     def event_was_read(self, event: object) -> None:
-        if known := self._events.get(id(event)):
-            known.unused_record = None
+        self._unused_records.put(event, None)
 
     def work_was_dropped(self, op: Operation) -> None:
         if not self._is_halted:
@@ -164,7 +158,7 @@ class Checking(Monitor):
 
     def _enqueued(self, op: Operation) -> None:
         ops = self.ops
-        checked = ops.add(op, self._counterpart(op))
+        checked = ops.put(op, self._counterpart(op))
         after = [ops[id(earlier)] for earlier in op.after] if op.after else []
         if self._before_default and op.stream.is_default:
             after += [last for last in self._before_default if not last.is_settled]
@@ -184,17 +178,16 @@ class Checking(Monitor):
             return op.kind == "wait"
         checked.role = "wait" if op.kind == "wait" else "record"
         if isinstance(marker, Marker):  # and not a stream, as in `wait_stream`
-            event = self._events.get(id(marker)) or self._events.add(marker, _CheckedEvent())
             if op.kind == "wait" and marker.latest_record is None:
                 self.checker.empty_wait(marker.name, checked)
-            elif op.kind == "record" and event.unused_record is not None:
-                self.checker.replaced_record(marker.name, event.unused_record, checked)
-            event.unused_record = checked if op.kind == "record" else None
+            elif op.kind == "record" and (unused := self._unused_records.get(id(marker))):
+                self.checker.replaced_record(marker.name, unused, checked)
+            self._unused_records.put(marker, checked if op.kind == "record" else None)
         return False
 
     def _give_bit(self, checked: CheckedOp, kind: str, marker: Marker) -> None:
         bits, new = self.checker.bits, NotifyBit if marker.kind == "notify" else FlagBit
-        checked.bit = self._bits.get(id(marker)) or self._bits.add(marker, new(marker.name, bits))
+        checked.bit = self._bits.get(id(marker)) or self._bits.put(marker, new(marker.name, bits))
         if kind == "record":
             checked.role = "set"
             bits.records_enqueued += 1
@@ -215,7 +208,7 @@ class Checking(Monitor):
     def _allocated(self, allocation: Allocation) -> None:
         pool = None if allocation.pinned else self.stream_of(allocation.pool)
         memory = CheckedMemory(str(allocation.name), allocation.nbytes, allocation.address, pool)
-        self.checker.pools.allocate(self.memories.add(allocation, memory))
+        self.checker.pools.allocate(self.memories.put(allocation, memory))
 
     def _touch(self, checked: CheckedOp, op: Operation) -> None:
         touch, memories = self.checker.touch, self.memories
@@ -226,7 +219,7 @@ class Checking(Monitor):
                     continue
                 whole = _outermost(operand)
                 if id(whole) not in memories:
-                    memories.add(whole, CheckedMemory(f"the {whole.dtype}{list(whole.shape)} array"))
+                    memories.put(whole, CheckedMemory(f"the {whole.dtype}{list(whole.shape)} array"))
                 touch(checked, memories[id(whole)], _ranges_within(whole, operand), writes)
 
     def _forget_settled_streams(self) -> None:

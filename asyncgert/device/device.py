@@ -40,9 +40,13 @@ class Usage:
     """What counts against the profile's limits now. The default stream is one of the streams."""
 
     streams: int
+    """Those that are open."""
     events: int
+    """The slots that flags, leased events and unfinished records hold."""
     notifies: int
+    """Those that are open."""
     memory: MemoryStats
+    """Bytes in use, and their peaks."""
 
 
 class Traced(Protocol):
@@ -88,9 +92,9 @@ class Device:
         self._marker_ids = itertools.count(1)
         self.inject = Injector(state)
         """Failures on request: `launch_failure`, `alloc_failure` and `stall`."""
-        self.default_stream = Stream(state, "default", state.host_call("create"))
+        self.default_stream = default = Stream(state, "default", state.host_call("create"))
         """The stream that every device starts with. It cannot be closed."""
-        self.default_stream.state.is_default = True
+        default.state.is_default = True
         if self.checking is not None:
             self.add_observer(self.checking)
         if trace is not None:

@@ -15,7 +15,7 @@ class Stall:
         self._device = device
         self._signal = Signal(device.engine, "an injected stall", device.host, wait_clears=False)
         self._op = device.submit(
-            device.checked_stream(stream), "stall", calling_line(), action=self._signal.wait
+            device.checked_stream(stream), "stall", calling_line(), action=self._signal.wait, is_admitted=True
         )
 
     def release(self) -> None:

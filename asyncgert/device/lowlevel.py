@@ -11,7 +11,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.device.core.signal import signal_of
@@ -51,13 +51,6 @@ __all__ = [
     "owner_context",
     "round_up",
 ]
-
-
-class Followers(NamedTuple):
-    """What the end of an operation sets going, besides the streams that wait for it."""
-
-    waits: int  # of the host
-    other_work: bool  # such as giving a block back, or forgetting a closed stream
 
 
 class DeviceControls:
@@ -141,10 +134,11 @@ class DeviceControls:
         """Whether it sets, clears or waits for the bit of a notify or a flag."""
         return signal_of(op) is not None
 
-    def followers(self, op: Operation) -> Followers:
+    def followers(self, op: Operation) -> tuple[int, bool]:
+        """How many waits of the host watch it, and whether other work does, such as giving a block back."""
         others = [watcher for watcher in op.watchers or () if not isinstance(watcher, StreamState)]
         waits = sum(isinstance(watcher, HostWait) for watcher in others)
-        return Followers(waits, len(others) > waits)
+        return waits, len(others) > waits
 
     def parked_operations(self) -> list[Operation]:
         """Those at which streams wait for a signal, a callback or an event slot, the oldest first."""

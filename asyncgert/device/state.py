@@ -89,12 +89,13 @@ class DeviceState:
         duration: float = 0,
         reads: tuple[Any, ...] = (),
         writes: tuple[Any, ...] = (),
+        is_admitted: bool = False,
     ) -> Operation:
-        """Enqueue one execution of a `Command`, whose fields are the arguments after `stream`."""
+        """Enqueue one execution of a `Command`, whose fields are the arguments from `kind` to `writes`."""
         engine, fatal = self.engine, self.faults.fatal
         # `admit` can only refuse in these cases. A callback is either running or has parked its stream.
         is_unusual = engine.running or engine.parked or self.closed or stream.closed or fatal
-        if (is_unusual or engine.thread != get_ident()) and stream is not self.host_stream:
+        if (is_unusual or engine.thread != get_ident()) and not is_admitted:
             self.admit(stream)
         op = Operation()
         op.kind = kind
@@ -138,7 +139,7 @@ class DeviceState:
 
     def host_call(self, kind: str, subject: Any = None, site: tuple[str, int] | None = None) -> Operation:
         """Begin something that the host does at once. Observers hear of it only from `tell_host_call`."""
-        call = self.submit(self.host_stream, kind, site or calling_line(), subject)
+        call = self.submit(self.host_stream, kind, site or calling_line(), subject, is_admitted=True)
         call.end = self.engine.now
         return call
 

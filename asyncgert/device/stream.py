@@ -107,7 +107,7 @@ class Stream(StreamHandle):
         device, site = self._device, calling_line()
         device.admit(self.state)
         device.submit(device.checked_stream(other), "record", site, other)
-        device.submit(self.state, "wait", site, other, _prepare_wait_stream)
+        device.submit(self.state, "wait", site, other, _prepare_wait_stream, is_admitted=True)
 
     def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
         """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.

@@ -83,7 +83,7 @@ class Runner:
             if info.part == "init":
                 self._init_work = work
         if recorders:
-            state.taps.open(info, recorders)
+            state.device_tracing.open(info, recorders)
         if subscribers is not None:
             run.context.run(subscribers.tell, "model_start", info)
         try:
@@ -97,7 +97,7 @@ class Runner:
                 subscribers.tell("model_end", info, None)
         finally:
             if recorders:
-                state.taps.close(info)
+                state.device_tracing.close(info)
             scope.run = scope.parent = None
             self.runs -= 1
             self._run_ended.set()

@@ -23,7 +23,7 @@ from asyncgert.runtime.executor import Executor, load
 from asyncgert.runtime.runner import Runner
 from asyncgert.runtime.snapshot import Snapshot, take_snapshot
 from asyncgert.runtime.state import SessionState, live_scope, running_kernel
-from asyncgert.runtime.tracing import DeviceTaps, recorder_of
+from asyncgert.runtime.tracing import DeviceTracing, recorder_of
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.keys import KeyTable, NamedRequest
 from asyncgert.scheduler.run import Resources
@@ -62,13 +62,13 @@ class Session:
         """The device that it was given, or None."""
         self.variables = Variables()
         """The arrays that `g.variable` binds, by name."""
-        shared, taps = None if device is None else SharedDevice(device), DeviceTaps(device)
+        shared, device_tracing = None if device is None else SharedDevice(device), DeviceTracing(device)
         if trace is not None:
             subscribers = [*subscribers, recorder_of(trace)]
-            taps.observe_all(recorder_of(trace))
+            device_tracing.observe_all(recorder_of(trace))
         keys = KeyTable(limits, shared.on_key_wait if shared else None)
         resources = Resources(keys, Threads(threads), pool, Subscribers(subscribers))
-        self._state = SessionState(self, resources, shared, taps)
+        self._state = SessionState(self, resources, shared, device_tracing)
         self._implicit: dict[ExecuteGraph, Executor] = {}  # those that `run` has loaded
         self._forgettable: deque[ExecuteGraph] = deque()
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from asyncgert.errors import StateError
 from asyncgert.hooks import Execution
 from asyncgert.runtime.device_work import SharedDevice
-from asyncgert.runtime.tracing import DeviceTaps
+from asyncgert.runtime.tracing import DeviceTracing
 from asyncgert.scheduler.run import Resources, Run
 from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.trace.recorder import Recorder
@@ -58,12 +58,12 @@ class SessionState:
     """It is "new", then "open" inside the `async with`, "closing" while that is left, and "closed"."""
 
     def __init__(
-        self, session: Any, resources: Resources, device: SharedDevice | None, taps: DeviceTaps
+        self, session: Any, resources: Resources, device: SharedDevice | None, device_tracing: DeviceTracing
     ) -> None:
         self.session = session  # for `ag.current_session()`
         self.resources = resources
         self.device = device
-        self.taps = taps
+        self.device_tracing = device_tracing
         self.status: Literal["new", "open", "closing", "closed"] = "new"
         self.loop_thread = 0
         self.run_numbers = itertools.count(1)

@@ -19,7 +19,7 @@ def recorder_of(trace: Trace) -> Recorder:
     return trace.recorder()
 
 
-class DeviceTaps:
+class DeviceTracing:
     """Observes the device for a run's own traces, and only while such a run goes on, since that slows it."""
 
     def __init__(self, device: Device | None) -> None:

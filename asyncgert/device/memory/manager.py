@@ -24,11 +24,17 @@ class MemoryStats:
     """Device memory in bytes, with every allocation rounded up to 512."""
 
     allocated: int
+    """What live buffers take."""
     peak_allocated: int
-    awaiting_streams: int  # freed, but held back by `record_stream`
-    reserved: int  # all of that, and the cached blocks
+    """The most that `allocated` has been."""
+    awaiting_streams: int
+    """Freed, but held back by `record_stream`."""
+    reserved: int
+    """All of that, and the cached blocks. This is what counts against the profile's `memory`."""
     peak_reserved: int
+    """The most that `reserved` has been."""
     live_buffers: int
+    """How many allocations have not been freed."""
 
 
 class DeviceMemory:
@@ -98,6 +104,7 @@ class DeviceMemory:
             self._give_back(allocation)
 
     def _give_back(self, allocation: Allocation) -> None:
+        """To its stream's pool, or to the shared one if that stream is closed and done."""
         block, stream, allocation.block = allocation.block, allocation.pool, None
         assert block is not None
         self._held_back.pop(allocation, None)
