@@ -55,7 +55,7 @@ INTERNAL = {
     "Event": MARKER_INTERNALS,
     "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
     "HostBuffer": ["allocation", "layout"],
-    "Kernel": ["by_parameter", "check_call", "checked_runs_on"],
+    "Kernel": ["argument_for", "check_call", "check_expects", "checked_runs_on"],
     "Notify": MARKER_INTERNALS,
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
     "Stream": ["resource", "state"],

@@ -25,7 +25,7 @@ from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, Placement, as_kernel
 from asyncgert.graph.names import Names
 from asyncgert.graph.template import contains
-from asyncgert.graph.traps import warn_of_generator, warn_of_hidden_holder
+from asyncgert.graph.traps import warn_of_generator, warn_of_hidden
 from asyncgert.source import Location, users_line
 
 MAX_NESTING = 100
@@ -64,7 +64,7 @@ class GraphBuilder:
         holder = self._input("feed", name, self._main)
         if name in self._feeds:
             raise mistake(f"the feed {name!r} is declared twice; reuse the first holder")
-        warn_of_hidden_holder(default)
+        warn_of_hidden(ValueHolder, default)
         self._feeds[name] = Feed(default, convert)
         return holder
 
@@ -73,7 +73,7 @@ class GraphBuilder:
         if contains(value, ValueHolder):
             raise mistake("a constant cannot be or contain a holder; make the value with g.call")
         if self._warns_of_traps:
-            warn_of_hidden_holder(value)
+            warn_of_hidden(ValueHolder, value)
         return ValueHolder(self._frame, label="a constant", constant=value)
 
     def const_data(self, name: str) -> ValueHolder:
@@ -297,8 +297,9 @@ class GraphBuilder:
             label = f"node {name!r}" if name else "the node"
             raise GraphError(f"{node or f'{label} added at {users_line()}'}: {error.problem}") from None
         if self._warns_of_traps:
-            warn_of_hidden_holder(action.fn, options.get("fallback"), options.get("kwargs"), *args)
-            warn_of_generator(node, action.fn)
+            warn_of_hidden(ValueHolder, action.fn, options.get("fallback"), options.get("kwargs"), *args)
+            if node.keys or node.key_inputs or node.policy or is_guarder:
+                warn_of_generator(node, action.fn, is_guarder)
         return self._attach(node, [node.placement] * outputs)
 
     def _shared_kernel(self, given: AnyKernel) -> Kernel[..., Any]:

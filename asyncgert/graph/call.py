@@ -28,6 +28,8 @@ def configure(node: DraftNode, kernel: Kernel[..., Any], args: Sequence[Any], op
         chosen: Any = {key: value for key, value in given if value is not None}
         node.policy = policy_of(chosen)
         _set_placements(node, chosen)
+        for parameter in node.expects or ():
+            kernel.check_expects(parameter)
     node.set_arguments(args, options.get("kwargs") or {})
     node.keys = kernel.keys
     if "keys" in options:

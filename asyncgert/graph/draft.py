@@ -23,6 +23,7 @@ from asyncgert.graph.frame import MISSING, Control
 from asyncgert.graph.kernel import Kernel, Placement, RunsOn
 from asyncgert.graph.policy import Policy
 from asyncgert.graph.template import Template, contains, cut_out, instances_in
+from asyncgert.graph.traps import warn_of_hidden
 from asyncgert.hooks import describe_node
 
 if TYPE_CHECKING:  # so that a bare `ValueHolder` stands for a value of any type
@@ -83,6 +84,7 @@ class ValueHolder(Generic[T_co]):
             node.set_arguments([*given, *args], kwargs)
         except GraphError as error:
             raise mistake(f"{node}: {error.problem}") from None
+        warn_of_hidden(ValueHolder, *args)
 
     def append_outputs(self, count: int = 1) -> tuple[ValueHolder, ...]:
         """Give its node more outputs, and return their holders. The kernel returns one item for each."""
@@ -205,9 +207,10 @@ class DraftNode:
         for holder in inputs:
             if holder.frame is not self.frame or not holder.has_value:  # most inputs need no closer look
                 self.frame.check_readable(holder)
-        if self.expects:
-            for parameter, given in kernel.by_parameter(self.expects, args, kwargs).items():
-                _check_placement(parameter, self.expects[parameter], given)
+        for parameter, expected in self.expects.items() if self.expects else ():
+            # Finding a parameter's argument is slow, and needless unless some input is elsewhere.
+            if any(holder.declared_placement not in (None, expected) for holder in inputs):
+                _check_placement(parameter, expected, kernel.argument_for(parameter, args, kwargs))
         keys = self.inputs[len(self.inputs) - self.key_inputs :]
         self.inputs, self.template = (*inputs, *keys), template
 

@@ -151,7 +151,7 @@ class _Freezer:
         for value in node.inputs:
             self.slot(value)
         if node.is_guarder:
-            self.lifetimes.guarders[node.inputs[0]].append(node)
+            self.lifetimes.guarders.setdefault(node.inputs[0], []).append(node)
 
     def _add_guarder(self, value: ValueHolder, action: Kernel[..., Any] | Control) -> None:
         """One that the user did not ask for. It exists only in the frozen frame."""

@@ -109,17 +109,15 @@ class Kernel(Generic[P, T]):
             except TypeError as error:
                 raise GraphError(f"wrong arguments for {self.type}{self._signature}: {error}") from None
 
-    def by_parameter(
-        self, names: Iterable[str], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """What a call passes to each of these parameters. A `*rest` parameter gets a tuple."""
+    def check_expects(self, name: str) -> None:
         signature = self._signature or inspect.Signature()
-        for name in names:
-            # A partial may have taken the parameter away, by filling it.
-            if name not in signature.parameters and not isinstance(self.fn, functools.partial):
-                raise GraphError(f"expects names {name!r}, which is no parameter of {self.type}{signature}")
-        given = signature.bind(*args, **kwargs).arguments if self._signature else {}
-        return {name: given[name] for name in names if name in given}
+        # A partial may have taken the parameter away, by filling it.
+        if name not in signature.parameters and not isinstance(self.fn, functools.partial):
+            raise GraphError(f"expects names {name!r}, which is no parameter of {self.type}{signature}")
+
+    def argument_for(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What a call passes to this parameter, or None. A `*rest` parameter gets a tuple."""
+        return self._signature.bind(*args, **kwargs).arguments.get(name) if self._signature else None
 
     @functools.cached_property
     def _signature(self) -> inspect.Signature | None:
@@ -161,14 +159,6 @@ def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = 
     return decorate
 
 
-def registered(name: str) -> Kernel[..., Any]:
-    if name not in _registry:
-        close = difflib.get_close_matches(name, _registry, n=1)
-        remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
-        raise GraphError(f"no kernel is registered as {name!r}; {remedy}")
-    return _registry[name]
-
-
 def _defaults(kernel: Kernel[..., Any]) -> dict[str, Any]:
     return {"type": kernel.type, "keys": kernel.keys, "runs_on": kernel.runs_on, **kernel.options}
 
@@ -183,9 +173,13 @@ def _is_importable(kernel: Kernel[..., Any]) -> bool:
 
 
 def as_kernel(given: AnyKernel) -> Kernel[..., Any]:
-    if isinstance(given, Kernel):
-        return given
-    return registered(given) if isinstance(given, str) else Kernel(given)
+    if not isinstance(given, str):
+        return given if isinstance(given, Kernel) else Kernel(given)
+    if given not in _registry:
+        close = difflib.get_close_matches(given, _registry, n=1)
+        remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
+        raise GraphError(f"no kernel is registered as {given!r}; {remedy}")
+    return _registry[given]
 
 
 def checked_keys(keys: Iterable[str]) -> tuple[str, ...]:

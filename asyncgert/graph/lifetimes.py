@@ -23,7 +23,7 @@ class Lifetimes:
     """Who needs each value of a frame, directly or through an alias."""
 
     def __init__(self) -> None:
-        self.guarders: defaultdict[ValueHolder, list[DraftNode]] = defaultdict(list)
+        self.guarders: dict[ValueHolder, list[DraftNode]] = {}  # in the order in which they were added
         self._refers_to: defaultdict[ValueHolder, list[ValueHolder]] = defaultdict(list)
         self._aliases: defaultdict[ValueHolder, list[ValueHolder]] = defaultdict(list)
 
@@ -43,7 +43,7 @@ class Lifetimes:
         guarder that does nothing, so that they all wait for that one node instead.
         """
         visits: Counter[ValueHolder] = Counter()
-        unseen = [resource for resource, guarders in self.guarders.items() if guarders]
+        unseen = list(self.guarders)
         while unseen:
             for alias in dict.fromkeys(self._aliases.get(unseen.pop(), ())):
                 if not self.guarders.get(alias):
@@ -62,12 +62,10 @@ class Lifetimes:
         for value, user in uses:
             users_of[value].append(user)
         for resource, guarders in self.guarders.items():
-            if guarders:
-                # Several guarders of one resource unwind like a stack.
-                needing = self._needing(resource, users_of)
-                yield guarders[-1], [user for user in needing if user not in guarders]
-                for earlier, later in pairwise(guarders):
-                    yield earlier, [later]
+            # Several guarders of one resource unwind like a stack.
+            yield guarders[-1], [user for user in self._needing(resource, users_of) if user not in guarders]
+            for earlier, later in pairwise(guarders):
+                yield earlier, [later]
 
     def _needing(
         self, resource: ValueHolder, users_of: Mapping[ValueHolder, list[DraftNode]]

@@ -26,6 +26,7 @@ class Names:
                 return
 
     def take(self, node: DraftNode) -> None:
+        """Register a finished node's name. A node that had been given it as a made-up one is renamed."""
         if self._made_up.get(node.name) is node:
             return
         if (first := self._chosen.setdefault(node.name, node)) is not node:

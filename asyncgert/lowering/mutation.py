@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from asyncgert.graph.execute_graph import ExecuteGraph
 from asyncgert.graph.frame import Node
-from asyncgert.graph.kernel import registered
+from asyncgert.graph.kernel import as_kernel
 
 
 def waits(graph: ExecuteGraph) -> list[Node]:
@@ -13,7 +13,7 @@ def waits(graph: ExecuteGraph) -> list[Node]:
 
 def without(graph: ExecuteGraph, wait: Node) -> ExecuteGraph:
     """The host keeps its order, and only the stream no longer waits."""
-    idle = replace(wait, type="NoOp", action=registered("NoOp"))
+    idle = replace(wait, type="NoOp", action=as_kernel("NoOp"))
     return replace(
         graph, main=replace(graph.main, nodes=tuple(idle if n is wait else n for n in graph.nodes))
     )

@@ -1,9 +1,8 @@
 """The operator registry, and the choice between a NumPy body and the reference.
 
 A *body* computes an operator on arrays. `bind` picks the newest registration that covers a node's type and
-opset, and fills in the node's attributes. Whatever a body does not cover goes to onnx's reference: a node
-that does not fit the body's signature at once, and a case for which it returns NotImplemented when that comes
-up.
+opset, and fills in the node's attributes. Whatever a body does not cover goes to onnx's reference. `bind`
+sends a node there if it does not fit the body's signature, and a run does if the body returns NotImplemented.
 """
 
 import contextvars
@@ -34,6 +33,9 @@ _RANDOM = frozenset(
 # context costs a tenth of `np.errstate`, which would double the time of a small operator.
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
+
+# That of every bound body. Working it out for each node would take an eighth of lowering's time.
+_ANY_INPUTS = inspect.signature(lambda *inputs: None)
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,7 @@ def _bind_numpy(function: Body, signature: inspect.Signature, spec: OpSpec) -> B
             return _unscalar(result[0]) if outputs == 1 else tuple(map(_unscalar, result[:outputs]))
         return _unscalar(result)
 
+    run.__signature__ = _ANY_INPUTS  # type: ignore[attr-defined]
     return run
 
 

@@ -96,6 +96,7 @@ MISTAKES = [
     (HIDDEN, lambda g, h: g.const(types.SimpleNamespace(topic=h))),
     (HIDDEN, lambda g, h: g.feed("other", Request(h))),
     (HIDDEN, lambda g, h: g.map(lambda item: item, [Request(h)])),
+    (HIDDEN, lambda g, h: g.call(print).append_inputs(1, [Request(h)])),
     (HIDDEN, lambda g, h: g.build({"out": Request(h)})),
     (GENERATOR, lambda g, h: g.call(tokens, keys=["llm"])),
     (GENERATOR, lambda g, h: g.call(tokens, keys=[h])),

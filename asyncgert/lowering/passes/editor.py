@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from asyncgert.graph.draft import DraftFrame, DraftNode, ValueHolder
-from asyncgert.graph.kernel import registered
+from asyncgert.graph.kernel import as_kernel
 
 
 class Editor:
@@ -46,7 +46,7 @@ class Editor:
         return list(self._readers.get(value, ()))
 
     def is_used(self, value: ValueHolder) -> bool:
-        """Guarders do not count. A subgraph's result does."""
+        """Whether a subgraph returns it, or any node but its own guarders reads it."""
         is_result = value in self._results
         return is_result or any(not (n.is_guarder and n.inputs[0] is value) for n in self.readers(value))
 
@@ -73,7 +73,7 @@ class Editor:
             self._readers[value][node] = None
 
     def set_kernel(self, node: DraftNode, name: str, inputs: Iterable[ValueHolder]) -> None:
-        node.name, node.type, node.action = node.name.replace(node.type, name, 1), name, registered(name)
+        node.name, node.type, node.action = node.name.replace(node.type, name, 1), name, as_kernel(name)
         self.set_inputs(node, inputs)
 
     def order(self, before: Iterable[DraftNode], node: DraftNode) -> None:
