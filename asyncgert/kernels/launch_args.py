@@ -35,8 +35,8 @@ class LaunchArgs:
     outputs: tuple[TensorSpec, ...]
     tiling: Tiling
     duration: float
-    number: int  # of the argument blocks that its node has built
-    is_fallback: bool = False
+    number: int  # counts up from 1 with each LaunchArgs that its node builds
+    is_fallback: bool = False  # a fallible tiling raised, so the body runs whole
     record: tuple[int, ...] = ()  # with memcheck: the sizes, each input's rank and dims, 0 for each output
     _extended: dict[Hashable, LaunchArgs] = field(default_factory=dict, init=False, repr=False)
 

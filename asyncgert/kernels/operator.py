@@ -27,10 +27,11 @@ async def launch_operator(
         return
 
     def enqueue(inputs: Sequence[Any] = inputs, outputs: Sequence[Any] = outputs) -> None:
-        if (len(inputs), len(outputs)) != (count, len(args.outputs)):
+        given = [len(x) if isinstance(x, Sequence) else repr(x) for x in (inputs, outputs)]
+        if given != [count, len(args.outputs)]:
             raise KernelError(
                 f"a launch of {args.op!r} takes {count} input and {len(args.outputs)} output buffers, "
-                f"not {len(inputs)} and {len(outputs)}"
+                f"not {given[0]} and {given[1]}; pass a list of each"
             )
         check_sizes(args, (*inputs, *outputs, *workspaces))
         _enqueue(stream, args, inputs, outputs, workspaces)

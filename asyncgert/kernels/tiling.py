@@ -41,10 +41,13 @@ class Tiler:
         self._profile, self._compile_info, self._level = profile, compile_info, deterministic
         self._inputs = len(op.spec.inputs)
         self._dependency = data_dependency(self._inputs, op.rule.value_inputs) if op.rule.cacheable else None
-        self._count = 0
+        self._count = 0  # of the LaunchArgs built
 
     def tile(self, specs: Sequence[Any], fallible: bool = False) -> LaunchArgs:
-        """`specs` are of the inputs and then the outputs, where a trusted output's is its `out` array."""
+        """`specs` describe the inputs and then the outputs.
+
+        After the `trust_out_tensor` pass, an output's is the caller's `out` array, which is checked here.
+        """
         inputs, outputs = specs[: self._inputs], specs[self._inputs :]
         key, own_key = cache_key(inputs, self._dependency), None
         if self.op.rule.cache_key is not None and self.op.rule.cacheable:

@@ -404,3 +404,5 @@ async def test_an_operators_own_launch_may_enqueue_its_arguments_on_other_buffer
         await in_turn(doubling(launch=lambda context: twice(context, 4)), [floats(2)], memcheck=True)
     with pytest.raises(ag.KernelError, match="takes 1 input and 1 output buffers, not 0 and 1"):
         await in_turn(doubling(launch=lambda context: context.enqueue([])), [floats(2)])
+    with pytest.raises(ag.KernelError, match=r"not <Buffer .* and 1; pass a list of each"):
+        await in_turn(doubling(launch=lambda context: context.enqueue(*context.inputs)), [floats(2)])
