@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import FrameType
 
 from asyncgert.cli.terminal import BadInput
@@ -18,7 +18,7 @@ from asyncgert.explorer.harness import Scenario
 from asyncgert.extras import require_extra
 
 _MOST_JOBS = 4096  # more must be a typing mistake
-_MOST_PROCESSES = 61 if sys.platform == "win32" else BATCHES  # Windows allows no more; others would idle
+_MOST_PROCESSES = 61 if sys.platform == "win32" else BATCHES  # Windows' limit, or one for each batch
 _SECONDS_TO_UNWIND = 1.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
@@ -73,33 +73,22 @@ def _processes(count: int) -> Iterator[Executor]:
         pool.shutdown()  # now: in Python 3.11 a pool with dead workers raises if its batches get cancelled
         sys.exit(status)
 
-    with _on_stop_signals(stop):
-        try:
-            with pool:
-                yield pool
-        finally:
-            kill_workers()  # a pool that could start only some of them leaves those waiting
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in _signals_not_ignored():
+                stack.callback(signal.signal, number, signal.signal(number, stop))
+        stack.callback(kill_workers)  # a pool that could start only some of them leaves those waiting
+        yield stack.enter_context(pool)
 
 
-@contextmanager
-def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    is_allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in _heeded_signals() if is_allowed}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
-
-
-def _heeded_signals() -> list[signal.Signals]:
-    """Those that are not ignored. A shell makes its background jobs ignore Ctrl-C, and we keep that."""
+def _signals_not_ignored() -> list[signal.Signals]:
+    """A shell makes its background jobs ignore Ctrl-C, and we keep that."""
     return [number for number in _STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
 
 
 def _end_with_parent() -> None:
     """Make a worker die of a signal without a traceback, and follow a parent that is killed outright."""
-    for number in _heeded_signals():
+    for number in _signals_not_ignored():
         signal.signal(number, signal.SIG_DFL)
     parent = multiprocessing.parent_process()
     assert parent is not None

@@ -155,9 +155,8 @@ class _ControlRule(NamedTuple):
 CONTROL_FLOW = {
     "If": _ControlRule(_lower_if, 1),
     "Loop": _ControlRule(_lower_loop, 1),
-    "Scan": _ControlRule(
-        _lower_scan, 9
-    ),  # Scan-8, with its batch axis and sequence lengths, is another operator
+    # Scan-8, with its batch axis and sequence lengths, is another operator.
+    "Scan": _ControlRule(_lower_scan, 9),
     "SequenceMap": _ControlRule(_lower_sequence_map, 17),
 }
 

@@ -35,7 +35,7 @@ from asyncgert.lowering.routing import ARITHMETIC, Route, Routing, reads_only_sh
 from asyncgert.lowering.stream_work import PlannedBuffer, StreamWork, Submission
 from asyncgert.lowering.streams import StreamAssignment, assign_streams
 
-Downloads = dict[int, Submission]  # the last on each stream
+Downloads = dict[int, Submission]  # for each stream, the last download that the host has waited for
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class DeviceLowering:
             costs = estimate_costs(model, self._routing)
             self._assignment = assign_streams(model.nodes, costs, self._attached, options.streams)
         streams = 1 + max(self._assignment.streams.values(), default=0)
-        self._lease = g.call("LeaseResources", g.device(), streams)  # `outputs` adds the number of events
+        self._lease = g.call("LeaseResources", g.device(), streams)  # `outputs` appends the event count
         self._events: list[ValueHolder] = []  # the attached ones first
         for _ in range(events):
             self._new_event()

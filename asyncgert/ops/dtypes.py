@@ -6,24 +6,9 @@ import numpy as np
 
 from asyncgert.ops.spec import Array
 
-# ONNX's codes for the numeric types that NumPy has by itself.
-BY_CODE: dict[int, np.dtype[Any]] = {
-    code: np.dtype(name)
-    for code, name in {
-        1: "float32",
-        2: "uint8",
-        3: "int8",
-        4: "uint16",
-        5: "int16",
-        6: "int32",
-        7: "int64",
-        9: "bool",
-        10: "float16",
-        11: "float64",
-        12: "uint32",
-        13: "uint64",
-    }.items()
-}
+# ONNX's first element types, in the order of their codes. NumPy has the numeric ones by itself.
+_NAMES = "float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64"
+BY_CODE = {code: np.dtype(name) for code, name in enumerate(_NAMES.split(), 1) if name != "string"}
 
 
 def is_integer(x: Array) -> bool:

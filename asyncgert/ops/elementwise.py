@@ -10,52 +10,45 @@ from asyncgert.ops.dtypes import BY_CODE, is_integer, like, widen
 from asyncgert.ops.registry import operator
 from asyncgert.ops.spec import Array, Body
 
-_UNARY: dict[str, np.ufunc] = {
+UFUNCS: dict[str, np.ufunc] = {
     "Abs": np.absolute,
-    "Ceil": np.ceil,
-    "Cos": np.cos,
-    "Exp": np.exp,
-    "Floor": np.floor,
-    "Log": np.log,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Reciprocal": np.reciprocal,
-    "Sin": np.sin,
-    "Sqrt": np.sqrt,
-    "Tanh": np.tanh,
-}
-_BINARY: dict[str, np.ufunc] = {
     "Add": np.add,
     "And": np.logical_and,
+    "Ceil": np.ceil,
+    "Cos": np.cos,
     "Equal": np.equal,
+    "Exp": np.exp,
+    "Floor": np.floor,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
+    "Log": np.log,
     "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
     "Or": np.logical_or,
+    "Reciprocal": np.reciprocal,
+    "Sin": np.sin,
+    "Sqrt": np.sqrt,
     "Sub": np.subtract,
+    "Tanh": np.tanh,
 }
-_VARIADIC: dict[str, np.ufunc] = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
-UFUNCS = _UNARY | _BINARY
 
 
-# A bare ufunc would take one input too many as the array to write to.
-def _unary(ufunc: np.ufunc) -> Body:
-    return lambda x, /: ufunc(x)
-
-
-def _binary(ufunc: np.ufunc) -> Body:
-    return lambda a, b, /: ufunc(a, b)
+def _body_of(ufunc: np.ufunc) -> Body:
+    """A bare ufunc would take one input too many as the array to write to."""
+    return (lambda x, /: ufunc(x)) if ufunc.nin == 1 else (lambda a, b, /: ufunc(a, b))
 
 
 def _variadic(ufunc: np.ufunc) -> Body:
     return lambda first, /, *rest: functools.reduce(ufunc, rest, first)
 
 
-for _table, _wrap in (_UNARY, _unary), (_BINARY, _binary), (_VARIADIC, _variadic):
-    for _type, _ufunc in _table.items():
-        operator(_type)(_wrap(_ufunc))
+for _type, _ufunc in UFUNCS.items():
+    operator(_type)(_body_of(_ufunc))
+for _type, _ufunc in ("Max", np.maximum), ("Min", np.minimum), ("Sum", np.add):
+    operator(_type)(_variadic(_ufunc))
 
 
 @operator("Mean")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from operator import attrgetter
 
-from asyncgert.trace.device_spans import DeviceSpans
+from asyncgert.trace.device_spans import add_device_spans
 from asyncgert.trace.host_spans import HostSpans
 from asyncgert.trace.model import Recording, SpanTable, on_device
 from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord, Record, Recorder
@@ -15,7 +15,7 @@ def assemble(recorder: Recorder) -> Recording:
     records, findings, spans = _records(recorder), recorder.findings.copy(), SpanTable()
     host = HostSpans(recorder, spans)
     host.add(record for record in records if not isinstance(record, DeviceRecord))
-    DeviceSpans(host, spans, findings).add(record for record in records if isinstance(record, DeviceRecord))
+    add_device_spans((each for each in records if isinstance(each, DeviceRecord)), findings, host, spans)
     return Recording(
         spans,
         sorted(host.runs.values(), key=attrgetter("start", "id")),

@@ -30,7 +30,7 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
     id: int | None = max(own, key=lambda id: (end[id], kind[id] not in WAITS, id))
     path: list[int] = []
     # On a device a failure cancels nothing: the stream goes on with its queue.
-    seen, failures = set(), _Failures(spans, own if clock == "wall" else ())
+    seen, failures = set(), _FailedSpans(spans, own if clock == "wall" else ())
     while id is not None and end[id] >= first_start and id not in seen:
         seen.add(id)
         after, blocker = spans.after[id], spans.blocked_by[id]
@@ -49,7 +49,7 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
     return path[::-1]
 
 
-class _Failures:
+class _FailedSpans:
     """The failed spans of each failed run, without the attempts that were retried."""
 
     def __init__(self, spans: SpanTable, ids: Sequence[int]) -> None:

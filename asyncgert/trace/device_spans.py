@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -21,41 +22,39 @@ from asyncgert.trace.model import SpanTable, on_device
 from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord
 
 
-class DeviceSpans:
-    def __init__(
-        self, host: HostSpans, spans: SpanTable, findings: Iterable[tuple[int, tuple[int, ...], str]]
-    ) -> None:
-        self._host, self._spans = host, spans
-        self._findings: dict[tuple[int, int], list[str]] = {}
-        for device, ids, text in findings:
-            for id in ids:
-                self._findings.setdefault((device, id), []).append(text)
-        self._details: dict[tuple[str, int | None], dict[str, Any]] = {}
+def add_device_spans(
+    records: Iterable[DeviceRecord],
+    findings: Iterable[tuple[int, tuple[int, ...], str]],
+    host: HostSpans,
+    spans: SpanTable,
+) -> None:
+    """Each finding is a device's number, the ids of its operations, and a text."""
+    texts: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+    for device, ids, text in findings:
+        for id in ids:
+            texts[device, id].append(text)
+    groups: defaultdict[int, list[DeviceRecord]] = defaultdict(list)
+    for record in sorted(records, key=attrgetter("id")):
+        groups[record.device.number].append(record)
+    orders = {number: _Order(group) for number, group in groups.items()}
 
-    def add(self, records: Iterable[DeviceRecord]) -> None:
-        groups: defaultdict[int, list[DeviceRecord]] = defaultdict(list)
-        for record in sorted(records, key=attrgetter("id")):
-            groups[record.device.number].append(record)
-        orders = {number: _Order(group) for number, group in groups.items()}
-        work = [record for group in groups.values() for record in group if record.kind in DEVICE_KINDS]
-        for record in sorted(work, key=lambda record: orders[record.device.number].starts[record.id]):
-            order = orders[record.device.number]
-            order.span_ids[record.id] = self._span(record, order.starts[record.id])
-        for order in orders.values():
-            order.link(self._spans)
+    @cache  # so that the spans of one line share a dict
+    def describe(source: str, nbytes: int | None) -> dict[str, Any]:
+        return {"source": source} if nbytes is None else {"source": source, "bytes": nbytes}
 
-    def _span(self, record: DeviceRecord, start: float) -> int:
-        details = self._details.get((record.source, record.nbytes))
-        if details is None:
-            details = self._details[record.source, record.nbytes] = {"source": record.source}
-            if record.nbytes is not None:
-                details["bytes"] = record.nbytes
-        if texts := self._findings.get((record.device.number, record.id)):
-            details = {**details, "finding": "\n".join(texts)}
-        kind, track = DEVICE_KINDS[record.kind], on_device(record.stream_name, record.device.number)
-        run, outcome = self._host.run(record.run), record.outcome
+    work = [record for group in groups.values() for record in group if record.kind in DEVICE_KINDS]
+    for record in sorted(work, key=lambda record: orders[record.device.number].starts[record.id]):
+        device, details = record.device.number, describe(record.source, record.nbytes)
+        if found := texts.get((device, record.id)):
+            details = {**details, "finding": "\n".join(found)}
+        kind, track = DEVICE_KINDS[record.kind], on_device(record.stream_name, device)
+        start, run = orders[device].starts[record.id], host.run(record.run)
+        outcome = record.outcome  # read before `end`, as another thread may be setting `end` and then this
         end = max(start, _end(record))
-        return self._spans.add(record.name, kind, track, start, end, run, outcome, record.enqueued, details)
+        span = spans.add(record.name, kind, track, start, end, run, outcome, record.enqueued, details)
+        orders[device].span_ids[record.id] = span
+    for order in orders.values():
+        order.link(spans)
 
 
 class _Order:

@@ -49,9 +49,8 @@ class TracedRun:
     """Likewise. An unfinished run ends at the moment when the trace was read."""
     outcome: str
     """One of "ok", "failed", "cancelled" and "unfinished"."""
-    parent: TracedRun | None = field(
-        repr=False, compare=False
-    )  # or comparing deeply nested runs would recurse
+    # Runs may nest deeply, so comparing or printing this would recurse.
+    parent: TracedRun | None = field(repr=False, compare=False)
     """The run whose kernel waits for this one."""
 
     @property

@@ -31,10 +31,6 @@ def _whole(least: int) -> _Check:
     )
 
 
-def _span_id(count: int) -> _Check:
-    return _Check("one of its spans", lambda value: type(value) is int and 0 <= value < count)
-
-
 def _one_of(description: str, *choices: str) -> _Check:
     return _Check(description, lambda value: value in choices)
 
@@ -163,15 +159,11 @@ def _slice(event: _Fields) -> _Slice:
     args, start = event.part("args"), event.take("ts", _TIME)
     end = end_of(start, event.take("dur", _TIME))
     start, end = map(float, args.optional("exact", _TIMES, (start, end)))
-    _check_times(start, end, event.where)
-    return _Slice(args.take("id", _NUMBER), event.take("cat", _KIND), start, end, event, args)
-
-
-def _check_times(start: float, end: float, where: str) -> None:
     if end < start:
-        raise _Damage(f"{where} ends before it starts")
+        raise _Damage(f"{event.where} ends before it starts")
     if not (_TIME.fits(end) and _TIME.fits(end - start)):
-        raise _Damage(f"{where} ends too late, at {end}")
+        raise _Damage(f"{event.where} ends too late, at {end}")
+    return _Slice(args.take("id", _NUMBER), event.take("cat", _KIND), start, end, event, args)
 
 
 def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
@@ -190,7 +182,7 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
 def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
     spans = SpanTable()
     a_run = _Check("one of its runs", lambda value: type(value) is int and value in runs)
-    a_span = _span_id(len(slices))
+    a_span = _Check("one of its spans", lambda value: type(value) is int and 0 <= value < len(slices))
     previous = None
     for each in sorted(slices, key=attrgetter("id")):
         id, kind, start, end, event, args = each

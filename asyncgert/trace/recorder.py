@@ -3,10 +3,10 @@
 This runs inside every traced kernel and device call, so it only puts small records in queues. `assemble`
 turns them into spans when somebody reads the trace.
 
-A record is in `running` or `open` while it is under way, and then moves to `records`. It is added there
-before it is removed here, so a thread that reads meanwhile never misses it. Records refer to each other by
-number. If they held references, one kept record would keep all earlier ones alive, and a bounded trace would
-grow.
+A record is in `running` or `open` while it is under way, and then moves to `records`. It is added to
+the new place before it leaves the old, so a thread that reads meanwhile never misses it. Without a bound, a
+kernel's record goes straight to `records`. Records refer to each other by number. If they held references,
+one kept record would keep all earlier ones alive, and a bounded trace would grow.
 """
 
 from __future__ import annotations
@@ -171,16 +171,14 @@ class DeviceClock:
     moved_by: int = 0  # the operation whose end brought it there
 
 
+@dataclass(slots=True, eq=False)
 class DeviceLog:
     """One device's part of one trace."""
 
-    __slots__ = ("clock", "in_use", "number", "recorder")
-
-    def __init__(self, recorder: Recorder, number: int, clock: DeviceClock) -> None:
-        self.recorder: Recorder | None = recorder  # until it is closed
-        self.number = number
-        self.clock = clock
-        self.in_use = 0
+    recorder: Recorder | None  # until it is closed
+    number: int
+    clock: DeviceClock
+    in_use: int = 0  # bytes
 
     def count_bytes(self, change: int, time: float) -> None:
         if change and self.recorder is not None:

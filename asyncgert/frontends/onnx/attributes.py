@@ -9,24 +9,11 @@ from onnx import AttributeProto
 
 from asyncgert.errors import ModelError
 
-# An attribute has a type, and a field for each type, of which it fills the matching one.
-_FIELDS: dict[int, str] = {
-    AttributeProto.FLOAT: "f",
-    AttributeProto.INT: "i",
-    AttributeProto.STRING: "s",
-    AttributeProto.TENSOR: "t",
-    AttributeProto.GRAPH: "g",
-    AttributeProto.SPARSE_TENSOR: "sparse_tensor",
-    AttributeProto.TYPE_PROTO: "tp",
-    AttributeProto.FLOATS: "floats",
-    AttributeProto.INTS: "ints",
-    AttributeProto.STRINGS: "strings",
-    AttributeProto.TENSORS: "tensors",
-    AttributeProto.GRAPHS: "graphs",
-    AttributeProto.SPARSE_TENSORS: "sparse_tensors",
-    AttributeProto.TYPE_PROTOS: "type_protos",
-}
-_TYPES = {field: type for type, field in _FIELDS.items()}
+# An attribute has a type, and a field for each type, of which it fills the matching one. A field is named
+# after its type, as `floats` is after FLOATS, unless it is one of these.
+_SHORT = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+_TYPES = {_SHORT.get(name, name.lower()): type for name, type in AttributeProto.AttributeType.items() if type}
+_FIELDS = {type: field for field, type in _TYPES.items()}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """The second of the two modes: it runs each operator on the CPU, and tells the device what it read and wrote.
 
 By now torch has broken the program's call into operators of its dispatcher, such as `aten.mul`. After one has
-run, `_Call.report` decides what it would have been on an accelerator:
+run, `_OperatorCall.report` decides what it would have been on an accelerator:
 
 - a transfer, if it is a `copy_` between the host and the device (`copies.py`);
 - a launch on the current stream, if an argument is on the device or the result is meant to be;
@@ -73,11 +73,11 @@ class OperatorMode(TorchDispatchMode):
                         map(simulation.shadows.of, tensors_in((args, *kwargs.values())))
                     )
             result = func(*args, **kwargs)
-            _Call(simulation, schema, args, kwargs, result).report()
+            _OperatorCall(simulation, schema, args, kwargs, result).report()
             return result
 
 
-class _Call:
+class _OperatorCall:
     """One operator that has run."""
 
     __slots__ = ("args", "kwargs", "results", "schema", "simulation", "uses")

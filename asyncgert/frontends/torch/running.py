@@ -100,9 +100,8 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
         return submit(pool, in_modes(work), *args, **kwargs)
 
     def start_process(start: Callable[..., None], process: Any) -> None:
-        if not str(getattr(process._target, "__module__", "")).startswith(
-            "torch.utils.data."
-        ):  # a loader's worker
+        is_loaders_worker = str(getattr(process._target, "__module__", "")).startswith("torch.utils.data.")
+        if not is_loaders_worker:
             simulation.skip("what another process does")
         start(process)
 

@@ -65,9 +65,9 @@ class Simulation:
         self._first_thread = threading.get_ident()
         self._entries: list[Token[Owner | None]] = []
         self._name: str | None = None  # of the variable that the user's line assigns
-        self._names: Counter[str] = Counter(default=1)  # how many streams have each
+        self._names: Counter[str] = Counter(["default"])  # how many streams have each name
         self._unsynchronized: dict[Stream, None] = {}
-        self._caught_up = 0
+        self._caught_up = 0  # the device's call count at the last `catch_up`
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -280,7 +280,6 @@ def active() -> Simulation:
     return Simulation.current
 
 
-if hasattr(
-    os, "register_at_fork"
-):  # a forked DataLoader worker has no device, and must not wait for our lock
+# A forked DataLoader worker has no device, and must not wait for our lock.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(Simulation, "current", None))

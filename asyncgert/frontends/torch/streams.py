@@ -106,9 +106,7 @@ class GenericStream(_StandIn, _TorchStream):  # type: ignore[override]
         active().thread.switch_to(self._outer.pop())
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, GenericStream):
-            return False
-        return self.simulated is other.simulated
+        return isinstance(other, GenericStream) and self.simulated is other.simulated
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -7,7 +7,7 @@ from asyncgert.lowering.passes.editor import Editor
 
 
 def hoist_constants(editor: Editor) -> bool:
-    """Their guarders go with them, and so run at unload. Subgraphs, which may never run, are left alone."""
+    """A kernel's guarders move too, and so run at unload. Subgraphs, which may never run, are left alone."""
     init, main = editor.init, editor.main
 
     def is_constant(value: ValueHolder) -> bool:

@@ -22,6 +22,7 @@ def zero_copy(editor: Editor) -> bool:
     """Have a launch write into the caller's array, unless the check of those arrays needs that launch."""
     copies = [copy for copy in editor.of_type(_ENSURE) if _producer(copy.inputs[1], "AllocMemory")]
     checks = editor.of_type("CheckOutputs")
+    # The check runs after these, so they cannot also wait for it, as a write to an `out` array must.
     too_early = set(reachable(checks, editor.predecessors) if copies else ())
     changed = False
     for copy in copies:
