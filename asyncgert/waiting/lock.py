@@ -27,7 +27,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from operator import attrgetter
-from typing import Generic
+from typing import Generic, cast
 
 from asyncgert.waiting.holding import Hold
 from asyncgert.waiting.key import NO_LINE, Convoy, Key, R, Request
@@ -70,11 +70,10 @@ class Lock(Generic[R]):
         self._drop(request)
         self._settle(request)
 
-    def grant_out_of_turn(self, request: R, released_by: Request | None) -> None:
-        """Give a waiter free slots that are kept for others."""
-        self._grant(request, released_by)
-        self._changed += request.keys
-        self._settle(released_by)
+    def grant_out_of_turn(self, request: R) -> None:
+        """Give a waiter free slots that are reserved for others."""
+        self._jump(request, None)
+        self._settle(None)
 
     def refuse(self, request: R, error: Exception) -> None:
         request.error = error
@@ -121,6 +120,10 @@ class Lock(Generic[R]):
         self._stop_waiting(request, released_by)
         if not _notify(request):
             self._drop(request)
+
+    def _jump(self, request: R, released_by: Request | None) -> None:
+        self._grant(request, released_by)
+        self._changed += request.keys
 
     def _drop(self, request: R) -> None:
         if request.waiting:
@@ -235,7 +238,10 @@ class Lock(Generic[R]):
         waiters = [party for party in stuck if isinstance(party, Request) and party.waiting]
         if able := [waiter for waiter in waiters if waiter.can_jump()]:
             jumper = min(able, key=attrgetter("order"))
-            jumper.lock.grant_out_of_turn(jumper, released_by if jumper.lock is self else None)
+            if jumper.lock is self:  # `_settle` is under way, and would nest once for each jumper
+                self._jump(cast(R, jumper), released_by)
+            else:
+                jumper.lock.grant_out_of_turn(jumper)
             self._suspects[suspect] = None
             return
         for waiter in waiters:  # none can jump yet, but one may when a key that blocks it changes

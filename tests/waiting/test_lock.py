@@ -184,3 +184,23 @@ async def test_a_waiter_that_nobody_waits_for_costs_no_search(monkeypatch):
     for request in requests:
         context.run(table.ask, request)
     assert all(request.waiting for request in requests)
+
+
+async def test_one_release_lets_a_thousand_holders_jump_a_reservation():
+    def ask(names, context):
+        context, request = context.copy(), NamedRequest(tuple(names), "request")
+        context.run(table.ask, request)
+        context.run(enter, request)
+        return request, context
+
+    table, outside, tenants = KeyTable({}), contextvars.copy_context(), range(1000)
+    everything, _ = ask([f"row {n}" for n in tenants], outside)
+    _, nested = ask(["outer"], outside)
+    jumpers = []
+    for n in tenants:
+        _, holder = ask([f"tenant {n}"], outside)
+        ask([f"tenant {n}", f"row {n}"], nested)  # it reserves the row, and waits for the holder
+        jumpers.append(ask([f"row {n}"], holder)[0])
+    assert all(jumper.waiting for jumper in jumpers)
+    table.release(everything)
+    assert all(jumper.active for jumper in jumpers)
