@@ -25,5 +25,6 @@ else:
         return list(globals())
 
     def _load() -> None:
-        public = _import(f"{__name__}._public")
-        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+        names = vars(_import(f"{__name__}._public"))
+        public = {name: value for name, value in names.items() if name[0].isalpha()}  # pytest adds "@..."
+        globals().update(public, __all__=sorted(public))

@@ -1,99 +1,63 @@
-"""The public names. `asyncgert` itself loads them on first use."""
+"""The public names: all that is imported here. `asyncgert` itself loads them on first use.
 
-from asyncgert.device import Buffer, Device, DeviceProfile, Event, HostBuffer, Lease, Notify, Stream
-from asyncgert.errors import (
-    ArgumentError,
-    DeadlockError,
-    DeviceArgumentError,
-    DeviceError,
-    EndOfSequence,
-    Error,
-    ExhaustedError,
-    FeedError,
-    GraphError,
-    GraphWarning,
-    InputError,
-    KernelError,
-    MissingExtraError,
-    ModelError,
-    ScenarioError,
-    ScheduleError,
-    StateError,
-    TraceError,
-    UnsupportedError,
-)
-from asyncgert.explorer import explore, replay
-from asyncgert.frontends.onnx.loader import load_onnx
-from asyncgert.frontends.torch import check_torch, torch_launch
-from asyncgert.graph import LAUNCH, USE_MEMORY, ExecuteGraph, GraphBuilder, Kernel, Retry, ValueHolder
-from asyncgert.graph.compute import ComputeGraph
-from asyncgert.graph.kernel import kernel
-from asyncgert.hooks import Execution, Observer, RunInfo, Subscriber
-from asyncgert.lowering import lower
-from asyncgert.ordering.findings import Finding, Report
-from asyncgert.runtime.executor import Executor
-from asyncgert.runtime.in_kernel import current_session, span, to_thread
-from asyncgert.runtime.session import Session
-from asyncgert.runtime.snapshot import Snapshot
-from asyncgert.trace import OpenTelemetrySubscriber, Span, Trace, TracedRun
+`X as X` tells type checkers that the name is exported.
+"""
 
-__all__ = [
-    "LAUNCH",
-    "USE_MEMORY",
-    "ArgumentError",
-    "Buffer",
-    "ComputeGraph",
-    "DeadlockError",
-    "Device",
-    "DeviceArgumentError",
-    "DeviceError",
-    "DeviceProfile",
-    "EndOfSequence",
-    "Error",
-    "Event",
-    "ExecuteGraph",
-    "Execution",
-    "Executor",
-    "ExhaustedError",
-    "FeedError",
-    "Finding",
-    "GraphBuilder",
-    "GraphError",
-    "GraphWarning",
-    "HostBuffer",
-    "InputError",
-    "Kernel",
-    "KernelError",
-    "Lease",
-    "MissingExtraError",
-    "ModelError",
-    "Notify",
-    "Observer",
-    "OpenTelemetrySubscriber",
-    "Report",
-    "Retry",
-    "RunInfo",
-    "ScenarioError",
-    "ScheduleError",
-    "Session",
-    "Snapshot",
-    "Span",
-    "StateError",
-    "Stream",
-    "Subscriber",
-    "Trace",
-    "TraceError",
-    "TracedRun",
-    "UnsupportedError",
-    "ValueHolder",
-    "check_torch",
-    "current_session",
-    "explore",
-    "kernel",
-    "load_onnx",
-    "lower",
-    "replay",
-    "span",
-    "to_thread",
-    "torch_launch",
-]
+from asyncgert.device import Buffer as Buffer
+from asyncgert.device import Device as Device
+from asyncgert.device import DeviceProfile as DeviceProfile
+from asyncgert.device import Event as Event
+from asyncgert.device import HostBuffer as HostBuffer
+from asyncgert.device import Lease as Lease
+from asyncgert.device import Notify as Notify
+from asyncgert.device import Stream as Stream
+from asyncgert.errors import ArgumentError as ArgumentError
+from asyncgert.errors import DeadlockError as DeadlockError
+from asyncgert.errors import DeviceArgumentError as DeviceArgumentError
+from asyncgert.errors import DeviceError as DeviceError
+from asyncgert.errors import EndOfSequence as EndOfSequence
+from asyncgert.errors import Error as Error
+from asyncgert.errors import ExhaustedError as ExhaustedError
+from asyncgert.errors import FeedError as FeedError
+from asyncgert.errors import GraphError as GraphError
+from asyncgert.errors import GraphWarning as GraphWarning
+from asyncgert.errors import InputError as InputError
+from asyncgert.errors import KernelError as KernelError
+from asyncgert.errors import MissingExtraError as MissingExtraError
+from asyncgert.errors import ModelError as ModelError
+from asyncgert.errors import ScenarioError as ScenarioError
+from asyncgert.errors import ScheduleError as ScheduleError
+from asyncgert.errors import StateError as StateError
+from asyncgert.errors import TraceError as TraceError
+from asyncgert.errors import UnsupportedError as UnsupportedError
+from asyncgert.explorer import explore as explore
+from asyncgert.explorer import replay as replay
+from asyncgert.frontends.onnx.loader import load_onnx as load_onnx
+from asyncgert.frontends.torch import check_torch as check_torch
+from asyncgert.frontends.torch import torch_launch as torch_launch
+from asyncgert.graph import LAUNCH as LAUNCH
+from asyncgert.graph import USE_MEMORY as USE_MEMORY
+from asyncgert.graph import ExecuteGraph as ExecuteGraph
+from asyncgert.graph import GraphBuilder as GraphBuilder
+from asyncgert.graph import Kernel as Kernel
+from asyncgert.graph import Retry as Retry
+from asyncgert.graph import ValueHolder as ValueHolder
+from asyncgert.graph.compute import ComputeGraph as ComputeGraph
+from asyncgert.graph.kernel import kernel as kernel
+from asyncgert.hooks import Execution as Execution
+from asyncgert.hooks import Observer as Observer
+from asyncgert.hooks import RunInfo as RunInfo
+from asyncgert.hooks import Subscriber as Subscriber
+from asyncgert.lowering import lower as lower
+from asyncgert.ordering.findings import Finding as Finding
+from asyncgert.ordering.findings import Report as Report
+from asyncgert.runtime.executor import Executor as Executor
+from asyncgert.runtime.in_kernel import current_session as current_session
+from asyncgert.runtime.in_kernel import span as span
+from asyncgert.runtime.in_kernel import to_thread as to_thread
+from asyncgert.runtime.session import Session as Session
+from asyncgert.runtime.snapshot import Snapshot as Snapshot
+from asyncgert.trace import OpenTelemetrySubscriber as OpenTelemetrySubscriber
+from asyncgert.trace import Span as Span
+from asyncgert.trace import Trace as Trace
+from asyncgert.trace import TracedRun as TracedRun
