@@ -19,6 +19,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,26 +63,27 @@ _shared_location = lru_cache(Location)  # a loop adds many nodes on one line
 
 
 def boundary(fn: Function) -> Function:
-    """Marks a function that calls kernels or callbacks on nobody's behalf."""
+    """Marks a function that calls kernels or callbacks, such as a worker's. No walk goes beyond it."""
     _boundaries.append(fn.__code__)
     return fn
 
 
 def _role(code: CodeType) -> _Role:
-    if id(code) not in _roles:
-        file = code.co_filename
-        is_library = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
-        role = (
-            _PASSED_OVER
-            if is_library or "__tracebackhide__" in code.co_varnames + code.co_cellvars
-            else _USERS
-        )
+    if (known := _roles.get(id(code))) is None:
         if len(_roles) > _MOST_REMEMBERED:
             _lines.clear()
             _roles.clear()
-        _roles[id(code)] = entry = _BOUNDARY if any(code is each for each in _boundaries) else role, code
-        return entry[0]
-    return _roles[id(code)][0]
+        known = _roles[id(code)] = _find_role(code), code
+    return known[0]
+
+
+def _find_role(code: CodeType) -> _Role:
+    if any(code is each for each in _boundaries):
+        return _BOUNDARY
+    file = code.co_filename
+    is_library = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
+    is_hidden = "__tracebackhide__" in code.co_varnames + code.co_cellvars
+    return _PASSED_OVER if is_library or is_hidden else _USERS
 
 
 def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
@@ -142,12 +144,8 @@ def warn(warning: Warning) -> None:
 
 def calls(innermost: FrameType | None = None) -> list[FrameType]:
     """A thread's frames since the boundary, the innermost last. By default, those of the caller."""
-    frames = []
-    frame: FrameType | None = innermost or sys._getframe(1)
-    while frame is not None and _role(frame.f_code) is not _BOUNDARY:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    outwards = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
+    return list(takewhile(lambda frame: _role(frame.f_code) is not _BOUNDARY, outwards))[::-1]
 
 
 def frames_of_threads() -> dict[int, FrameType]:

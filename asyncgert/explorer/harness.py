@@ -175,7 +175,7 @@ class _ScenarioRun:
                 self._ended_in_time = [task for task in loop.tasks if task.done()]
                 self._hang = diagnosis.from_hang(loop)
                 break
-            self._interleaver.depends_on_everything()
+            self._interleaver.touch_everything()
         if loop.refusal is not None:
             raise loop.refusal
         if self._interleaver.footprints is not None:

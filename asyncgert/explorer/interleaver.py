@@ -93,7 +93,7 @@ class Interleaver:
             loop.ready or loop.threads.calls or loop.next_timer()[0] < math.inf or loop.has_several_tasks()
         )
 
-    def depends_on_everything(self) -> None:
+    def touch_everything(self) -> None:
         """The present turn has effects that no footprint can name, so all its orders must be tried."""
         if self.footprints is not None:
             self.footprints.touch_everything()
@@ -150,7 +150,7 @@ class Interleaver:
         """Let the device look for deadlocks. True if it ended some wait of the host with an error."""
         if not self._controls.fail_deadlocked_waits():
             return False
-        self.depends_on_everything()
+        self.touch_everything()
         return True
 
     def _choose(self, options: list[int]) -> int:
@@ -258,7 +258,7 @@ class Interleaver:
         if stream is None:  # a host call has to move the device, so the stream goes within the host's turn
             options = self._streams()
             stream = options[self._choices.choose(Kind.FORCED, options)]
-            self.depends_on_everything()
+            self.touch_everything()
         return [~op.stream.id for op in ready].index(stream)
 
     def consulted(self, op: Operation, to_wait: bool) -> None:

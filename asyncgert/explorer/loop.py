@@ -80,7 +80,7 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self._actors = itertools.count(CLOCK + 1)
         self.threads = SerialThreads(self, self._actors)
         self._now = 0.0
-        self._has_timed_out = False  # at this instant. Its task must hear of it before more time passes.
+        self._has_timed_out = False  # at this instant. If so, no sleep may overtake the task that it woke.
         self._sleeps: list[_Timer] = []
         self._timeouts: list[_Timer] = []
         self._timer_numbers = itertools.count()

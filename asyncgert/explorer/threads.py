@@ -92,11 +92,9 @@ class ThreadCall:
         self._go.acquire()
         sys.setprofile(self._watch)
         try:
-            result = self._fn()
-            self.deliver = lambda: self.future.set_result(result)
+            self.deliver = partial(self.future.set_result, self._fn())
         except BaseException as error:
-            failure = error
-            self.deliver = lambda: self.future.set_exception(failure)
+            self.deliver = partial(self.future.set_exception, error)
         finally:
             sys.setprofile(None)
             self._paused.release()

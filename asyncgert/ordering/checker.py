@@ -13,7 +13,9 @@ that would show only under another timing. This is how it finds the one between 
    bytes 16:32, and asks whether "use" follows "fill". Its clock has no entry for a, so it does not.
 4. `wording.py` makes a Finding of the two ops. The fix is the wait that would add that entry.
 
-After `b.wait_stream(a)`, the clock of "use" would be `{a: 2}`, which covers op 1, and there would be no race.
+`b.wait_stream(a)` would put a record on a, as op 2, and a wait for it on b. The clock of "use" would then be
+`{a: 2}`, which covers op 1, and there would be no race.
+
 The same question, `op.follows(earlier)`, decides reuse of memory (`reuse.py`) and lost signals (`bits.py`).
 """
 
@@ -35,7 +37,11 @@ from asyncgert.ranges import Ranges
 
 
 class Checker:
-    """Tell it of each op in the host's order, and of each held op once more, when it has run."""
+    """Tell it of each op in the host's order.
+
+    A callback, or a wait for a notify or a flag, is *held*: it can be judged only when it has run, so tell
+    `release` of it then.
+    """
 
     def __init__(self) -> None:
         self._findings = Ledger()
@@ -77,7 +83,7 @@ class Checker:
         self.order.settle()
 
     def free(self, memory: CheckedMemory, op: CheckedOp, marked: Iterable[CheckedStream]) -> None:
-        """`marked` are the streams that `record_stream` named."""
+        """The host frees `memory`. `marked` are the streams that `record_stream` named."""
         self.order.host_acts(op)
         memory.freed = op
         self.pools.free(memory, op, tuple(stream.last for stream in marked if stream.last is not None))

@@ -112,7 +112,7 @@ class Executor:
 
     def _admit(self) -> _Loaded:
         self._runner.state.admit()
-        if self._loaded is None or not (self._accepts_runs or self._runner.is_calling()):
+        if self._loaded is None or not (self._accepts_runs or self._runner.is_inside_a_run()):
             raise StateError(f"graph {self.graph.name!r} is unloaded; load it again")
         return self._loaded
 
@@ -124,15 +124,14 @@ class Executor:
         if self._loaded is None and not self._is_unloading():
             return
         self._runner.state.require_open()
-        if self._runner.is_calling():
+        if self._runner.is_inside_a_run():
             raise DeadlockError(
                 f"unloading {self.graph.name!r} would wait for this very run; unload it from outside"
             )
         self._accepts_runs = False
         while self._runner.runs and not self._is_unloading():
             await self._runner.next_end()
-        if self._is_unloading():
-            assert self._unloading is not None
+        if self._unloading is not None and self._is_unloading():
             await wait_out(self._unloading)
         elif self._loaded is not None:
             self._unloading = task = holding.start_for_current_task(self._run_deinit(self._loaded))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
+from itertools import count
 from numbers import Real
 from time import perf_counter
 from typing import Literal, TypedDict
@@ -65,7 +66,7 @@ class Runner:
             recorders += (recorder,)
         everyone = resources.subscribers.extended(recorders) if recorders else resources.subscribers
         context, subscribers = contextvars.copy_context(), everyone if everyone.members else None
-        run = Run(resources, info, context, subscribers, Worker, self._max_workers, priority)
+        run = Run(resources, info, context, subscribers, Worker, self._max_workers, priority, count(1))
         scope = Scope(state, self, parent, run, recorders, perf_counter(), is_detached)
         context.run(current_scope.set, scope)
         context.run(holding.detach if is_detached else holding.delegate)
@@ -106,10 +107,11 @@ class Runner:
     async def next_end(self) -> None:
         """Wait until one of its runs ends."""
         if hasattr(asyncio.get_running_loop(), "asyncgert_chooser"):
-            return await self.state.next_end()  # saved schedules count a wake-up at the end of any run
-        self._run_ended.clear()
-        await self._run_ended.wait()
-        return None
+            # Under the explorer, wake at the end of any run. Saved schedules have a choice for each wake-up.
+            await self.state.next_end()
+        else:
+            self._run_ended.clear()
+            await self._run_ended.wait()
 
     async def run_if_any(self, part: Part, stages: list[Stage]) -> None:
         """Run Init or DeInit, unless it has no nodes."""
@@ -121,7 +123,7 @@ class Runner:
         if self._init_work is not None:
             self._init_work.give_back(failed)
 
-    def is_calling(self) -> bool:
+    def is_inside_a_run(self) -> bool:
         """Whether the caller is inside one of its runs."""
         scope = live_scope()
         return scope is not None and any(outer.runner is self for outer in scope.lineage())

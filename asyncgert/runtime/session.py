@@ -182,7 +182,7 @@ class Session:
             yield
         except asyncio.CancelledError:
             if scope and scope.run:
-                await scope.run.settle()
+                await scope.run.wait_out_queued()
             raise
         finally:
             table.release(request)

@@ -54,16 +54,16 @@ def running_kernel() -> Execution | None:
     return execution if scope and scope.run and execution and execution.run is scope.run.info else None
 
 
+@dataclass(eq=False, repr=False)
 class SessionState:
     """It is "new", then "open" inside the `async with`, "closing" while that is left, and "closed"."""
 
-    def __init__(
-        self, session: Any, resources: Resources, device: SharedDevice | None, device_tracing: DeviceTracing
-    ) -> None:
-        self.session = session  # for `ag.current_session()`
-        self.resources = resources
-        self.device = device
-        self.device_tracing = device_tracing
+    session: Any  # for `ag.current_session()`
+    resources: Resources
+    device: SharedDevice | None
+    device_tracing: DeviceTracing
+
+    def __post_init__(self) -> None:
         self.status: Literal["new", "open", "closing", "closed"] = "new"
         self.loop_thread = 0
         self.run_numbers = itertools.count(1)
@@ -139,6 +139,7 @@ class SessionState:
         return errors
 
     def _stop_runs(self) -> None:
+        """Stop each outermost run. Each is looked at once, or closing would take quadratic time."""
         unseen, self._unseen = self._unseen, []
         for scope in unseen:
             if scope.parent is not None and scope.parent in self.scopes:

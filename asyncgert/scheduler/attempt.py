@@ -35,6 +35,6 @@ class Attempt:
     state: State = State.READY
     request: NamedRequest | None = None  # for its keys
     timer: asyncio.TimerHandle | None = None  # while it is PAUSED
-    turned_away_at: str | None = None  # the key in whose name it waits for a worker
+    turned_away_at: str | None = None  # the key that it handed back for want of a worker; see `parking.py`
     note: str | None = None  # for its error, if other attempts came before
     thread: int | None = None  # the one that is running the call, if it is not the loop's

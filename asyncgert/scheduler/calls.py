@@ -26,7 +26,7 @@ _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the 
 
 
 class Calls:
-    """One call, or those of the kernels that share a thread hop."""
+    """The calls of one attempt: one kernel's, or those of all that share a thread hop (see `fusion.py`)."""
 
     __slots__ = ("_rest", "_values", "attempt", "run")
 
@@ -103,11 +103,11 @@ class Calls:
             deadline = None
         try:
             if deadline is not None:
-                deadline.count(queued=1)
+                deadline.note(id(future), "queued")
             await wait_out(future, submitted.cancel if may_drop else None)
             if deadline is not None:
                 has_time = deadline.spend(remote.outcome_of(future).seconds)
-                deadline.count(queued=-1)
+                deadline.note(id(future), "ended")
                 if not has_time:
                     await self.run.loop.create_future()  # until the timeout cancels it
         except asyncio.CancelledError:
@@ -156,14 +156,15 @@ class Calls:
             self.attempt.thread = None
 
     def _next_call(self) -> bool:
+        """End the present call, and move on to the next of the hop. False if there is none."""
         for slot in self.attempt.call.drops:
             self._values[slot] = MISSING
-        if not self.attempt.call.node.policy:  # or its timeout has the last word
+        if not self.attempt.call.node.policy:  # with one, `make` reports the end, which may yet be a timeout
             self._report_end(None)
         if self._rest is None or (call := next(self._rest, None)) is None:
             return False
         before, self.attempt.call = self.attempt.execution, call
-        if self.run.subscribers is not None:  # or nobody tells the executions of a hop apart
+        if self.run.subscribers is not None:  # without any, the calls of a hop share one execution
             self.attempt.execution = self.run.new_execution(call, before.number, before.position)
         return True
 

@@ -1,7 +1,7 @@
 """Control flow: If, Case, While and Map nodes, which contain subgraphs.
 
-A container is a generator that yields each phase of a subgraph that it wants run, and takes no worker
-meanwhile. When that phase ends, the container goes back on the ready list, to yield its next one:
+Such a *container* is a generator. It yields each *stage* that it wants run: one phase of one activation of a
+subgraph. It takes no worker meanwhile. When the stage ends, it is ready again, and yields the next:
 
     while_loop:   yield cond, yield body, yield cond, yield body, yield cond, return the state
 
@@ -27,16 +27,14 @@ Stages = Generator[Stage | None, None, Sequence[Any]]  # None waits for a stage 
 def advance(run: Run, item: Item) -> int | None:
     """Start the container's next stage. If it has none, return the cause of its end."""
     step, outer, cause = item
-    container: Container | None = run.containers.get((step, outer))
-    if container is None:
+    containers: dict[tuple[Step, Activation], Container] = run.ready.containers
+    if (container := containers.get((step, outer))) is None:
         if run.should_skip(step, outer):
             return cause
-        container = run.containers[step, outer] = Container(run, step, outer, cause)
-        run.ready.containers += 1
+        container = containers[step, outer] = Container(run, step, outer, cause)
     if container.start_next_stage():
         return None
-    del run.containers[step, outer]
-    run.ready.containers -= 1
+    del containers[step, outer]
     return container.cause
 
 
@@ -55,7 +53,7 @@ class Container:
         self._stages = self._all_stages()
 
     def start_next_stage(self) -> bool:
-        """False if there is none."""
+        """False if there is none, and so the container has ended."""
         self._is_ready = self._has_more = False
         try:
             stage = next(self._stages)

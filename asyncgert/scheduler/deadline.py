@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import asyncio
 from contextvars import ContextVar
+from typing import Literal
 
+JobState = Literal["queued", "running", "ended"]
 _enclosing: ContextVar[tuple[Deadline, ...]] = ContextVar("asyncgert.deadlines", default=())
 
 
@@ -18,14 +20,18 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self.timeout = asyncio.timeout(seconds)
         self.loop = asyncio.get_running_loop()
-        self._queued = self._running = 0
+        self._queued: set[int] = set()  # jobs, by their `id`
+        self._running: set[int] = set()
         self._left: float | None = None  # seconds, while the clock stands still
         self._has_ended = False
         _enclosing.set((*_enclosing.get(), self))
 
-    def count(self, *, queued: int = 0, running: int = 0) -> None:
-        self._queued += queued
-        self._running += running
+    def note(self, job_id: int, state: JobState) -> None:
+        """Stop or restart the clock, if the job's new state calls for that."""
+        self._queued.discard(job_id)
+        self._running.discard(job_id)
+        if state != "ended":
+            (self._queued if state == "queued" else self._running).add(job_id)
         if self._has_ended or self.timeout.expired():
             return
         stands_still, when, now = self._queued and not self._running, self.timeout.when(), self.loop.time()
@@ -46,27 +52,6 @@ class Deadline:
         self._has_ended = True
 
 
-class CountedJob:
-    """One job for a thread, as the deadlines around it see it."""
-
-    def __init__(self, deadlines: tuple[Deadline, ...], is_queued: bool) -> None:
-        self._deadlines = deadlines
-        self._queued = self._running = False
-        self._become(queued=is_queued, running=not is_queued)
-
-    @staticmethod
-    def if_timed(loop: asyncio.AbstractEventLoop, is_queued: bool) -> CountedJob | None:
-        if not (deadlines := _enclosing.get()):
-            return None
-        return CountedJob(tuple(each for each in deadlines if each.loop is loop), is_queued)
-
-    def start(self) -> None:
-        self._become(queued=False, running=self._queued)
-
-    def end(self) -> None:
-        self._become(queued=False, running=False)
-
-    def _become(self, queued: bool, running: bool) -> None:
-        for deadline in self._deadlines:
-            deadline.count(queued=queued - self._queued, running=running - self._running)
-        self._queued, self._running = queued, running
+def enclosing_deadlines(loop: asyncio.AbstractEventLoop) -> list[Deadline]:
+    """That of the calling kernel, and those of the kernels whose nested runs it is part of."""
+    return [deadline for deadline in _enclosing.get() if deadline.loop is loop]

@@ -54,8 +54,8 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
     It raises only an error that a retry or the fallback will deal with. Any other fails the run.
     """
     (step, activation, _), node = attempt.item, attempt.call.node
-    if node.is_guarder:
-        await run.settle()  # the nodes that would have waited for the resource's users were skipped
+    if node.is_guarder:  # a stopping run skips the nodes that wait for the device to finish with the resource
+        await run.wait_out_queued()
     request = None
     try:
         if node.has_keys:
@@ -93,7 +93,7 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
             request.error = None
             # Keys cover the device work of a kernel that was cut short, as they do its thread.
             if attempt.state is State.RUNNING and run.is_stopping:
-                await run.settle()
+                await run.wait_out_queued()
             run.resources.keys.release(request)
     return True
 

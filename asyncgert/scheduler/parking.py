@@ -81,6 +81,7 @@ class Parking:
         return has_worker
 
     def _turn_away(self, attempt: Attempt) -> None:
+        """Line it up with the others that were turned away at its busiest key. Only the first is ready."""
         if attempt.turned_away_at is None and attempt.request and (keys := attempt.request.keys):
             lines = self._turned_away = self._turned_away or {}
             busiest = max(keys, key=lambda key: (key.name in lines, len(key.waiters))).name
@@ -91,6 +92,7 @@ class Parking:
         self._ready.push(attempt.item)
 
     def _let_next_ask(self, first: Attempt) -> None:
+        """`first` has asked again, so the next that was turned away at its key becomes ready."""
         name, first.turned_away_at = first.turned_away_at, None
         assert self._turned_away is not None and name is not None
         line = self._turned_away[name]
@@ -117,7 +119,10 @@ class Parking:
     # Threads
 
     def take_thread(self, attempt: Attempt) -> bool:
-        """False if it is parked: it would only queue for a thread, where consumers could not pass it."""
+        """False if it is parked, as the run's jobs fill the threads already.
+
+        In the threads' own queue the oldest job would go first. Here consumers go before roots.
+        """
         step, node = attempt.item[0], attempt.call.node
         if self._hops < self._threads.size or node.has_keys or node.is_guarder:
             return True

@@ -94,17 +94,17 @@ class Step(Call):
         self.counter = spare_slot + 1 + index  # its place in the plan's counts
         self.rest = tuple([Call(other, spare_slot) for other in nodes[1:]])
         self.plans = tuple(map(Plan, node.subgraphs))
-        self.is_plain = (
+        self.is_plain = (  # a bare await, which the worker makes itself and not through `dispatch`
             node.runs_on == "loop"
             and isinstance(node.action, Kernel)
             and not (node.has_keys or node.policy or node.is_guarder or len(node.outputs) > 1)
         )
         self.is_root = True
         # A value with one reader, or a step with one predecessor, needs no counting at run time.
-        self.frees: tuple[int, ...] = ()
-        self.shares: tuple[int, ...] = ()
-        self.unlocks: tuple[Step, ...] = ()
-        self.joins: tuple[Step, ...] = ()
+        self.frees: tuple[int, ...] = ()  # slots whose values die with it
+        self.shares: tuple[int, ...] = ()  # slots that other steps read too; the last reader frees them
+        self.unlocks: tuple[Step, ...] = ()  # successors that wait only for it
+        self.joins: tuple[Step, ...] = ()  # successors that wait for others too
 
 
 class Plan:
@@ -198,7 +198,7 @@ class Activation:
         return [self.values[slot] for slot in self.plan.frame.results]
 
 
-Stage = tuple[Activation, Phase]
+Stage = tuple[Activation, Phase]  # the steps of one phase, on the values of one activation
 Item = tuple[Step, Activation, int]  # a ready step. The last is its cause: the execution that made it ready
 
 

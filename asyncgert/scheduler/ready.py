@@ -14,7 +14,7 @@ from typing import Any
 
 from asyncgert.hooks import Chooser
 from asyncgert.scheduler.attempt import Attempt
-from asyncgert.scheduler.plan import Item, Step
+from asyncgert.scheduler.plan import Activation, Item, Step
 
 
 class WorkerState:
@@ -39,20 +39,19 @@ class WorkerState:
 class ReadyList:
     __slots__ = ("_max_workers", "containers", "idle_workers", "items", "start_worker", "workers")
 
-    start_worker: Callable[
-        [Item | None], object
-    ]  # with the step that it takes first; set while the run goes on
+    # Set while the run goes on. It is given the step that the worker takes first, if any.
+    start_worker: Callable[[Item | None], object]
 
     def __init__(self, max_workers: float) -> None:
         self.items: list[Item] = []  # a stack, so consumers go before new roots
         self.workers: dict[WorkerState, None] = {}
         self.idle_workers = 0  # those that will look at the list without waiting for a kernel
-        self.containers = 0  # those under way
+        self.containers: dict[tuple[Step, Activation], Any] = {}  # those under way, for `control.py`
         self._max_workers = max_workers
 
     def push(self, *items: Item) -> None:
         self.items += items
-        self._add_worker_unless(idle=1)
+        self.ensure_worker()
 
     def keep(self, item: Item, *, last: bool = False) -> None:
         """Add a step for the calling worker, which looks at the list next. `last` puts it at the bottom."""
@@ -66,17 +65,18 @@ class ReadyList:
         """
         if on_future:
             wanted = math.inf if self.containers else len(self.items)  # a container stands for many steps
-            self._add_worker_unless(wanted)
-            self._add_worker_unless(wanted)
+            self.ensure_worker(wanted)
+            self.ensure_worker(wanted)
         else:
-            self._add_worker_unless(idle=1)
+            self.ensure_worker()
 
-    def _add_worker_unless(self, idle: float) -> None:
+    def ensure_worker(self, idle: float = 1) -> None:
+        """Start one if steps are ready, fewer than `idle` workers are idle, and the run may have another."""
         if self.items and self.idle_workers < idle and len(self.workers) < self._max_workers:
             self.start_worker(None)
 
     def start_worker_for(self, item: Item) -> bool:
-        """False if the run may have no more workers."""
+        """Start a worker that takes `item` first. False if the run may have no more workers."""
         if has_room := len(self.workers) < self._max_workers:
             self.start_worker(item)
         return has_room

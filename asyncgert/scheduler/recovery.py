@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from functools import partial
-from typing import Any
 
 from asyncgert.errors import EndOfSequence
 from asyncgert.graph import MISSING, Kernel, Node, Phase
@@ -43,7 +42,7 @@ async def prepare_next_attempt(run: Run, failed: Attempt, error: Exception) -> b
     )
     if pause and not run.should_skip(step, activation):
         run.parking.retry_after(pause, attempt)
-    else:  # one that keeps failing may do so for want of a node that is ready too
+    else:  # one that keeps failing lets the other ready nodes go first, since it may need one of them
         run.parking.retry_now(attempt, last=pause == 0 and number > 1)
     return True
 
@@ -52,16 +51,17 @@ def _fallback(node: Node, error: BaseException) -> Call:
     """The node with its fallback for a kernel, which has its own keys and place to run."""
     assert node.policy and node.policy.fallback
     kernel = node.policy.fallback
-    changes: dict[str, Any] = {
-        "keys": kernel.keys,
-        "runs_on": kernel.runs_on,
-        "key_inputs": 0,
-        "policy": None,
-    }
-    action = Kernel(partial(kernel.fn, error))
-    return Call(
-        dataclasses.replace(node, action=action, type=kernel.type, inputs=node.arguments, **changes), -1
+    stand_in = dataclasses.replace(
+        node,
+        action=Kernel(partial(kernel.fn, error)),
+        type=kernel.type,
+        inputs=node.arguments,
+        key_inputs=0,
+        keys=kernel.keys,
+        runs_on=kernel.runs_on,
+        policy=None,
     )
+    return Call(stand_in, spare_slot=-1)  # which is the last of a frame's values
 
 
 async def _release_late_result(run: Run, node: Node, activation: Activation) -> None:

@@ -1,5 +1,7 @@
 """One run: it puts the roots of each phase on the ready list, and ends when the last worker has.
 
+A *root* is a step that waits for no other of its phase. The workers make all later steps ready themselves.
+
 A run that fails or is cancelled does not jump out. It goes on through the graph, skipping everything but the
 guarders of what was produced, so clean-up keeps the order, the keys and the code of a normal run.
 """
@@ -8,11 +10,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
 
 from asyncgert.graph import MISSING, Node, Phase
 from asyncgert.hooks import Chooser, Execution, RunInfo
@@ -48,52 +50,40 @@ class QueuedWork(Protocol):
     def worker_is_idle(self) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class Run:
-    _failures: Failures  # once it is stopping
+    resources: Resources
+    info: RunInfo
+    context: Context  # each kernel gets a copy
+    subscribers: Subscribers | None
+    new_worker: Callable[[Run, Item | None], WorkerState]
+    max_workers: float
+    priority: float
+    numbers: Iterator[int]  # for its executions
 
-    def __init__(
-        self,
-        resources: Resources,
-        info: RunInfo,
-        context: Context,
-        subscribers: Subscribers | None,
-        new_worker: Callable[[Run, Item | None], WorkerState],
-        max_workers: float,
-        priority: float,
-    ) -> None:
-        self.resources = resources
-        self.info = info
-        self.context = context  # each kernel gets a copy
-        self.subscribers = subscribers
-        self.priority = priority
-        self.numbers = itertools.count(1)  # of executions
+    def __post_init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.chooser: Chooser | None = getattr(self.loop, "asyncgert_chooser", None)
-        self.ready = ReadyList(max_workers)
-        self.parking = Parking(self.ready, resources.keys, resources.threads)
+        self.ready = ReadyList(self.max_workers)
+        self.parking = Parking(self.ready, self.resources.keys, self.resources.threads)
         self.is_stopping = False
         self.is_yielding = False  # a worker has used up the time slice, and waits for the loop to turn
         self.queued: QueuedWork | None = None
-        self.containers: dict[tuple[Step, Activation], Any] = {}  # those under way; `control.py` keeps this
         self.stages_ended = 0  # of containers
-        self._new_worker = new_worker
+        self._failures: Failures  # once it is stopping
         self._finished: asyncio.Future[None] = self.loop.create_future()
         self._stages: list[Stage] | None = None  # those not yet begun; None once the last has ended
 
     def aside(self) -> Run:
         """A run for clean-up that one of this run's steps waits for. Subscribers see no difference."""
-        aside = Run(
-            self.resources, self.info, self.context, self.subscribers, self._new_worker, 1, self.priority
-        )
-        aside.numbers = self.numbers
-        return aside
+        return replace(self, max_workers=1)
 
     async def execute(self, stages: list[Stage]) -> None:
         """Run each phase in turn. Nothing of the run is left when this returns or raises."""
         self._stages = stages
-        self.ready.start_worker = self._start_worker
+        self.ready.start_worker = partial(self.new_worker, self)
         self._next_stage(0)
-        self.ready.push()
+        self.ready.ensure_worker()
         self._finish_if_idle()
         try:
             await self._finished
@@ -149,7 +139,7 @@ class Run:
             return activation.values[step.node.inputs[0]] is MISSING
         return self.is_stopping
 
-    async def settle(self) -> None:
+    async def wait_out_queued(self) -> None:
         """If the run is stopping, wait out what its kernels have queued elsewhere."""
         if self.is_stopping and self.queued is not None:
             await self.queued.settle()
@@ -164,9 +154,6 @@ class Run:
         return Execution(self.info, node, next(self.numbers), cause, position, attempt)
 
     # Workers
-
-    def _start_worker(self, first: Item | None) -> None:
-        self._new_worker(self, first)
 
     def abandon(self, error: BaseException) -> None:
         """A worker has lost its step, so the graph cannot be finished. End when the others have."""
@@ -184,7 +171,7 @@ class Run:
     # Phases
 
     def start_phase(self, activation: Activation, phase: Phase, cause: int) -> None:
-        """Its roots are for the calling worker, as in `ReadyList.keep`."""
+        """Put its roots on the ready list. As with `ReadyList.keep`, that starts no worker."""
         activation.remaining = activation.plan.leaves[phase]
         self.ready.items += [(step, activation, cause) for step in activation.plan.roots[phase]]
         if not activation.remaining:

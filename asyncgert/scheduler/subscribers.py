@@ -15,7 +15,10 @@ current_execution: ContextVar[Execution | None] = ContextVar("asyncgert.executio
 
 
 class Subscribers(Listeners[Subscriber]):
-    """A session's, or those and the traces of certain runs. Whoever is disabled in one is disabled in all."""
+    """A session's subscribers. A run with a `trace=` gets an *extension*, which adds that trace's recorder.
+
+    A subscriber that raises is removed from the session's list and from every extension.
+    """
 
     def __init__(self, members: Iterable[Subscriber], base: Subscribers | None = None) -> None:
         super().__init__(Subscriber, members)

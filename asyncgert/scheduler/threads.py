@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from asyncgert import source
-from asyncgert.scheduler.deadline import CountedJob
+from asyncgert.scheduler.deadline import Deadline, JobState, enclosing_deadlines
 from asyncgert.waiting.outlast import wait_out
 
 
@@ -74,18 +74,24 @@ class Threads:
         """Cancelling drops a job that is still queued, and waits for one that has started."""
         loop = asyncio.get_running_loop()
         is_queued = len(self._unfinished) >= self.size
-        if (counted := CountedJob.if_timed(loop, is_queued)) and is_queued:
-            job.on_start = partial(loop.call_soon_threadsafe, counted.start)
+        if deadlines := enclosing_deadlines(loop):
+            _tell(deadlines, id(job), "queued" if is_queued else "running")
+            if is_queued:
+                job.on_start = partial(loop.call_soon_threadsafe, _tell, deadlines, id(job), "running")
         future = loop.run_in_executor(self._pool, job)
         self._unfinished.add(future)
         try:
             await wait_out(future, lambda: may_drop and job.take() and future.cancel())
         finally:
             self._unfinished.discard(future)
-            if counted is not None:
-                counted.end()
+            _tell(deadlines, id(job), "ended")
 
     async def close(self) -> None:
         while running := [future for future in self._unfinished if not future.done()]:
             await asyncio.wait(running)
         self._pool.shutdown()
+
+
+def _tell(deadlines: list[Deadline], job_id: int, state: JobState) -> None:
+    for deadline in deadlines:
+        deadline.note(job_id, state)

@@ -76,14 +76,14 @@ class Worker(WorkerState):
             run.ready.keep(first)
         elif run.chooser is not None:
             run.ready.let_choose(run.chooser)
-        # Under a chooser every step is past its deadline, so the hot path needs no test of its own.
+        # Under a chooser every step uses up the time slice, so the hot path needs no test of its own.
         chooser, time_slice = run.chooser, TIME_SLICE if run.chooser is None else -math.inf
         self.consumer = consumer = self._consume()
         if chooser is not None:
             chooser.steps_by_hand(self.task, consumer)
         send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
         self.since = resumed = perf_counter()
-        deadline = 0 if run.is_yielding else resumed + time_slice
+        slice_end = 0 if run.is_yielding else resumed + time_slice
         while True:
             context = new_context()
             signal = context.run(send, None)
@@ -111,11 +111,11 @@ class Worker(WorkerState):
                     resume, value = consumer.throw, error
                 self.is_suspended = False
                 resumed = perf_counter()
-                deadline = 0 if run.is_yielding else resumed + time_slice
+                slice_end = 0 if run.is_yielding else resumed + time_slice
                 signal = context.run(resume, value)
                 value = None
             now = perf_counter()
-            if now > deadline or cancelling():
+            if now > slice_end or cancelling():
                 self._report_blocking(context, now - max(resumed, self.since))
                 if run.is_yielding and not cancelling():
                     self.consumer = None
@@ -127,7 +127,7 @@ class Worker(WorkerState):
                 if chooser is not None:
                     run.ready.let_choose(chooser)
                 now = perf_counter()
-                deadline = now + time_slice
+                slice_end = now + time_slice
             self.since = now
 
     def _report_blocking(self, context: Context, seconds: float) -> None:

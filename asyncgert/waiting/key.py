@@ -27,7 +27,7 @@ class Key(Generic[R]):
         self.holders: dict[R, None] = {}
         self.waiters: dict[R, None] = {}  # all that want it, wherever they stand
         self.line: Line[R] = NO_LINE  # those that stand here
-        self.reservers: Line[R] = NO_LINE  # those first in some line; the earliest has the reservation
+        self.reservers: Line[R] = NO_LINE  # waiters that are first in any line; it reserves for the earliest
         self.on_room: dict[R, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
 
     @property
@@ -36,15 +36,16 @@ class Key(Generic[R]):
         return len(self.holders) + (self.reservers.first is not None) < self.limit
 
     def has_slot_for(self, request: R) -> bool:
+        """Whether a slot is free, and not reserved for an earlier request."""
         return len(self.holders) + self.reservers.has_one_before(request) < self.limit
 
     @property
     def favoured(self) -> R | None:
-        """The waiter for whose sake a free slot is kept from others."""
+        """The waiter whose reservation keeps others out. That takes effect only at the last free slot."""
         return self.reservers.first if self.limit - len(self.holders) == 1 else None
 
     def ahead(self, most: int | None = None) -> list[R]:
-        """Those who have its slots, with no more than `most` of the holders."""
+        """Its holders, no more than `most` of them, and then the favoured waiter."""
         return [*itertools.islice(self.holders, most), *filter(None, [self.favoured])]
 
     def blockers_of(self, request: R) -> Sequence[Collection[Party]]:
@@ -70,7 +71,7 @@ class Convoy(Line[R]):
 
 
 class Judge(Protocol):
-    """The lock at which a request waits. Another lock may find it in a cycle, and have it decided."""
+    """A `Lock`, as others see it. A cycle may pass through several, and whichever finds it has it broken."""
 
     def grant_out_of_turn(self, request: Any) -> None: ...
     def refuse(self, request: Any, error: Exception) -> None: ...

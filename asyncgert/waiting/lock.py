@@ -15,6 +15,10 @@ its last free slot for the earliest of its waiters that is first in some line:
 A reservation can itself close a cycle: a holder of `tenant` asks for the slot that is reserved for `a`, while
 `a` waits for that holder. That is no deadlock, since the slot is free, so the holder jumps the line.
 
+In the code, `request` takes the slots at once if each key has one. Otherwise `_start_waiting` puts it in a
+line. Later, `release` marks the holder's keys as changed, `_settle` hands the first in each of their lines to
+`_serve`, and that calls `_grant` or `_move`. A grant ends in `on_decided`, which wakes whoever asked.
+
 Invariants, between calls:
 
 - No key has more holders than its limit, or reserves more than one slot.
@@ -43,7 +47,7 @@ class Lock(Generic[R]):
         self._holders_waiting = 0  # waiting requests that keep some hold from ending
         self._convoys: dict[frozenset[Key[R]], Convoy[R]] = {}
         self._changed: deque[Key[R]] = deque()  # keys for `_settle` to look at, the last one first
-        self._suspects: dict[R, None] = {}  # waiters that may have come into a cycle
+        self._suspects: dict[R, None] = {}  # waiters that may have come into a cycle, for `_examine`
         self._stalled: dict[Key[R], dict[R, None]] = {}  # suspects to look at again when that key changes
 
     def request(self, request: R) -> None:
@@ -185,7 +189,10 @@ class Lock(Generic[R]):
         return key
 
     def _pass_reservations(self, was_first: R | None, is_first: R | None) -> None:
-        """A request for one key needs none: it is granted as soon as that key has a slot for it."""
+        """A line has a new first, so all of that one's keys now reserve for it, and no longer for the old.
+
+        A request for one key needs no reservation: it is granted as soon as that key has a slot for it.
+        """
         if was_first is is_first:
             return
         for request, change in (was_first, Line.remove), (is_first, Line.add):
