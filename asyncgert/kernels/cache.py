@@ -24,7 +24,8 @@ class TilingCache(Generic[T]):
 
     def get(self, key: Hashable) -> T | None:
         newest, entry = self._newest
-        if key == newest:  # comparing is far cheaper than hashing, and shapes repeat
+        # Comparing is far cheaper than hashing, and shapes repeat. To NumPy, None equals the dtype float64.
+        if key is not None and key == newest:
             return entry
         entry = self._entries.get(key)
         if entry is not None:

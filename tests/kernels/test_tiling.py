@@ -406,3 +406,9 @@ async def test_an_operators_own_launch_may_enqueue_its_arguments_on_other_buffer
         await in_turn(doubling(launch=lambda context: context.enqueue([])), [floats(2)])
     with pytest.raises(ag.KernelError, match=r"not <Buffer .* and 1; pass a list of each"):
         await in_turn(doubling(launch=lambda context: context.enqueue(*context.inputs)), [floats(2)])
+
+
+def test_a_key_of_none_finds_nothing_though_numpy_takes_it_for_float64():
+    cache = TilingCache()
+    cache.add(np.dtype("float64"), Tiling())
+    assert cache.get(None) is None
