@@ -123,8 +123,9 @@ class DeviceState:
         if stream.is_blocking:
             op.after += self.default_rule.enqueue(op)
         stream.last = op
-        was_idle = not stream.queue
-        stream.queue.append(op)
+        queue = stream.queue
+        was_idle = not queue
+        queue.append(op)
         if fatal is not None:
             self._disarm(op)
         if engine.observers.members:

@@ -195,6 +195,7 @@ class Engine:
         _Countdown(self, operations, then, argument)(None)
 
     def is_still_needed(self, stream: StreamState) -> bool:
+        """Whether some observer needs this closed stream."""
         return any(needs(stream) for _, needs in self.observers.methods["still_needs_stream"])
 
     def may_forget(self, stream: StreamState) -> bool:

@@ -21,7 +21,7 @@ from asyncgert.device.owners.owner import Fault
 from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.ranges import RangeMap, Ranges
-from asyncgert.source import Location
+from asyncgert.source import Location, calling_line
 
 Array: TypeAlias = NDArray[Any]
 Shape = int | Sequence[int]
@@ -66,10 +66,10 @@ class Allocation:
     def forget_elements(self) -> None:
         self._elements = None
 
-    def mark_used_on(self, stream: StreamState) -> None:
+    def mark_used_on(self, stream: StreamState, site: tuple[str, int]) -> None:
         if stream is not self.pool:
             self.used_on.put(stream, None, self.device.engine)
-        call = self.device.host_call("record_stream", self)
+        call = self.device.host_call("record_stream", self, site)
         call.stream = stream
         self.tell(call)
 
@@ -139,7 +139,7 @@ class Buffer:
             raise DeviceArgumentError(
                 f"{self!r} is gone: {allocation.why_gone}; call `record_stream` before that"
             )
-        allocation.mark_used_on(state)
+        allocation.mark_used_on(state, calling_line())
 
     def __array__(self, *args: object, **kwargs: object) -> Array:
         raise DeviceArgumentError(

@@ -79,7 +79,7 @@ class DeviceMemory:
         if buffer.nbytes != allocation.nbytes:
             raise DeviceArgumentError(f"{buffer!r} is only a part of its allocation; free the whole buffer")
         for stream in call.owner.streams_at_risk():
-            allocation.mark_used_on(stream)
+            allocation.mark_used_on(stream, call.site)
         self._release(allocation, call)
 
     def _reclaim(self, resource: Resource) -> None:
