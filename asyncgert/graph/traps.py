@@ -9,6 +9,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, ValuesView
 from functools import lru_cache, partial
 from itertools import islice
+from operator import methodcaller
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,6 @@ from asyncgert import source
 from asyncgert.errors import GraphWarning
 from asyncgert.graph.template import CONTAINERS
 
-_MAPPINGS, _ITERABLES = (dict, MappingProxyType), (*CONTAINERS, deque, ValuesView)
 _RECORDS = SimpleNamespace, UserDict, partial, MethodType, slice
 _FIELD_LISTS = "__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__"
 _MOST_PARTS_SEEN = 200  # a record may lead to all of an app's state, and be given to every node
@@ -25,7 +25,7 @@ _MOST_PARTS_SEEN = 200  # a record may lead to all of an app's state, and be giv
 def warn_of_hidden(holder_type: type[Any], *values: object) -> None:
     """A holder gets its value in a list, a tuple or a dict, but not in a record such as a dataclass."""
     # Each value with the record that it is in. The list grows as it is walked.
-    found: list[tuple[Any, object]] = [(value, None) for value in values if _is_plain_data(type(value))]
+    found: list[tuple[Any, object]] = [(value, None) for value in values if _lister(type(value))]
     for value, record in found:
         if isinstance(value, holder_type) and record is not None:
             source.warn(
@@ -36,26 +36,24 @@ def warn_of_hidden(holder_type: type[Any], *values: object) -> None:
                 )
             )
             return
-        if _is_plain_data(type(value)):
+        if (list_parts := _lister(type(value))) is not None:
             # Copied in one step, since another thread may be changing it.
-            parts = list(islice(_parts(value), max(0, _MOST_PARTS_SEEN - len(found))))
+            parts = list(islice(list_parts(value), max(0, _MOST_PARTS_SEEN - len(found))))
             found += [(part, record if isinstance(value, CONTAINERS) else value) for part in parts]
 
 
-def _judge_type(kind: type) -> bool:
-    """Any other object, such as a class that builds graphs, may keep holders on purpose."""
-    is_known = issubclass(kind, _MAPPINGS + _ITERABLES + _RECORDS)
-    return is_known or any(hasattr(kind, name) for name in _FIELD_LISTS)
+def _find_lister(kind: type) -> Callable[[Any], Iterable[object]] | None:
+    """What lists the parts of such a value. None unless it is plain data: other objects may keep holders."""
+    if issubclass(kind, dict | MappingProxyType):
+        return methodcaller("values")
+    if issubclass(kind, (*CONTAINERS, deque, ValuesView)):
+        return iter
+    if issubclass(kind, _RECORDS) or any(hasattr(kind, name) for name in _FIELD_LISTS):
+        return gc.get_referents  # which lists fields and slots without running any of the record's code
+    return None
 
 
-_is_plain_data: Callable[[type], bool] = lru_cache(1024)(_judge_type)
-
-
-def _parts(value: Any) -> Iterable[object]:
-    if isinstance(value, _MAPPINGS):
-        return value.values()
-    # The collector lists a record's fields and slots without running any of its code.
-    return value if isinstance(value, _ITERABLES) else gc.get_referents(value)
+_lister: Callable[[type], Any] = lru_cache(1024)(_find_lister)
 
 
 def warn_of_generator(node: object, fn: Callable[..., Any], is_guarder: bool) -> None:
