@@ -11,17 +11,15 @@ lies beyond the worker, such as the call of `asyncio.run`, has nothing to do wit
 from __future__ import annotations
 
 import asyncio
-import enum
 import gc
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -47,19 +45,12 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
-class _Role(enum.Enum):
-    USERS = enum.auto()
-    PASSED_OVER = enum.auto()
-    BOUNDARY = enum.auto()
-
-
-_USERS, _PASSED_OVER, _BOUNDARY = _Role  # an enum's attributes are slow to read
+_Role = Literal["the user's", "passed over", "a boundary"]
 _boundaries: list[CodeType] = []
 # By the code's id, since hashing code is slow. Each entry holds its code, so that no other can take that id.
 _roles: dict[int, tuple[_Role, CodeType]] = {}
 # By the code's id and the instruction; None where the walk goes on. `_roles` holds that code.
 _lines: dict[int, dict[int, Location | None]] = {}
-_shared_location = lru_cache(Location)  # a loop adds many nodes on one line
 
 
 def boundary(fn: Function) -> Function:
@@ -79,55 +70,51 @@ def _role(code: CodeType) -> _Role:
 
 def _find_role(code: CodeType) -> _Role:
     if any(code is each for each in _boundaries):
-        return _BOUNDARY
+        return "a boundary"
     file = code.co_filename
     is_library = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
     is_hidden = "__tracebackhide__" in code.co_varnames + code.co_cellvars
-    return _PASSED_OVER if is_library or is_hidden else _USERS
+    return "passed over" if is_library or is_hidden else "the user's"
 
 
 def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
     """`libraries` are further folders whose code is not the user's."""
-    return _role(code) is _USERS and not (libraries and code.co_filename.startswith(libraries))
+    return _role(code) == "the user's" and not (libraries and code.co_filename.startswith(libraries))
 
 
 def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
     frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
-        code = frame.f_code  # this is on the path of every node that is added, so `is_users` is written out
+        code = frame.f_code  # this is on the path of every torch operator, so `is_users` is written out
         role = known[0] if (known := _roles.get(id(code))) else _role(code)
-        if role is not _PASSED_OVER and not (libraries and code.co_filename.startswith(libraries)):
+        if role != "passed over" and not (libraries and code.co_filename.startswith(libraries)):
             break
         frame = outer
     return frame
 
 
-def users_line(libraries: tuple[str, ...] = ()) -> Location:
-    return _line_of(users_frame(libraries))
-
-
-def calling_line() -> Location:
-    """`users_line` for a function of ours that is called millions of times, such as `Stream.launch`.
+def users_line() -> Location:
+    """The line of `users_frame()`, for a function of ours that may be called millions of times.
 
     It remembers the answer for each place that it has passed, so most calls are one look into a table.
     """
-    frame = sys._getframe(2)  # whatever called the function that asks
+    frame = sys._getframe(2)  # the function that asks is ours, so start with its caller
     while True:
         try:
             line = _lines[id(frame.f_code)][frame.f_lasti]
         except KeyError:
-            line = None if _role(frame.f_code) is _PASSED_OVER else _line_of(frame)
+            line = None if _role(frame.f_code) == "passed over" else line_of(frame)
             _lines.setdefault(id(frame.f_code), {})[frame.f_lasti] = line
         if line is not None:
             return line
         if (outer := frame.f_back) is None:
-            return _line_of(frame)
+            return line_of(frame)
         frame = outer
 
 
-def _line_of(frame: FrameType) -> Location:
-    return _shared_location(frame.f_code.co_filename, frame.f_lineno)
+def line_of(frame: FrameType) -> Location:
+    return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def is_ours(site: tuple[str, int]) -> bool:
@@ -145,7 +132,7 @@ def warn(warning: Warning) -> None:
 def calls(innermost: FrameType | None = None) -> list[FrameType]:
     """A thread's frames since the boundary, the innermost last. By default, those of the caller."""
     outwards = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
-    return list(takewhile(lambda frame: _role(frame.f_code) is not _BOUNDARY, outwards))[::-1]
+    return list(takewhile(lambda frame: _role(frame.f_code) != "a boundary", outwards))[::-1]
 
 
 def frames_of_threads() -> dict[int, FrameType]:

@@ -31,7 +31,7 @@ from asyncgert.device.sync import drain_device, synchronize
 from asyncgert.errors import DeviceArgumentError, Error, StateError
 from asyncgert.hooks import Observer
 from asyncgert.ordering.findings import Finding
-from asyncgert.source import calling_line
+from asyncgert.source import users_line
 from asyncgert.waiting.outlast import wait_out
 
 
@@ -181,7 +181,7 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Memory from `stream`'s pool. It holds whatever its last user left, or NaN and -1 if it is new."""
-        return self._memory.place(Allocation(shape, dtype, name, self._pool(stream), calling_line()))
+        return self._memory.place(Allocation(shape, dtype, name, self._pool(stream), users_line()))
 
     async def alloc_when_ready(
         self,
@@ -192,13 +192,13 @@ class Device:
     ) -> Buffer:
         """Like `alloc`, but if queued work holds back the memory that has been freed, await that work."""
         return await self._memory.place_waiting(
-            Allocation(shape, dtype, name, self._pool(stream), calling_line())
+            Allocation(shape, dtype, name, self._pool(stream), users_line())
         )
 
     def alloc_host(self, shape: Shape, dtype: DTypeLike = "float32", name: str | None = None) -> HostBuffer:
         """Pinned memory. It counts against no limit, and needs no `free`."""
         self.state.admit()
-        allocation = Allocation(shape, dtype, name, self.state.host_stream, calling_line())
+        allocation = Allocation(shape, dtype, name, self.state.host_stream, users_line())
         allocation.elements()  # now, because a thread may be the first to use it
         allocation.tell(allocation.made)
         return HostBuffer(allocation, Strided.dense(allocation.shape))
@@ -206,7 +206,7 @@ class Device:
     def free(self, buffer: Buffer) -> None:
         """Give the block back to its stream's pool now. Work already queued on that stream is still safe."""
         self.state.admit()
-        self._memory.free(buffer, self.state.host_call("free", site=calling_line()))
+        self._memory.free(buffer, self.state.host_call("free", site=users_line()))
 
     def empty_cache(self) -> None:
         """Release the cached memory that no queued work can touch."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from asyncgert.device.core.signal import Signal
 from asyncgert.device.state import DeviceState
 from asyncgert.device.stream import Stream
-from asyncgert.source import calling_line
+from asyncgert.source import users_line
 
 
 class Stall:
@@ -15,7 +15,7 @@ class Stall:
         self._device = device
         self._signal = Signal(device.engine, "an injected stall", device.host, wait_clears=False)
         self._op = device.submit(
-            device.checked_stream(stream), "stall", calling_line(), action=self._signal.wait, is_admitted=True
+            device.checked_stream(stream), "stall", users_line(), action=self._signal.wait, is_admitted=True
         )
 
     def release(self) -> None:

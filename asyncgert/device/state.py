@@ -26,7 +26,7 @@ from asyncgert.device.owners.owner import Owner, Resource, current_owner
 from asyncgert.device.owners.quota import EventSlots, Quota
 from asyncgert.device.profile import DeviceProfile
 from asyncgert.errors import DeviceArgumentError, StateError
-from asyncgert.source import calling_line
+from asyncgert.source import users_line
 
 
 class DeviceState:
@@ -140,7 +140,7 @@ class DeviceState:
 
     def host_call(self, kind: str, subject: Any = None, site: tuple[str, int] | None = None) -> Operation:
         """Begin something that the host does at once. Observers hear of it only from `tell_host_call`."""
-        call = self.submit(self.host_stream, kind, site or calling_line(), subject, is_admitted=True)
+        call = self.submit(self.host_stream, kind, site or users_line(), subject, is_admitted=True)
         call.end = self.engine.now
         return call
 

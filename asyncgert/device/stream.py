@@ -19,7 +19,7 @@ from asyncgert.device.owners.owner import Resource
 from asyncgert.device.state import DeviceState
 from asyncgert.device.sync import poll, synchronize
 from asyncgert.errors import DeviceArgumentError, StateError
-from asyncgert.source import calling_line
+from asyncgert.source import users_line
 
 _NOTHING = ()
 _TOO_LONG = 2**53  # microseconds, or 285 years. A float clock would no longer count each of them.
@@ -59,9 +59,7 @@ class Stream(StreamHandle):
         writes = () if writes is _NOTHING else checked_operands(device, writes, "writes")
         prepare = inject_failure if device.launch_failures else None
         action = execute if fn is not None or reads or writes else None
-        device.submit(
-            self.state, "launch", calling_line(), fn, prepare, action, name, duration, reads, writes
-        )
+        device.submit(self.state, "launch", users_line(), fn, prepare, action, name, duration, reads, writes)
 
     def copy(self, src: Operand, dst: Operand, name: str | None = None) -> None:
         """Enqueue a copy of bytes. The source is read when the copy executes, and not now."""
@@ -73,12 +71,12 @@ class Stream(StreamHandle):
             )
         within = is_on_device(src) and is_on_device(dst)
         duration = src.nbytes / (device.profile.memory_bandwidth if within else device.profile.copy_bandwidth)
-        device.submit(self.state, "copy", calling_line(), None, None, execute, name, duration, reads, writes)
+        device.submit(self.state, "copy", users_line(), None, None, execute, name, duration, reads, writes)
 
     def record(self, event: Event | Notify) -> None:
         """Enqueue a record, which is reached when all the work before it has ended."""
         self._check_marker(event)
-        self._device.submit(self.state, "record", calling_line(), event, prepare_record)
+        self._device.submit(self.state, "record", users_line(), event, prepare_record)
 
     def wait(self, event: Event | Notify) -> None:
         """Hold back later work until the event's record, the latest at this moment, has been reached.
@@ -91,7 +89,7 @@ class Stream(StreamHandle):
                 f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
                 "recorded; record it first"
             )
-        self._device.submit(self.state, "wait", calling_line(), event, prepare_wait)
+        self._device.submit(self.state, "wait", users_line(), event, prepare_wait)
 
     def reset(self, event: Event) -> None:
         """Enqueue the clearing of a flag event."""
@@ -100,11 +98,11 @@ class Stream(StreamHandle):
             raise DeviceArgumentError(
                 f'{event!r} cannot be reset; record it again, or use `device.event(kind="flag")`'
             )
-        self._device.submit(self.state, "reset", calling_line(), event, prepare_reset)
+        self._device.submit(self.state, "reset", users_line(), event, prepare_reset)
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other` has ended."""
-        device, site = self._device, calling_line()
+        device, site = self._device, users_line()
         device.admit(self.state)
         device.submit(device.checked_stream(other), "record", site, other)
         device.submit(self.state, "wait", site, other, _prepare_wait_stream, is_admitted=True)
@@ -121,7 +119,7 @@ class Stream(StreamHandle):
             )
         if running_loop() is None:
             raise StateError("a callback runs on the event loop, so enqueue it from a coroutine")
-        self._device.submit(self.state, "callback", calling_line(), fn, prepare_callback, label=name)
+        self._device.submit(self.state, "callback", users_line(), fn, prepare_callback, label=name)
 
     def query(self) -> bool:
         """Whether all the queued work has ended. A false answer moves the clock by one step."""

@@ -19,11 +19,7 @@ from asyncgert.text import printable
 RunState = Literal["running", "stopping", "waiting for the device"]
 Reason = Literal["keys", "a thread", "a worker", "its next attempt"]
 # Those that wait for keys are listed from the keys' lines, in their turn.
-_REASONS: dict[State, Reason] = {
-    State.READY: "a worker",
-    State.FOR_THREAD: "a thread",
-    State.PAUSED: "its next attempt",
-}
+_REASONS: dict[State, Reason] = {"ready": "a worker", "for thread": "a thread", "paused": "its next attempt"}
 _PLUMBING = ("asyncgert.scheduler.", "asyncgert.waiting.", __name__)
 
 

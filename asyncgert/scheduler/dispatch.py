@@ -13,7 +13,7 @@ from functools import partial
 from asyncgert.errors import EndOfSequence, InputError
 from asyncgert.graph import Kernel, Node
 from asyncgert.scheduler import control
-from asyncgert.scheduler.attempt import Attempt, State
+from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.calls import Calls
 from asyncgert.scheduler.failure import add_note
 from asyncgert.scheduler.plan import Activation, Item
@@ -73,7 +73,7 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
             holding.enter(request)
         if node.runs_on in ("thread", "compute") and not run.parking.take_thread(attempt):
             return False
-        attempt.state = State.RUNNING
+        attempt.state = "running"
         making = Calls(run, attempt).make(node.policy.timeout if node.policy else None)
         if node.policy and run.queued is not None:
             await run.queued.isolate(making, partial(is_recoverable, attempt))
@@ -92,7 +92,7 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
         if request is not None:
             request.error = None
             # Keys cover the device work of a kernel that was cut short, as they do its thread.
-            if attempt.state is State.RUNNING and run.is_stopping:
+            if attempt.state == "running" and run.is_stopping:
                 await run.wait_out_queued()
             run.resources.keys.release(request)
     return True

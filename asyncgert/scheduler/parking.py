@@ -37,7 +37,7 @@ class Parking:
         """End every wait but those of guarders. Returns the steps that are ready again."""
         items = []
         for attempt in list(self.attempts.values()):
-            if attempt.state in (State.FOR_KEYS, State.PAUSED) and not attempt.call.node.is_guarder:
+            if attempt.state in ("for keys", "paused") and not attempt.call.node.is_guarder:
                 items.append(self._unpark(attempt))
                 if attempt.timer is not None:
                     attempt.timer.cancel()
@@ -52,7 +52,7 @@ class Parking:
         self.attempts[attempt.item] = attempt
 
     def _unpark(self, attempt: Attempt) -> Item:
-        attempt.state = State.READY
+        attempt.state = "ready"
         return attempt.item
 
     # Keys
@@ -71,7 +71,7 @@ class Parking:
                 self._let_next_ask(attempt)
         if request.waiting:
             request.on_decided = partial(self._decided, attempt)
-            self._park(attempt, State.FOR_KEYS)
+            self._park(attempt, "for keys")
         return not request.waiting
 
     def _decided(self, attempt: Attempt) -> bool:
@@ -105,11 +105,11 @@ class Parking:
     # Retries
 
     def retry_now(self, attempt: Attempt, *, last: bool) -> None:
-        self._park(attempt, State.READY)
+        self._park(attempt, "ready")
         self._ready.keep(attempt.item, last=last)
 
     def retry_after(self, seconds: float, attempt: Attempt) -> None:
-        self._park(attempt, State.PAUSED)
+        self._park(attempt, "paused")
         attempt.timer = asyncio.get_running_loop().call_later(seconds, self._end_pause, attempt)
 
     def _end_pause(self, attempt: Attempt) -> None:
@@ -129,7 +129,7 @@ class Parking:
         rank = step.index if step.is_root else -step.index
         self._for_thread = self._for_thread or []
         heapq.heappush(self._for_thread, (rank, attempt.execution.number, attempt))
-        self._park(attempt, State.FOR_THREAD)
+        self._park(attempt, "for thread")
         return False
 
     async def hop(self, attempt: Attempt, job: Job) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from asyncgert.errors import EndOfSequence
 from asyncgert.graph import MISSING, Kernel, Node, Phase
-from asyncgert.scheduler.attempt import Attempt, State
+from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.failure import summary
 from asyncgert.scheduler.plan import Activation, Call, Plan
 from asyncgert.scheduler.run import Run
@@ -16,7 +16,7 @@ from asyncgert.scheduler.run import Run
 
 def is_recoverable(failed: Attempt, error: BaseException) -> bool:
     policy = failed.call.node.policy
-    if policy is None or failed.state is not State.RUNNING:
+    if policy is None or failed.state != "running":
         return False
     if not isinstance(error, Exception) or isinstance(error, EndOfSequence):
         return False

@@ -21,7 +21,7 @@ from asyncgert.device.owners.owner import Fault
 from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.ranges import RangeMap, Ranges
-from asyncgert.source import Location, calling_line
+from asyncgert.source import Location, users_line
 
 Array: TypeAlias = NDArray[Any]
 Shape = int | Sequence[int]
@@ -139,7 +139,7 @@ class Buffer:
             raise DeviceArgumentError(
                 f"{self!r} is gone: {allocation.why_gone}; call `record_stream` before that"
             )
-        allocation.mark_used_on(state, calling_line())
+        allocation.mark_used_on(state, users_line())
 
     def __array__(self, *args: object, **kwargs: object) -> Array:
         raise DeviceArgumentError(

@@ -35,7 +35,7 @@ from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.threads import HostThread
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
 from asyncgert.ordering.edits import Site
-from asyncgert.source import users_frame, users_line
+from asyncgert.source import line_of, users_frame
 from asyncgert.trace import Trace
 
 _QUEUE_DEPTH = 512  # device calls after which the clock catches up, so that the queues stay short
@@ -230,7 +230,7 @@ class Simulation:
 
     def skip(self, what: str, with_line: bool = True) -> None:
         """List `what` as unchecked."""
-        self.unchecked[f"{what} ({users_line(TORCH_FOLDER)})" if with_line else what] = None
+        self.unchecked[f"{what} ({line_of(users_frame(TORCH_FOLDER))})" if with_line else what] = None
 
     def skip_raw_use(self, what: str) -> None:
         """The program has got hold of an address or a handle, which it may pass to a kernel of its own."""
@@ -239,7 +239,7 @@ class Simulation:
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self.skip(what)  # in case the program catches the error
-        raise UnsupportedError(f"Cannot check {what} ({users_line(TORCH_FOLDER)}). {remedy}")
+        raise UnsupportedError(f"Cannot check {what} ({line_of(users_frame(TORCH_FOLDER))}). {remedy}")
 
     def _new_stream(self) -> Stream:
         """Named `side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""
