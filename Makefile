@@ -27,7 +27,7 @@ test-lowest:
 
 coverage: $(VENV)/.has-test
 	$(BIN)/$(PYTEST) $(CORE_TESTS) --cov=asyncgert --cov-branch --cov-report=
-	for folder in scheduler device ordering; do \
+	for folder in scheduler waiting device ordering; do \
 		$(BIN)/coverage report --include="asyncgert/$$folder/*" --fail-under=95 -m || exit; \
 	done
 

@@ -1,5 +1,7 @@
 """The manual's samples run, its links lead somewhere, and its API page is the package's surface."""
 
+import importlib.util
+import pkgutil
 import re
 import subprocess
 import sys
@@ -19,6 +21,7 @@ def samples(page):
 
 def test_the_public_names_and_signatures_are_pinned():
     assert api_page.render() == api_page.PAGE.read_text(encoding="utf-8")
+    assert api_page.MISSING not in api_page.render()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,6 +32,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_architecture_page_names_code_that_exists():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    folders = "|".join(path.parent.name for path in ROOT.glob("asyncgert/*/__init__.py"))
+    names = [name for name in re.findall(rf"`((?:{folders})(?:\.\w+)+)`", text) if not name.endswith(".py")]
+    assert len(names) > 30
+    for name in (
+        names if importlib.util.find_spec("torch") else [each for each in names if "torch" not in each]
+    ):
+        pkgutil.resolve_name(f"asyncgert.{name}")
 
 
 def test_the_readmes_program(tmp_path, monkeypatch, capsys):
