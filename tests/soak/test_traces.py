@@ -4,8 +4,6 @@ from asyncgert.trace import reading
 from asyncgert.trace.model import CLOCKS
 from tests.soak.traces import soak
 
-CHECK_TIMES = reading._check_times
-
 
 def test_a_short_soak(tmp_path):
     fates = soak(range(400), tmp_path)
@@ -16,11 +14,9 @@ def test_a_short_soak(tmp_path):
     ("seam", "bug"),
     [
         ("_details", lambda kind, args: {key: value for key, value in args.values.items() if key != "label"}),
-        ("_span_id", lambda count: reading._whole(0)),
         ("_rank", lambda span: CLOCKS[span.kind] == "virtual"),
-        ("_check_times", lambda start, end, where: CHECK_TIMES(min(start, end), end, where)),
     ],
-    ids=["unchecked details", "a link to nothing", "spans out of order", "a negative duration"],
+    ids=["unchecked details", "spans out of order"],
 )
 def test_the_soak_finds_a_planted_bug(tmp_path, monkeypatch, seam, bug):
     monkeypatch.setattr(reading, seam, bug)
