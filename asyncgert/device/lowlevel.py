@@ -11,8 +11,10 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Literal
 
+from asyncgert.device.checking import Checking
 from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.device.core.signal import signal_of
 from asyncgert.device.core.timing import Timing
@@ -196,23 +198,35 @@ class DeviceControls:
 
     # The checker
 
+    @cached_property
+    def _checking(self) -> Checking:
+        return checking_of(self.device)
+
     @property
     def is_checked(self) -> bool:
         return self.device.checking is not None
 
     @property
     def checker(self) -> Checker:
-        return checking_of(self.device).checker
+        return self._checking.checker
 
     def checked_memory(self, buffer: Buffer) -> CheckedMemory:
-        return checking_of(self.device).memories[id(buffer.allocation)]
+        return self._checking.memories[id(buffer.allocation)]
 
     def checked_stream(self, stream: StreamState) -> CheckedStream:
-        return checking_of(self.device).stream_of(stream)
+        return self._checking.stream_of(stream)
 
     def latest_checked_op(self, stream: Stream) -> CheckedOp | None:
         last = stream.state.last
-        return None if last is None else checking_of(self.device).ops[id(last)]
+        return None if last is None else self._checking.ops[id(last)]
+
+    def declare_launch(
+        self, stream: Stream, name: str, reads: Sequence[Buffer], writes: Sequence[Buffer], duration: float
+    ) -> None:
+        """`stream.launch(None, ...)` under a `Blame`, for a caller whose arguments need no checking."""
+        self._state.submit(
+            stream.state, "launch", ("", 0), None, None, None, name, duration, (*reads,), (*writes,)
+        )
 
     def host_access(self, buffer: Buffer, kind: Literal["read", "write"]) -> None:
         """Tell observers that the host touches these bytes now."""

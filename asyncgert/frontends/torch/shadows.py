@@ -22,7 +22,7 @@ from asyncgert.frontends.torch.private import storage_key, storage_of
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
-from asyncgert.source import line_of, users_frame
+from asyncgert.source import users_frame
 
 TORCH_FOLDER = (os.path.dirname(torch.__file__) + os.sep,)  # its lines are not the user's
 
@@ -76,7 +76,8 @@ class Shadows:
 
     def _died(self, key: int) -> None:
         if shadow := self.live.pop(key, None):
-            self.dead.append((shadow, line_of(users_frame(TORCH_FOLDER))))
+            frame = users_frame(TORCH_FOLDER)
+            self.dead.append((shadow, (frame.f_code.co_filename, frame.f_lineno)))
 
 
 def is_on_device(shadow: Shadow | None) -> TypeGuard[Shadow]:

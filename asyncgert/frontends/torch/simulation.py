@@ -156,7 +156,7 @@ class Simulation:
     ) -> None:
         if self.thread.in_kernel:
             return
-        self.enqueue_on(stream or self.stream).launch(None, reads, writes, duration, name)
+        self.controls.declare_launch(self.enqueue_on(stream or self.stream), name, reads, writes, duration)
         self.has_launched = True
         if self.controls.call_count > self._caught_up + _QUEUE_DEPTH:
             self.catch_up()
