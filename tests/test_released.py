@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from tests import api_page
 from tests.released import scenarios
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("released/*/schedules.json"))
+# From Python 3.14, asyncio itself takes other turns, so a release saves a second set there.
+SCHEDULES = "schedules-3.14.json" if sys.version_info >= (3, 14) else "schedules.json"
 
 
 def read(path):
@@ -22,7 +25,7 @@ def read(path):
     [
         pytest.param(name, saved, id=f"{release.name}-{name}")
         for release in RELEASES
-        for name, saved in read(release / "schedules.json").items()
+        for name, saved in read(release / SCHEDULES).items()
     ],
 )
 def test_a_saved_schedule_replays_the_same_run(name, saved):
