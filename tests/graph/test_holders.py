@@ -123,7 +123,7 @@ def in_a_loop(g, x):
         lambda g, x: g.call(download, 1, None).append_inputs(x),
         lambda g, x: g.call(functools.partial(download, 1, None), x),
         lambda g, x: g.call(download, 1, g.cond(True, lambda: x, lambda: x)),
-        lambda g, x: g.call(abs, x, expects={"x": "device"}),
+        lambda g, x: g.call(lambda x, /: x, x, expects={"x": "device"}),
         in_a_loop,
     ],
 )
