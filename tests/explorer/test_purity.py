@@ -122,7 +122,7 @@ def test_listed_names_lead_to_no_other_module_and_to_nothing_mutable():
                 modules += [value] if value not in modules else []
             else:
                 assert callable(value) or isinstance(value, float | None)
-    in_some_versions = "_math_integer", "numpy.linalg.linalg"  # Python 3.15's, and NumPy 2.0's
+    in_some_versions = "math.integer", "numpy.linalg.linalg"  # Python 3.15's, and NumPy 2.0's
     modules = [module for module in modules if module.__name__ not in in_some_versions]
     assert set(modules) == {math, operator, np, np.linalg, np.fft, np.lib, np.lib.stride_tricks}
 
