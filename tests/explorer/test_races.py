@@ -12,6 +12,7 @@ import asyncgert as ag
 from asyncgert import explorer
 from asyncgert.explorer.races import Races
 from asyncgert.explorer.turn import Turn, process_of
+from benchmarks.bench_explore import ping_pong
 
 
 def random_turns(rng):
@@ -52,17 +53,6 @@ def test_races_and_their_starters_are_those_of_the_definition(seed):
         moved = [each for each in range(early + 1, late) if early not in pasts[each]] + [late]
         starters = [processes[each] for each in moved if pasts[each].isdisjoint(moved)]
         assert races.starters(early, late, range(-5, 1)) == starters
-
-
-async def ping_pong(size, device):
-    a, b = device.stream(), device.stream()
-    x = device.alloc(8, stream=a)
-    for _ in range(size):
-        a.launch(None, writes=[x])
-        b.wait_stream(a)
-        b.launch(None, reads=[x])
-        a.wait_stream(b)
-    await device.synchronize()
 
 
 async def distant_races(size, device):
