@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 logger = logging.getLogger("asyncgert")
 T = TypeVar("T")
 
 
-def events_of(protocol: type) -> list[str]:
-    return [name for kind in protocol.__mro__ for name in vars(kind) if not name.startswith("_")]
+@cache  # each new device and each traced run asks
+def events_of(protocol: type) -> tuple[str, ...]:
+    return tuple(name for kind in protocol.__mro__ for name in vars(kind) if not name.startswith("_"))
 
 
 class Listeners(Generic[T]):
