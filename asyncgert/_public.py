@@ -4,6 +4,8 @@
 """
 
 from asyncgert.device import Buffer as Buffer
+from asyncgert.device import CapturedGraph as CapturedGraph
+from asyncgert.device import Communicator as Communicator
 from asyncgert.device import Device as Device
 from asyncgert.device import DeviceProfile as DeviceProfile
 from asyncgert.device import Event as Event
@@ -12,6 +14,7 @@ from asyncgert.device import Lease as Lease
 from asyncgert.device import Notify as Notify
 from asyncgert.device import Stream as Stream
 from asyncgert.errors import ArgumentError as ArgumentError
+from asyncgert.errors import CaptureError as CaptureError
 from asyncgert.errors import DeadlockError as DeadlockError
 from asyncgert.errors import DeviceArgumentError as DeviceArgumentError
 from asyncgert.errors import DeviceError as DeviceError

@@ -66,9 +66,16 @@ class EndOfSequence(Error):
 class DeviceError(Error):
     """Work failed on the device. The kernel's or callback's own exception is the `__cause__`."""
 
+    finding: Any = None
+    """The `ag.Finding` for a mismatched collective or an illegal call in a capture, or None."""
+
 
 class ExhaustedError(DeviceError):
     """The device has no stream, event, notify or memory left. It stays usable."""
+
+
+class CaptureError(DeviceError, RuntimeError):
+    """A call is illegal during a capture, or the graph's capture has failed. The device stays usable."""
 
 
 class DeviceArgumentError(DeviceError, ValueError):

@@ -225,7 +225,29 @@ class DeviceStream(Protocol):
 
     @property
     def name(self) -> str:
-        """As it was given, or one that the device made up."""
+        """As it was given, or one that the device made up. On a peer it ends in `:` and that one's index."""
+
+    @property
+    def device_index(self) -> int:
+        """The `index` of its device."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    """Where an operation of a replay comes from. The operation's own `site` is the line that was captured."""
+
+    graph: str
+    """The graph's name."""
+    id: int
+    """That of the replay's first operation, whose kind is `"replay"`."""
+    site: tuple[str, int]
+    """The file and line of the call of `replay`."""
+    stream: str
+    """The name of the stream that replays the graph."""
+    captured_on: str
+    """The name of the stream on which the operation was captured."""
+    captured_id: int
+    """The `id` of the call that was captured."""
 
 
 class DeviceAllocation(Protocol):
@@ -300,7 +322,7 @@ class DeviceOperation(Protocol):
 
     @property
     def subject(self) -> Any:
-        """The event, notify, stream, allocation or function that it concerns."""
+        """The event, notify, stream, allocation, function or collective that it concerns."""
 
     @property
     def reads(self) -> Sequence[DeviceRegion | NDArray[Any]]:
@@ -329,6 +351,10 @@ class DeviceOperation(Protocol):
     @property
     def error(self) -> BaseException | None:
         """What its function raised, if it failed."""
+
+    @property
+    def replayed(self) -> Replayed | None:
+        """Its place in a replay, if it is part of one."""
 
 
 class Observer(Protocol):

@@ -23,7 +23,15 @@ if TYPE_CHECKING:
 _MARKS = {
     "explore": (
         ("schedules", "seed", "strategy", "profile", "max_steps", "expect"),
-        ("race", "use-after-free", "deadlock", "lost-signal", "exception"),
+        (
+            "race",
+            "use-after-free",
+            "deadlock",
+            "lost-signal",
+            "collective-mismatch",
+            "illegal-capture",
+            "exception",
+        ),
     ),
     "check_torch": (("profile", "expect", "allow_unchecked"), ("race", "use-after-free")),
 }

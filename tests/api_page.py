@@ -12,6 +12,7 @@ from pathlib import Path
 
 import asyncgert as ag
 from asyncgert import hooks, lowering, ops
+from asyncgert.device import GraphPool
 from asyncgert.graph import compute
 from asyncgert.runtime import snapshot
 
@@ -45,13 +46,18 @@ HANDED_OUT = [
     *[snapshot.LiveRun, snapshot.RunningKernel, snapshot.WaitingKernel, snapshot.KeyState],
     *[hooks.NodeInfo, hooks.UserSpan, hooks.KeyRequest],
     *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
+    hooks.Replayed,
+    GraphPool,
 ]
-MARKER_INTERNALS = ["device_state", "latest_record", "quota", "resource", "signal"]
+MARKER_INTERNALS = ["captured", "device_state", "latest_record", "quota", "resource", "signal"]
 # What one folder of the package uses of another's public class.
 INTERNAL = {
     "Buffer": ["allocation", "layout"],
     "ComputeGraph": ["captures", "scopes", "unused_name"],
-    "Device": ["checking", "lender", "state"],
+    "CapturedGraph": ["replay_on"],
+    "Communicator": ["group"],
+    "Device": ["checking", "lender", "memory", "state"],
+    "GraphPool": ["engine", "graphs"],
     "Event": MARKER_INTERNALS,
     "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
     "HostBuffer": ["allocation", "layout"],
@@ -142,7 +148,7 @@ def members(kind):
 def section(name, kind):
     lines = [
         f"\n### {name}\n",
-        *[f"`{name}{signature(kind)}`\n"] * (kind.__name__ in MADE_BY_USERS),
+        *([f"`{name}{signature(kind)}`\n"] if kind.__name__ in MADE_BY_USERS else []),
         purpose(kind),
     ]
     return lines + (["\n| Member | |", "|---|---|", *rows] if (rows := members(kind)) else [])
@@ -150,7 +156,7 @@ def section(name, kind):
 
 MADE_BY_USERS = {
     *["ComputeGraph", "Device", "DeviceProfile", "GraphBuilder", "Kernel", "OpenTelemetrySubscriber"],
-    *["Retry", "Session", "Trace", "LegacyTiling", "TensorSpec", "Tiling"],
+    *["Communicator", "Retry", "Session", "Trace", "LegacyTiling", "TensorSpec", "Tiling"],
 }
 
 
@@ -176,7 +182,7 @@ def render():
         )
     lines.append("\n## Classes")
     for name, kind in classes.items():
-        if name not in errors or (members(kind) and kind is not ag.ModelError):
+        if name not in errors or (members(kind) and not any(map(members, kind.__bases__))):
             lines += section(name, kind)
     lines.append("\n## Classes that you get but do not import")
     for kind in HANDED_OUT:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import random
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -25,7 +24,8 @@ from asyncgert.device.memory.buffer import Allocation, Buffer, HostBuffer, Shape
 from asyncgert.device.memory.layout import Strided
 from asyncgert.device.memory.manager import DeviceMemory, MemoryStats
 from asyncgert.device.profile import DeviceProfile
-from asyncgert.device.state import DeviceState
+from asyncgert.device.replay import default_pool
+from asyncgert.device.state import DeviceHandle, DeviceState
 from asyncgert.device.stream import Stream
 from asyncgert.device.sync import drain_device, synchronize
 from asyncgert.errors import DeviceArgumentError, Error, StateError
@@ -55,7 +55,7 @@ class Traced(Protocol):
     def device_observer(self) -> Observer: ...
 
 
-class Device:
+class Device(DeviceHandle):
     """A simulated accelerator. It is usable at once; `async with`, or its session, drains and closes it.
 
     With `check`, it lists the program's ordering bugs in `findings`. With a `seed`, any operation may be
@@ -71,8 +71,7 @@ class Device:
         trace: Traced | None = None,
         wait_timeout: float | None = 30,
     ) -> None:
-        self.profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
-        """Its rules, limits and rates, as a `DeviceProfile`."""
+        profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
         if wait_timeout is not None and not (isinstance(wait_timeout, Real) and wait_timeout >= 0):
             raise DeviceArgumentError(
                 f"`wait_timeout` must be seconds, 0 or more, or None, not {wait_timeout!r}"
@@ -83,28 +82,48 @@ class Device:
             raise DeviceArgumentError(f"`check` must be True or False, not {check!r}")
         if trace is not None and not hasattr(trace, "device_observer"):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
-        self._seed = None if seed is None else index(seed)
-        driver = Driver(None if self._seed is None else SeededTiming(self._seed), wait_timeout)
-        self.state = state = DeviceState(self, self.profile, driver)
-        self.lender = Lender(state)
-        self.checking = Checking() if check else None
-        self._memory = DeviceMemory(state)
-        self._marker_ids = itertools.count(1)
-        self.inject = Injector(state)
-        """Failures on request: `launch_failure`, `alloc_failure` and `stall`."""
-        self.default_stream = default = Stream(state, "default", state.host_call("create"))
-        """The stream that every device starts with. It cannot be closed."""
-        default.state.is_default = True
+        seed = None if seed is None else index(seed)
+        driver = Driver(None if seed is None else SeededTiming(seed), wait_timeout)
+        self._set_up(DeviceState(self, profile, driver), Checking() if check else None, seed)
         if self.checking is not None:
             self.add_observer(self.checking)
         if trace is not None:
             self.add_observer(trace.device_observer())
         self._bind()
 
+    def _set_up(self, state: DeviceState, checking: Checking | None, seed: int | None) -> None:
+        self.state, self.checking, self._seed = state, checking, seed
+        self.profile = state.profile
+        """Its rules, limits and rates, as a `DeviceProfile`."""
+        self.index = state.index
+        """Its place among its peers. The first has 0."""
+        self.lender = Lender(state)
+        self.memory = DeviceMemory(state)
+        self.inject = Injector(state)
+        """Failures on request: `launch_failure`, `alloc_failure` and `stall`."""
+        self.default_stream = Stream(state, "default", state.host_call("create"))
+        """The stream that every device starts with. It cannot be closed."""
+        self.default_stream.state.is_default = True
+
+    def add_peer(self) -> Device:
+        """One more device of this profile, with its own streams, memory, limits and faults.
+
+        Peers share the clock, the seed, the observers and the findings, and they close together.
+        """
+        state, peer = self.state, Device.__new__(Device)
+        state.admit()
+        Device._set_up(peer, DeviceState(peer, self.profile, state.driver, state.peers), self.checking, None)
+        return peer
+
+    @property
+    def peers(self) -> tuple[Device, ...]:
+        """It and all its peers, by index."""
+        return tuple(state.handle for state in self.state.peers)
+
     @cached_property
     def rng(self) -> random.Random:
         """Random numbers that follow from the `seed`, or under `explore` from the schedule."""
-        return random.Random(self._seed)
+        return self.peers[0].rng if self.index else random.Random(self._seed)
 
     @property
     def findings(self) -> list[Finding]:
@@ -136,7 +155,7 @@ class Device:
         """How many `streams`, `events` and `notifies` are in use, and the bytes of `memory`."""
         events = self.state.event_slots.in_use
         return Usage(
-            self.state.stream_quota.in_use, events, self.state.notify_quota.in_use, self._memory.stats()
+            self.state.stream_quota.in_use, events, self.state.notify_quota.in_use, self.memory.stats()
         )
 
     def stream(self, name: str | None = None, blocking: bool = False) -> Stream:
@@ -149,12 +168,15 @@ class Device:
         return stream
 
     def event(self, name: str | None = None, *, kind: EventKind = "default") -> Event:
-        """A wait before any record does nothing; is refused if `"strict"`; and blocks if `"flag"`."""
+        """A wait before any record does nothing; is refused if `"strict"`; and blocks if `"flag"`.
+
+        A graph records and waits for an `"external"` event in each replay, and so is ordered with other work.
+        """
         state = self.state
         state.admit()
         if kind not in get_args(EventKind):
             raise DeviceArgumentError(f"an event's kind is one of {get_args(EventKind)}, not {kind!r}")
-        name = f"event{next(self._marker_ids)}" if name is None else name
+        name = f"event{next(state.engine.marker_ids)}" if name is None else name
         if kind == "flag":
             state.event_slots.require(name)
         return Event(
@@ -164,7 +186,7 @@ class Device:
     def notify(self, name: str | None = None) -> Notify:
         """A new notify. Each record of it releases one wait, which may have been enqueued first."""
         self.state.admit()
-        name = f"notify{next(self._marker_ids)}" if name is None else name
+        name = f"notify{next(self.state.engine.marker_ids)}" if name is None else name
         self.state.notify_quota.require(name)
         return Notify(self.state, name, "notify", self.state.notify_quota, self.state.host_call("create"))
 
@@ -181,7 +203,7 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Memory from `stream`'s pool. It holds whatever its last user left, or NaN and -1 if it is new."""
-        return self._memory.place(Allocation(shape, dtype, name, self._pool(stream), users_line()))
+        return self.memory.place(Allocation(shape, dtype, name, self._pool(stream), users_line()))
 
     async def alloc_when_ready(
         self,
@@ -191,7 +213,7 @@ class Device:
         name: str | None = None,
     ) -> Buffer:
         """Like `alloc`, but if queued work holds back the memory that has been freed, await that work."""
-        return await self._memory.place_waiting(
+        return await self.memory.place_waiting(
             Allocation(shape, dtype, name, self._pool(stream), users_line())
         )
 
@@ -206,15 +228,15 @@ class Device:
     def free(self, buffer: Buffer) -> None:
         """Give the block back to its stream's pool now. Work already queued on that stream is still safe."""
         self.state.admit()
-        self._memory.free(buffer, self.state.host_call("free", site=users_line()))
+        self.memory.free(buffer, self.state.host_call("free", site=users_line()))
 
     def empty_cache(self) -> None:
         """Release the cached memory that no queued work can touch."""
         self.state.admit()
-        self._memory.allocator.release_idle()
+        self.memory.allocator.release_idle()
 
     def synchronize(self) -> Coroutine[Any, Any, None]:
-        """Wait for the work that is queued now on every stream. See `Stream.synchronize`."""
+        """Wait for the work that is queued now on this device alone. See `Stream.synchronize`."""
         return synchronize(self.state, None, "the device", self.state.last_operations)
 
     def add_observer(self, observer: Observer) -> None:
@@ -247,34 +269,41 @@ class Device:
             self.state.driver.bind(loop)
             self.state.admit()
             if chooser := getattr(loop, "asyncgert_chooser", None):
-                chooser.device_bound(self)
+                chooser.device_bound(self.peers[0])
 
     async def _close(self, drain: bool) -> None:
         state = self.state
         if state.closed:
             return
         state.admit()
-        state.closed = True
-        self.lender.close()
+        peers = self.peers
+        for peer in peers:
+            peer.state.closed = True
+            peer.lender.close()
         try:
             if drain:
                 await drain_device(state)
         finally:
             state.driver.deadlocks.fail_all_waits()
             state.engine.observers.tell("device_has_halted")
-            callbacks = state.drop(lambda op: True)
-            self._memory.close()
+            callbacks = [task for peer in peers for task in peer.state.drop(lambda op: True)]
+            for peer in peers:
+                peer.memory.close()
             if callbacks:
                 await wait_out(asyncio.gather(*callbacks, return_exceptions=True))
-        if (fault := state.host.take_fault()) is not None:
-            raise fault.error()
+        for fault in [peer.state.host.take_fault() for peer in peers]:
+            if fault is not None and not fault.was_raised:
+                raise fault.error()
 
     def _pool(self, stream: Stream | None) -> StreamState:
         self.state.admit()
-        return self.state.checked_stream(self.default_stream if stream is None else stream)
+        if stream is None:
+            return default_pool(self.state, self.default_stream.state)
+        return self.state.checked_stream(stream)
 
     def __repr__(self) -> str:
-        return f"<Device {self.profile.name!r} at {self.now:g} us{', closed' if self.state.closed else ''}>"
+        name = f"{self.profile.name}:{self.index}" if self.index else self.profile.name
+        return f"<Device {name!r} at {self.now:g} us{', closed' if self.state.closed else ''}>"
 
 
 def checking_of(device: Device) -> Checking:

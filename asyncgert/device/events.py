@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from typing import Any, Literal
 
+from asyncgert.device.capture import Point
 from asyncgert.device.core.operation import Operation
 from asyncgert.device.core.signal import Signal, SignalHandle
 from asyncgert.device.owners.owner import Resource
 from asyncgert.device.owners.quota import Quota
 from asyncgert.device.state import DeviceState
-from asyncgert.device.sync import poll, synchronize
+from asyncgert.device.sync import admit_query, poll, synchronize
 from asyncgert.errors import DeviceArgumentError, StateError
 
-EventKind = Literal["default", "strict", "flag"]
+EventKind = Literal["default", "strict", "flag", "external"]
 
 
 class Marker(SignalHandle):
@@ -25,11 +26,12 @@ class Marker(SignalHandle):
         self.name = name
         """What errors, findings and traces call it."""
         self.kind = kind
-        """`"default"`, `"strict"` or `"flag"` for an event, and `"notify"` for a notify."""
+        """The `kind` that an event was made with, or `"notify"` for a notify."""
         self.device_state = device
         self.quota = quota
         self.resource = Resource(self, call, None if quota is None else quota.release)
         self.latest_record: Operation | None = None
+        self.captured: Point | None = None  # in place of that, if a capture took its latest record
         self.signal = None
         if kind in ("flag", "notify"):
             self.signal = Signal(device.engine, f"{kind} {name!r}", call.owner, wait_clears=kind == "notify")
@@ -55,8 +57,8 @@ class Event(Marker):
 
     def query(self) -> bool:
         """Whether the latest record has been reached. A false answer moves the clock by one step."""
-        self.device_state.admit()
-        if self.latest_record is None and self.kind != "default":
+        admit_query(self.device_state, self)
+        if self.latest_record is None and self.kind in ("strict", "flag"):
             return False
         return poll(self.device_state, self, _read(self))
 
@@ -78,6 +80,8 @@ def _read(event: Event) -> Operation | None:
 
 
 def _time(event: Event) -> float:
+    if event.captured is not None:
+        admit_query(event.device_state, event)
     record = _read(event)
     if record is None:
         raise DeviceArgumentError(f"event {event.name!r} was never recorded; record it on a stream first")
@@ -93,7 +97,7 @@ def prepare_record(op: Operation) -> None:
         op.action = marker.signal.record
     elif marker.quota is None:
         marker.device_state.event_slots.take_for(op)
-    marker.latest_record = op
+    marker.latest_record, marker.captured = op, None
 
 
 def prepare_wait(op: Operation) -> None:

@@ -33,15 +33,12 @@ class Described:
 
 
 class Faults:
-    """One device's. `drop` makes the queued operations that pass a test do nothing."""
+    """One device's. `halt` makes all its queued operations do nothing, except the one that has failed."""
 
-    def __init__(
-        self, engine: Engine, are_fatal: bool, drop: Callable[[Callable[[Operation], bool]], object]
-    ) -> None:
+    def __init__(self, engine: Engine, are_fatal: bool, halt: Callable[[Operation], object]) -> None:
         self.first: Fault | None = None
         self.fatal: Fault | None = None
-        self.any_tainted = False
-        self._engine, self._are_fatal, self._drop = engine, are_fatal, drop
+        self._engine, self._are_fatal, self._halt = engine, are_fatal, halt
 
     def caught(self, op: Operation, cause: BaseException) -> bool:
         """End an action whose user code raised. An interrupt passes on, and leaves the stream in order."""
@@ -62,14 +59,16 @@ class Faults:
         if self._are_fatal:
             message += "\nunder this profile a fault ends all work on the device; make a new Device"
         fault = Fault(message, cause, op.owner)
-        self.first = self.first or fault
-        op.owner.charge(fault)
+        self.charge(op.owner, fault)
         if not self._are_fatal:
             self.taint(op.writes, fault)
         elif self.fatal is None:
             self.fatal = fault
-            self._engine.observers.tell("device_has_halted")
-            self._drop(lambda other: other is not op)
+            self._halt(op)
+
+    def charge(self, owner: Owner, fault: Fault) -> None:
+        self.first = self.first or fault
+        owner.charge(fault)
 
     def raise_first(self, owner: Owner, latest_before_wait: Fault | None) -> None:
         """Raise the owner's first unreported fault. Every wait that it happened during raises it."""
@@ -77,6 +76,7 @@ class Faults:
         if fault is None and owner.latest_fault is not latest_before_wait:
             fault = owner.latest_fault
         if fault := self.fatal or fault:
+            fault.was_raised = True
             raise fault.error()
 
     def taint(self, operands: Iterable[Any], fault: Fault | None) -> None:
@@ -86,7 +86,7 @@ class Faults:
                 allocation = operand.allocation
                 if fault is not None and allocation.taint is None:
                     # Ranges, and not a mask: the fault may be that there is no memory for so many bytes.
-                    allocation.taint, self.any_tainted = RangeMap(), True
+                    allocation.taint, self._engine.any_tainted = RangeMap(), True
                 if allocation.taint is not None:
                     allocation.taint.assign(operand.byte_ranges(), fault)
 
@@ -94,14 +94,13 @@ class Faults:
         message = f"{_describe(op)} was dropped with its run\n{_origin(op)}"
         self.taint(op.writes, Fault(message, None, op.owner))
 
-    def pass_taint_on(self, op: Operation) -> None:
-        """What `op` wrote is tainted if, and only if, something that it read was."""
-        fault = tainted_by(op.reads)
+    def pass_taint_on(self, op: Operation, fault: Fault | None, written: Iterable[Any]) -> None:
+        """What `op` wrote is tainted if, and only if, `fault` has left wrong something that it read."""
         if fault is not None and fault.owner is not op.owner:
             message = f"{_describe(op)} ({op.where}) read what failed work left:\n{fault.message}"
             fault = Fault(message, fault.cause, op.owner)
             op.owner.charge(fault)
-        self.taint(op.writes, fault)
+        self.taint(written, fault)
 
 
 def tainted_by(operands: Iterable[Any]) -> Fault | None:
@@ -167,4 +166,6 @@ def _summary(cause: BaseException) -> str:
 
 
 def _origin(op: Operation) -> str:
+    if op.replayed is not None:
+        return f"it was captured at {quote(op.site)}\nand replayed at {quote(op.replayed.site)}"
     return f"it was enqueued at {quote(op.site)}"

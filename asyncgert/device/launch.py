@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncgert.device.core.driver import FUNCTION_COST
 from asyncgert.device.core.operation import Operation, function_name
+from asyncgert.device.faults import tainted_by
 from asyncgert.device.memory.buffer import Array, Buffer, Operand, load, store
 from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError, StateError
@@ -17,7 +18,9 @@ from asyncgert.errors import DeviceArgumentError, StateError
 _BYTES_PER_BUDGET = 256  # so that work on large arrays yields to the loop after every launch
 
 
-def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str) -> tuple[Operand, ...]:
+def checked_operands(
+    device: DeviceState, operands: Iterable[Operand], role: str, reaches_peers: bool = False
+) -> tuple[Operand, ...]:
     """`role` is "reads" or "writes"."""
     if type(operands) is not list and (
         isinstance(operands, Buffer | np.ndarray) or not np.iterable(operands)
@@ -27,9 +30,7 @@ def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str
     for operand in operands:
         if isinstance(operand, Buffer):
             if operand.allocation.device is not device:
-                raise DeviceArgumentError(
-                    f"{operand!r} belongs to another device; copy it through an array on the host"
-                )
+                _check_reach(device, operand, reaches_peers)
             if operand.allocation.reclaimed:
                 raise StateError(f"{operand!r} can no longer be used: {operand.allocation.reclaimed}")
         elif not isinstance(operand, np.ndarray):
@@ -40,6 +41,26 @@ def checked_operands(device: DeviceState, operands: Iterable[Operand], role: str
         elif role == "writes" and not operand.flags.writeable:
             raise DeviceArgumentError("the device cannot write to a read-only array; pass a writable one")
     return operands
+
+
+def _check_reach(device: DeviceState, buffer: Buffer, reaches_peers: bool) -> None:
+    """For a buffer of another device."""
+    other = buffer.allocation.device
+    if other.engine is not device.engine:
+        raise DeviceArgumentError(
+            f"{buffer!r} belongs to another device; copy it through an array on the host"
+        )
+    if not (reaches_peers or buffer.allocation.pinned):
+        raise DeviceArgumentError(
+            f"{buffer!r} belongs to another device, the peer {other.index}; "
+            f"first `copy` it to a buffer of device {device.index}"
+        )
+
+
+def sized(operand: Operand) -> str:
+    name = getattr(operand, "name", None)
+    what = "an array" if name is None else repr(name)
+    return f"{what} ({operand.dtype}{list(operand.shape)}, {operand.nbytes} bytes)"
 
 
 def inject_failure(op: Operation) -> None:
@@ -63,8 +84,8 @@ def execute(op: Operation) -> bool:
                 _refuse_unstarted(result)
         except BaseException as error:
             return device.faults.caught(op, error)
-    if device.faults.any_tainted:
-        device.faults.pass_taint_on(op)
+    if device.engine.any_tainted:
+        device.faults.pass_taint_on(op, tainted_by(op.reads), op.writes)
     return True
 
 

@@ -11,6 +11,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Literal
 
@@ -75,13 +76,13 @@ class DeviceControls:
 
     @property
     def has_faulted(self) -> bool:
-        return self._state.faults.first is not None
+        return any(peer.faults.first is not None for peer in self._state.peers)
 
     def stream_id(self, stream: Stream) -> int:
         return stream.state.id
 
     def has_event(self, event: Event) -> bool:
-        return event.device_state is self._state
+        return event.device_state.engine is self._engine
 
     # Moving the clock
 
@@ -105,6 +106,8 @@ class DeviceControls:
     def end_all(self) -> None:
         """End all the work that can end. The host learns nothing from this, so it gives no order."""
         self._engine.run_now(math.inf)
+        while self._engine.ready:  # it pauses wherever a stream parks
+            self._engine.run_now(math.inf)
 
     @property
     def ready(self) -> Sequence[tuple[float, int, Operation]]:
@@ -178,18 +181,25 @@ class DeviceControls:
 
     def raise_fault(self, owner: Owner) -> None:
         """Raise its first unreported fault, or the one that has ended all work."""
-        self._state.faults.raise_first(owner, owner.latest_fault)
+        for device in dict.fromkeys(stream.device for stream in owner.last) or [self._state]:
+            device.faults.raise_first(owner, owner.latest_fault)
 
     def serve_leases(self) -> None:
         """Look at the line for leases again, since a holder has begun to wait or has ended."""
-        self.device.lender.serve()
+        for peer in self._state.peers:
+            peer.handle.lender.serve()
+
+    def reconsider_waits(self) -> None:
+        """An owner has begun to stop, so it may now give up on work that it was waiting for."""
+        self._driver.deadlocks.search_soon()
 
     def take_back(self, owner: Owner, successor: Owner | None) -> None:
         """End its leases and all that it made, except that a `successor` gets what is still referred to."""
-        lender = self.device.lender
-        with lender.paused():
+        with ExitStack() as paused:
+            for peer in self._state.peers:
+                paused.enter_context(peer.handle.lender.paused())
             for loan in list(owner.loans):
-                lender.release(loan)
+                loan.lender.release(loan)
             for resource in list(owner.resources):
                 if successor is None or resource.is_abandoned:
                     resource.end(f"{owner} made it and then failed; make lasting ones in `g.init()`")
@@ -224,7 +234,7 @@ class DeviceControls:
         self, stream: Stream, name: str, reads: Sequence[Buffer], writes: Sequence[Buffer], duration: float
     ) -> None:
         """`stream.launch(None, ...)` under a `Blame`, for a caller whose arguments need no checking."""
-        self._state.submit(
+        stream.state.device.submit(
             stream.state, "launch", ("", 0), None, None, None, name, duration, (*reads,), (*writes,)
         )
 

@@ -40,6 +40,8 @@ class DeviceProfile:
     """Bytes a microsecond, to or from the host."""
     memory_bandwidth: float = 1_000_000
     """Bytes a microsecond, within the device."""
+    link_bandwidth: float = 100_000
+    """Bytes a microsecond, between peers."""
     cores: int = 24
     """How many cores tiling may spread an operator over."""
     core_flops: float = 1_000_000
@@ -58,7 +60,7 @@ class DeviceProfile:
                 raise self._refuse(field, f"None or an integer of at least {least}")
         if not is_count(self.cores):
             raise self._refuse("cores", "a positive integer")
-        for field in ("copy_bandwidth", "memory_bandwidth", "core_flops"):
+        for field in ("copy_bandwidth", "memory_bandwidth", "link_bandwidth", "core_flops"):
             rate = getattr(self, field)
             if not (isinstance(rate, Real) and float(rate) > 0):
                 raise self._refuse(field, "a positive number")

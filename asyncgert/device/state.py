@@ -1,8 +1,9 @@
 """One device's own state, and the way in for every call on it.
 
-The queue, the clock and the observers are in the core, and may be shared. What is here belongs to one device:
+The queue, the clock and the observers are in the core, which peers share. What is here belongs to one device:
 its streams, limits, faults and owners. A public method only checks its arguments, which gives a `Command`.
 `submit` does the rest: it checks that the caller may use the device, finds the owner, and enqueues.
+During a capture it records the command instead.
 
 Things that the host does at once, such as an allocation, become operations too, so that observers see all
 calls in one order. They are on `host_stream`, which never queues anything.
@@ -16,10 +17,11 @@ from threading import get_ident
 from typing import Any
 
 from asyncgert.device.callback import Callback, running_callback
+from asyncgert.device.capture import Branch, GraphPool, divert
 from asyncgert.device.core.default_rule import DefaultStreamRule
 from asyncgert.device.core.driver import Driver
 from asyncgert.device.core.engine import StreamMap
-from asyncgert.device.core.operation import Action, Operation, Prepare, StreamHandle, StreamState
+from asyncgert.device.core.operation import Action, Joint, Operation, Prepare, StreamHandle, StreamState
 from asyncgert.device.core.signal import Signal
 from asyncgert.device.faults import FailurePlan, Faults
 from asyncgert.device.owners.owner import Owner, Resource, current_owner
@@ -30,23 +32,30 @@ from asyncgert.source import users_line
 
 
 class DeviceState:
-    def __init__(self, handle: Any, profile: DeviceProfile, driver: Driver) -> None:
+    def __init__(
+        self, handle: Any, profile: DeviceProfile, driver: Driver, peers: list[DeviceState] | None = None
+    ) -> None:
         self.handle = handle  # the user's `Device`
+        self.peers = peers = peers or []  # one list for them all, with this one in it
+        self.index = len(peers)
         self.profile = profile
         self.driver = driver
         self.engine = engine = driver.engine
         self.closed = False
-        self.host = Owner(None)
+        self.host: Owner = Owner(peers[0].host if peers else None)
+        peers.append(self)
         self.host_stream = StreamState(self, -1, "host")
         self.streams: dict[StreamState, None] = {}  # those that are open, or still have work
         self.stream_quota = Quota("streams", profile.max_streams)
         self.notify_quota = Quota("notifies", profile.max_notifies)
         self.event_slots = EventSlots(profile.max_events, engine, self.streams)
         self.default_rule = DefaultStreamRule()
-        self.faults = Faults(engine, profile.on_fault != "continue", self.drop)
+        self.faults = Faults(engine, profile.on_fault != "continue", self._halt)
         self.launch_failures = FailurePlan()
         self.alloc_failures = FailurePlan()
         self.on_stream_done: Callable[[StreamState], object] = lambda stream: None
+        self.on_pool_released: Callable[[GraphPool], object] = lambda pool: None
+        self._branch_streams: dict[StreamState, dict[tuple[int, int], StreamState]] = {}
         self._still_needed: StreamMap[None] = StreamMap()  # closed and done, but an observer needs them
 
     def admit(self, stream: StreamState | None = None) -> None:
@@ -109,13 +118,16 @@ class DeviceState:
         op.writes = writes
         op.stream = stream
         op.after = ()
-        op.end = op.error = op.watchers = None
-        if prepare is not None:
-            prepare(op)  # if this refuses, nothing has changed
-        op.id = engine.count = engine.count + 1
+        op.end = op.error = op.watchers = op.replayed = None
         op.enqueued = engine.now
         host, owner = self.host, current_owner()
         op.owner = owner = host if owner is None else owner.owner_of(op, host)
+        op.id = engine.count + 1
+        if engine.captures and stream is not self.host_stream and divert(op):
+            return op
+        if prepare is not None:
+            prepare(op)  # if this refuses, nothing has changed
+        engine.count = op.id
         if stream is self.host_stream:
             return op
         if owner is not host:
@@ -126,10 +138,10 @@ class DeviceState:
         queue = stream.queue
         was_idle = not queue
         queue.append(op)
-        if fatal is not None:
-            self._disarm(op)
         if engine.observers.members:
             engine.tell("submitted", op)
+        if fatal is not None:
+            self._disarm(op)
         if was_idle:
             engine.begin(stream)
         if engine.parked:  # a wait that was stuck may now have a way on
@@ -170,28 +182,45 @@ class DeviceState:
                     stream.blocker.let_go(stream)
         return callbacks
 
+    def _halt(self, failed: Operation) -> None:
+        if all(peer.faults.fatal is not None for peer in self.peers):
+            self.engine.observers.tell("device_has_halted")
+        self.drop(lambda op: op is not failed)
+
     def _disarm(self, op: Operation) -> None:
         if op.kind not in ("record", "reset"):  # other work may be waiting for these
             if op.writes and self.faults.fatal is None and not self.closed:
                 self.faults.taint_dropped(op)
             self.engine.observers.tell("work_was_dropped", op)
             op.action, op.duration = None, 0
+            if isinstance(op.subject, Joint):
+                op.subject.abandon()
 
     def open_stream(self, name: str | None) -> StreamState:
         number = next(self.engine.stream_ids)
-        stream = StreamState(self, number, f"stream{number}" if name is None else name)
+        name = f"stream{number}" if name is None else name
+        stream = StreamState(self, number, f"{name}:{self.index}" if self.index else name)
         self.streams[stream] = None
         return stream
 
+    def branch_stream(self, stream: StreamState, branch: Branch) -> StreamState:
+        """Where the replays on `stream` run a graph's branch. They never overlap, so all graphs share it."""
+        device: DeviceState = branch.stream.device
+        streams, key = self._branch_streams.setdefault(stream, {}), (device.index, branch.number)
+        if key not in streams:
+            streams[key] = device.open_stream(f"branch {branch.number} of {stream.name}")
+        return streams[key]
+
     def close_stream(self, resource: Resource) -> None:
         """Its place in the quota is free at once, and the rest goes when its work has ended."""
-        stream: StreamState = resource.state
-        stream.closed = resource.ended
-        self.engine.observers.tell("stream_was_closed", stream)
-        self.engine.when_finished([stream.last], self._stream_is_done, stream)
+        for stream in resource.state, *self._branch_streams.pop(resource.state, {}).values():
+            stream.closed = resource.ended
+            self.engine.observers.tell("stream_was_closed", stream)
+            self.engine.when_finished([stream.last], stream.device.forget_stream, stream)
         self.stream_quota.release(resource)
 
-    def _stream_is_done(self, stream: StreamState) -> None:
+    def forget_stream(self, stream: StreamState) -> None:
+        """It is closed, and its work has ended."""
         del self.streams[stream]
         self.default_rule.forget(stream)
         if self.engine.is_still_needed(stream):
@@ -206,15 +235,21 @@ class DeviceState:
         self._still_needed = StreamMap(dict.fromkeys(filter(self.engine.is_still_needed, self._still_needed)))
         return [stream.last for stream in (*self.streams, *self._still_needed)]
 
-    def checked_stream(self, stream: object) -> StreamState:
-        """The state of a user's argument, which must be an open stream of this device."""
+    def checked_stream(self, stream: object, or_peers: bool = False) -> StreamState:
+        """The state of a user's argument, which must be an open stream of this device, or of its peers."""
         if not isinstance(stream, StreamHandle):
             raise DeviceArgumentError(f"expected a Stream, not {stream!r}; make one with `device.stream()`")
-        if stream.state.device is not self:
+        if stream.state.device is not self and not (or_peers and stream.state.device in self.peers):
             raise DeviceArgumentError(f"{stream!r} belongs to another device; make one on this device")
         if stream.state.closed:
             raise _closed_error(stream.state)
         return stream.state
+
+
+class DeviceHandle:
+    """What the modules below `Device` know of one."""
+
+    state: DeviceState
 
 
 def _closed_error(stream: StreamState) -> StateError:

@@ -44,7 +44,7 @@ def users_stack(frames: Iterable[FrameType]) -> Stack:
 
 
 def from_error(error: BaseException) -> Finding:
-    if isinstance(error, DeadlockError) and error.finding is not None:
+    if isinstance(error, DeadlockError | DeviceError) and error.finding is not None:
         finding: Finding = error.finding
         return finding
     sites = _sites(stack_of(error))[-_MOST_LISTED:]

@@ -92,6 +92,8 @@ class FootprintRecorder(Observer):
             op.kind == "launch" and not self._add_variables(op, footprint)
         ):
             footprint.add(_HOST, True)
+        elif op.kind == "collective":  # its turns let other ranks go on, and carry their bytes
+            footprint.add("collectives", True)
         elif controls.uses_signal(op):
             footprint.add(("signal", op.subject.name), True)
         elif op.kind == "record" and controls.event_limit < controls.call_count + _EVENT_SLOTS_TO_SPARE:
@@ -131,8 +133,7 @@ def _add_operands(op: DeviceOperation, footprint: Footprint) -> None:
                 footprint.add(_HOST, writes or type(operand) is not np.ndarray or operand.dtype.hasobject)
                 continue
             allocation = operand.allocation
-            what, base = (
-                (("pinned", allocation.id), 0) if allocation.pinned else ("memory", allocation.address)
-            )
+            memory = "memory", allocation.pool.device_index
+            what, base = (("pinned", allocation.id), 0) if allocation.pinned else (memory, allocation.address)
             if ranges := operand.byte_ranges():
                 footprint.add(what, writes, base + ranges[0][0], base + ranges[-1][1])

@@ -22,25 +22,27 @@ The same question, `op.follows(earlier)`, decides reuse of memory (`reuse.py`) a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from asyncgert.ordering import wording
 from asyncgert.ordering.bits import Bits
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
+from asyncgert.ordering.collectives import CallOrder
 from asyncgert.ordering.findings import Finding
+from asyncgert.ordering.graph_pools import GraphMemory
 from asyncgert.ordering.happens_before import HappensBefore
 from asyncgert.ordering.history import Conflicts
 from asyncgert.ordering.ledger import Ledger, NeededWaits
-from asyncgert.ordering.reuse import CheckedMemory, FreedUse, Pools
-from asyncgert.ranges import Ranges
+from asyncgert.ordering.reuse import CheckedMemory, FreedUse, Inherited, Pools
+from asyncgert.ranges import RangeMap, Ranges
 
 
 class Checker:
     """Tell it of each op in the host's order.
 
-    A callback, or a wait for a notify or a flag, is *held*: it can be judged only when it has run, so tell
-    `release` of it then.
+    A callback, the end of a collective, or a wait for a notify or a flag, is *held*: it can be judged only
+    when it has run, so tell `release` of it then.
     """
 
     def __init__(self) -> None:
@@ -48,6 +50,8 @@ class Checker:
         self._warnings = Ledger()
         self.order = HappensBefore(self._judge)
         self.pools = Pools()
+        self._replay_pools = Pools()  # of the replay that is being enqueued
+        self.call_order = CallOrder(self.report)
         self.bits = Bits(self.order, partial(self._findings.add, "lost-signal"))
         self.needed = NeededWaits()
         self._undecided_reuses: list[tuple[FreedUse, CheckedMemory, CheckedOp]] = []
@@ -67,16 +71,27 @@ class Checker:
         if not ranges:
             return
         free = memory.freed
-        if free is None or op.index < free.index:  # a callback may have been enqueued before the free
+        # A callback may have been enqueued before the free.
+        if free is None or op.index < free.index or _stays_for_replay(memory, free, op):
             is_first = memory.pool is not None and memory.note_use(op)
-            op.accesses.append((memory, ranges, writes, is_first))
+            op.accesses.append((memory, ranges, writes, memory.inherited if is_first else ()))
         else:
             self._findings.add("use-after-free", (free, op), partial(wording.use_of_freed, memory, free, op))
 
-    def release(self, op: CheckedOp, record: CheckedOp | None) -> None:
-        """A held op has run: a callback, or a wait that `record` let pass."""
-        after = op.after if record is None else [*op.after, op.bit.released(op, record)]
-        self.order.release(op, after)
+    def judge_batch(self, op: CheckedOp) -> None:
+        """For sends and receives that are one op: nothing orders them among themselves."""
+        written: defaultdict[CheckedMemory, RangeMap[CheckedOp]] = defaultdict(RangeMap)
+        for memory, ranges, writes, _ in sorted(op.accesses, key=lambda access: not access[2]):
+            if any(written[memory].overlapping(start, stop) for start, stop in ranges):
+                self._findings.add("race", (op, op), partial(wording.overlap_in_batch, memory, op))
+            if writes:
+                written[memory].assign(ranges, op)
+
+    def release(self, op: CheckedOp, released_by: Sequence[CheckedOp]) -> None:
+        """A held op has run, after these: a wait's record, or the starts that a collective needed."""
+        if op.bit is not None:
+            released_by = [op.bit.released(op, record) for record in released_by]
+        self.order.release(op, [*op.after, *released_by])
         reuses, self._undecided_reuses = self._undecided_reuses, []
         for reuse in reuses:
             self._judge_reuse(*reuse)
@@ -86,7 +101,21 @@ class Checker:
         """The host frees `memory`. `marked` are the streams that `record_stream` named."""
         self.order.host_acts(op)
         memory.freed = op
-        self.pools.free(memory, op, tuple(stream.last for stream in marked if stream.last is not None))
+        if memory.graph_pool is None:
+            self.pools.free(memory, op, tuple(stream.last for stream in marked if stream.last is not None))
+
+    def begin_replay(self) -> None:
+        """Each replay starts from pools of its own, since its blocks go to no other work."""
+        self._replay_pools = Pools()
+
+    def replay_alloc(self, memory: CheckedMemory, stream: CheckedStream) -> None:
+        memory.pool, memory.last_uses = stream, {}
+        self._replay_pools.allocate(memory)
+
+    def replay_free(self, memory: CheckedMemory, stream: CheckedStream) -> None:
+        assert memory.freed is not None
+        memory.pool = stream
+        self._replay_pools.free(memory, memory.freed, ())
 
     def empty_wait(self, event: str, wait: CheckedOp) -> None:
         wait.stream.empty_wait = wait
@@ -105,11 +134,13 @@ class Checker:
     def _judge(self, op: CheckedOp, is_needless: bool) -> None:
         """Called as each op is placed, so every op that happens before it has been judged already."""
         if op.role == "work":
-            for memory, ranges, writes, is_first in op.accesses:
+            for memory, ranges, writes, inherited in op.accesses:
                 if conflicts := memory.history.access(ranges, op, writes):
                     self._report_races(memory, op, writes, conflicts)
-                if is_first and memory.inherited:  # later ops of this stream follow all that this one does
-                    self._check_reuse(memory, op)
+                if inherited:  # only for a stream's first use, as its later ops follow all that this one does
+                    self._check_reuse(memory, inherited, op)
+                if memory.graph_pool is not None and isinstance(memory, GraphMemory):
+                    self._judge_in_graph_pool(memory, ranges, op, writes)
             op.accesses.clear()
         elif is_needless:
             if not self.needed.include(op.name, op.site):
@@ -131,8 +162,17 @@ class Checker:
                 "race", (other, op), partial(wording.race, memory, op, writes, overlap, self.saw_bits)
             )
 
-    def _check_reuse(self, memory: CheckedMemory, op: CheckedOp) -> None:
-        for freed_uses, count in memory.inherited:
+    def _judge_in_graph_pool(self, memory: GraphMemory, ranges: Ranges, op: CheckedOp, writes: bool) -> None:
+        writer = None if writes else memory.overwriter(ranges)
+        if writer is not None and op.follows(writer):  # otherwise the two race, which is found below
+            self._findings.add(
+                "use-after-free", (writer, op), partial(wording.overwritten, memory, writer, op)
+            )
+        if conflicts := memory.graph_pool.access(memory, ranges, op, writes):
+            self._report_races(memory, op, writes, conflicts)
+
+    def _check_reuse(self, memory: CheckedMemory, inherited: Inherited, op: CheckedOp) -> None:
+        for freed_uses, count in inherited:
             for freed in freed_uses[:count]:
                 if not op.follows(freed.use):
                     self._judge_reuse(freed, memory, op)
@@ -146,3 +186,10 @@ class Checker:
         else:
             describe = partial(wording.early_reuse, old, new, op, self.saw_bits)
             self._findings.add("use-after-free", (old.use, old.free, op), describe)
+
+
+def _stays_for_replay(memory: CheckedMemory, free: CheckedOp, op: CheckedOp) -> bool:
+    """A graph pool's memory outlives its free, for the work that had been captured by then."""
+    if memory.graph_pool is None or op.replayed is None:
+        return False
+    return op.replayed.captured_id < free.op_id and not memory.graph_pool.is_released

@@ -30,6 +30,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from asyncgert.hooks import Replayed
 from asyncgert.ordering.edits import Site
 
 Page = dict["CheckedStream", int]
@@ -50,6 +51,7 @@ class CheckedStream:
 
     number: int
     name: str
+    device: int = 0
     last: CheckedOp | None = None  # the latest to be enqueued
     settled: int = 0  # its ops up to this index are before every op that is yet to be placed
     awaited: int = 0  # the index of its latest op that the host itself has waited for
@@ -84,6 +86,7 @@ class CheckedOp:
     name: str
     site: Site
     op_id: int
+    replayed: Replayed | None = None
     index: int = sys.maxsize  # in the host's order, once it is enqueued
     role: Role = "work"
     # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.

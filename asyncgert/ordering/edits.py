@@ -22,6 +22,9 @@ WORDING: Mapping[str, str] = MappingProxyType(
         "and `await done.synchronize()` before {before}",
         "record_stream": "put `{target}.record_stream({stream})` between {after} and {before}",
         "move_free": "move `device.free({target})` from {before} to after {after}",
+        "keep_for_graph": "keep `{target}` for as long as {before} may be called, and refill it in place",
+        "copy_output": "copy `{target}` before {before}, or give the two graphs a pool each",
+        "split_batch": "receive into a buffer that nothing else in {before} uses",
         "second_notify": "give {before} and its wait a notify or a flag of their own, "
         "or let `{stream}` first wait for an answer from the stream that clears `{target}`",
         "own_notify": "give {before} and the record that is meant for it a notify of their own",
@@ -70,9 +73,16 @@ class Edit:
         return f"{fix}\n{self.hint}" if self.hint else fix
 
 
+def split_device(name: str) -> tuple[str, int]:
+    """A stream's own name, and the index of its device, which the name of a peer's stream ends in."""
+    match = re.fullmatch(r"(.*):([1-9]\d*)", name)
+    return (match[1], int(match[2])) if match else (name, 0)
+
+
 def _variable(name: str) -> str:
     """What the user's variable for the thing of that name is likely to be called."""
+    name, device = split_device(name)
     if name == "default":
-        return "device.default_stream"
+        return f"device.peers[{device}].default_stream" if device else "device.default_stream"
     name = re.sub(r"\W+", "_", name)
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"

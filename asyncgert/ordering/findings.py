@@ -23,7 +23,7 @@ class Finding:
     """One bug or warning."""
 
     kind: str
-    """Such as `race`, `use-after-free`, `lost-signal`, `deadlock` or `exception`."""
+    """Such as `race`, `use-after-free`, `deadlock`, `collective-mismatch` or `illegal-capture`."""
     ops: tuple[str, ...] = ()
     """The names of the operations that take part."""
     fix: str = ""
@@ -33,7 +33,7 @@ class Finding:
     message: str = ""
     """What is wrong, with the lines of source."""
     sites: tuple[Site, ...] = ()
-    """The file and line of each operation."""
+    """The file and line of each operation, and then of each replay that one of them is in."""
     op_ids: tuple[int, ...] = ()
     """The device's id of each operation."""
     edit: Edit | None = None
@@ -104,6 +104,11 @@ class Report:
                 summary,
             ]
         )
+
+
+def replay_sites(ops: Iterable[Any]) -> list[Site]:
+    """The lines of the replays that these operations are in."""
+    return list(dict.fromkeys(op.replayed.site for op in ops if op.replayed is not None))
 
 
 def first_of_each(findings: Iterable[Finding]) -> dict[object, Finding]:

@@ -3,8 +3,9 @@
 An op comes after three things: the previous op of its stream, the ops that it waits for, and all that the
 host had seen end when it enqueued the op. Its clock is the join of theirs.
 
-Most ops are placed at once. But which record releases a wait for a notify or a flag, and what a callback
-touches, are known only when they run. So these are *held* until then, and whatever follows them must wait:
+Most ops are placed at once. But which record releases a wait for a notify or a flag, what a callback
+touches, and whom a collective meets, are known only when they run. So these are *held* until then, and
+whatever follows them must wait:
 
     1   b: wait n      held
     2   b: read x      not placed, since op 1 is not

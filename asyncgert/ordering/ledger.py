@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
-from asyncgert.ordering.findings import Finding, FindingKey, key_of
+from asyncgert.ordering.findings import Finding, FindingKey, key_of, replay_sites
 
 MOST_PER_PLACE = 50  # of one kind at the same source lines, which then differ only in their names
 
@@ -19,7 +19,9 @@ class Ledger:
 
     def add(self, kind: str, ops: Sequence[CheckedOp], describe: Callable[[], Finding]) -> None:
         """`describe` is called only for a new finding, since wording one costs more than finding it."""
-        self._add(key_of(kind, [op.name for op in ops], [op.site for op in ops]), describe)
+        self._add(
+            key_of(kind, [op.name for op in ops], [op.site for op in ops] + replay_sites(ops)), describe
+        )
 
     def add_finding(self, finding: Finding) -> None:
         self._add(finding.key, lambda: finding)

@@ -19,12 +19,15 @@ happens before that end is *covered*, and nothing need follow it.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ordering.history import History
 
 _SWEEP_EVERY = 16  # uses, at least
+Inherited = Sequence[tuple[list["FreedUse"], int]]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -39,7 +42,8 @@ class CheckedMemory:
     freed: CheckedOp | None = None
     last_uses: dict[CheckedStream, CheckedOp] = field(default_factory=dict)
     # The pools' lists, each with its length at the allocation. To copy them would take quadratic time.
-    inherited: list[tuple[list[FreedUse], int]] = field(default_factory=list)
+    inherited: Inherited = ()
+    graph_pool: Any = None  # a `graph_pools.CheckedPool`, if it was allocated during a capture
     _sweep_at: int = field(default_factory=lambda: _SWEEP_EVERY)
 
     def note_use(self, op: CheckedOp) -> bool:
@@ -108,17 +112,18 @@ class Pool:
 
 
 class Pools:
-    """One pool for each stream. A closed stream's blocks go to every stream once its work has ended."""
+    """One pool for each stream. A closed stream's blocks go to all of its device once its work has ended."""
 
     def __init__(self) -> None:
         self._own: defaultdict[CheckedStream, Pool] = defaultdict(Pool)
-        self._shared = Pool()
+        self._shared: defaultdict[int, Pool] = defaultdict(Pool)  # by device
 
     def allocate(self, memory: CheckedMemory) -> None:
         if memory.pool is not None:
-            for pool in self._own.get(memory.pool), self._shared:
-                if pool is not None and pool.freed_uses:
-                    memory.inherited.append((pool.freed_uses, len(pool.freed_uses)))
+            pools = self._own.get(memory.pool), self._shared[memory.pool.device]
+            memory.inherited = [
+                (pool.freed_uses, len(pool.freed_uses)) for pool in pools if pool and pool.freed_uses
+            ]
 
     def free(self, memory: CheckedMemory, free: CheckedOp, held_for: tuple[CheckedOp, ...]) -> None:
         if (stream := memory.pool) is not None:
@@ -137,6 +142,6 @@ class Pools:
         if not stream.closed:
             self._own[stream].add(freed)
         elif stream.last is None:
-            self._shared.add(freed)
+            self._shared[stream.device].add(freed)
         else:  # as if `record_stream` had named the closed stream
-            self._shared.add(replace(freed, held_for=(*freed.held_for, stream.last)))
+            self._shared[stream.device].add(replace(freed, held_for=(*freed.held_for, stream.last)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import CitedOp, Edit
-from asyncgert.ordering.findings import Finding, quote
+from asyncgert.ordering.findings import Finding, quote, replay_sites
 from asyncgert.ordering.history import Conflicts
 from asyncgert.ordering.reuse import CheckedMemory, FreedUse
 from asyncgert.ranges import merged
@@ -22,6 +22,9 @@ def race(memory: CheckedMemory, op: CheckedOp, writes: bool, overlap: Conflicts,
     where = f"{_bytes([(each.start, each.stop) for each in overlap])} of {memory.name!r}"
     headline = f"nothing orders {first.name!r} and {second.name!r}, which both use {where}"
     ops = [(first, f"{verbs[first]} them"), (second, f"{verbs[second]} them")]
+    if memory.graph_pool is not None and memory is memory.graph_pool.whole:
+        headline = f"nothing orders {first.name!r} and {second.name!r}, whose graphs share their memory pool"
+        ops = [(first, "uses the pool"), (second, "uses it too")]
     edit, wait = _order(first, second, by_event), first.stream.empty_wait
     if wait is not None and wait.index <= first.index:
         hint = f"if {second.name!r} was meant to go first, enqueue it and its record before {_cite(wait)}"
@@ -31,8 +34,41 @@ def race(memory: CheckedMemory, op: CheckedOp, writes: bool, overlap: Conflicts,
 
 def use_of_freed(memory: CheckedMemory, free: CheckedOp, op: CheckedOp) -> Finding:
     headline = f"{op.name!r} uses {memory.name!r}, which was freed before"
-    edit = Edit("move_free", op.stream.name, memory.name, _cite(free), _cite(op))
+    if op.replayed is not None and op.replayed.captured_id < free.op_id:
+        edit = Edit("keep_for_graph", op.replayed.stream, memory.name, _as_seen_from(op, free)[1])
+    else:
+        edit = Edit("move_free", op.stream.name, memory.name, _cite(free), _cite(op))
     return _finding("use-after-free", headline, [(free, "frees it"), (op, "uses it")], edit)
+
+
+def overwritten(memory: CheckedMemory, writer: CheckedOp, op: CheckedOp) -> Finding:
+    headline = f"{op.name!r} reads {memory.name!r}, which another graph of its memory pool has overwritten"
+    stream, cited = _as_seen_from(writer, op)
+    ops = [(writer, "writes the same bytes"), (op, f"reads {memory.name!r}")]
+    return _finding("use-after-free", headline, ops, Edit("copy_output", stream, memory.name, cited))
+
+
+def overlap_in_batch(memory: CheckedMemory, op: CheckedOp) -> Finding:
+    headline = f"nothing orders the transfers of one batch, and two use the same bytes of {memory.name!r}"
+    edit = Edit("split_batch", op.stream.name, memory.name, _cite(op))
+    return _finding("race", headline, [(op, "receives into them"), (op, "also uses them")], edit)
+
+
+def call_cycle(pairs: Sequence[Sequence[tuple[str, CheckedOp]]]) -> Finding:
+    """Each pair is two collectives and their calls on one device, in the order of those."""
+    lines = ["the ranks call these collectives in different orders, so each may wait for another for ever"]
+    for pair in pairs:
+        for word, (meeting, op) in zip(("first", "then"), pair, strict=True):
+            lines += f"device {op.stream.device} {word} calls {op.name} as {meeting}", *_quoted(op)
+    ops = [op for pair in pairs for _, op in pair]
+    return Finding(
+        "deadlock",
+        ops=tuple(op.name for op in ops),
+        fix="call them in the same order on every rank",
+        message="\n".join(lines),
+        sites=(*(op.site for op in ops), *replay_sites(ops)),
+        op_ids=tuple(op.op_id for op in ops),
+    )
 
 
 def early_reuse(old: FreedUse, new: CheckedMemory, op: CheckedOp, by_event: bool) -> Finding:
@@ -53,7 +89,8 @@ def early_reuse(old: FreedUse, new: CheckedMemory, op: CheckedOp, by_event: bool
     elif old.use.stream is old.pool:  # for which `record_stream` does nothing
         edit = _order(old.use, op, by_event)
     else:
-        edit = Edit("record_stream", old.use.stream.name, old.name, _cite(old.free), _cite(old.use))
+        stream, use = _as_seen_from(old.use, op)
+        edit = Edit("record_stream", stream, old.name, _cite(old.free), use)
     return _finding("use-after-free", headline, ops, edit)
 
 
@@ -113,20 +150,42 @@ def _order(first: CheckedOp, second: CheckedOp, by_event: bool) -> Edit:
     """The edit that puts `second` after `first`: a wait for its whole stream, or for an event after it."""
     who = "synchronize" if second.stream.is_host else "wait"
     what = "event" if by_event or first.stream.closed else "stream"
-    return Edit(f"{who}_{what}", second.stream.name, first.stream.name, _cite(second), _cite(first))
+    (stream, before), (target, after) = _as_seen_from(second, first), _as_seen_from(first, second)
+    return Edit(f"{who}_{what}", stream, target, before, after)
+
+
+def _as_seen_from(op: CheckedOp, other: CheckedOp) -> tuple[str, CitedOp]:
+    """The stream and the call to edit. Only within one replay are those the ones that were captured."""
+    replayed = op.replayed
+    if replayed is None:
+        return op.stream.name, _cite(op)
+    if other.replayed is not None and other.replayed.id == replayed.id:
+        return replayed.captured_on, _cite(op)
+    return replayed.stream, CitedOp(f"replay {replayed.graph}", replayed.id, replayed.site)
+
+
+def _quoted(op: CheckedOp) -> list[str]:
+    if op.replayed is None:
+        return [f"  {quote(op.site)}"]
+    return [
+        f"  {quote(op.site)}",
+        f"  replayed on stream {op.replayed.stream!r} at {quote(op.replayed.site)}",
+    ]
 
 
 def _finding(kind: str, headline: str, ops: Sequence[tuple[CheckedOp, str]], edit: Edit) -> Finding:
     lines = [headline]
     for op, does in ops:
         where = "the host" if op.stream.is_host else f"stream {op.stream.name!r}"
-        lines += f"on {where}, {op.name!r} {does}", f"  {quote(op.site)}"
+        if op.replayed is not None:
+            where = f"stream {op.replayed.captured_on!r} in {op.replayed.graph!r}"
+        lines += f"on {where}, {op.name!r} {does}", *_quoted(op)
     return Finding(
         kind,
         ops=tuple(op.name for op, _ in ops),
         fix=edit.render(),
         message="\n".join(lines),
-        sites=tuple(op.site for op, _ in ops),
+        sites=(*(op.site for op, _ in ops), *replay_sites(op for op, _ in ops)),
         op_ids=tuple(op.op_id for op, _ in ops),
         edit=edit,
     )

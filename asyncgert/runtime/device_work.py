@@ -67,7 +67,7 @@ class SharedDevice:
 class DeviceWork(Owner):
     """Owns every device call that is made under the run's context. To the run, it is its `QueuedWork`."""
 
-    __slots__ = ("_controls", "_holds_clock", "_run", "_shared", "_stuck", "_worker")
+    __slots__ = ("_controls", "_holds_clock", "_is_given_up", "_run", "_shared", "_stuck", "_worker")
 
     def __init__(self, shared: SharedDevice, run: Run, detached: bool, is_expected: bool) -> None:
         super().__init__(shared.controls.host, run.info, None if detached else current_owner())
@@ -76,15 +76,24 @@ class DeviceWork(Owner):
         self._run: Run | None = run
         self._worker: WorkerState | None = None
         self._stuck: DeadlockError | None = None
+        self._is_given_up = False
         self._holds_clock = is_expected  # or else from its first call
         run.context.run(owner_context.set, self)
         run.queued = self
         self.worker_is_idle()
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._is_given_up or (self._run is not None and self._run.is_stopping)
+
+    def give_up(self) -> None:
+        """It is cancelled while it waits for its work."""
+        self._is_given_up = True
+        self._controls.reconsider_waits()
+
     def streams_at_risk(self) -> Iterable[StreamState]:
         # A kernel's `finally` runs before its run hears of the error.
-        is_failing = sys.exception() is not None or (self._run is not None and self._run.is_stopping)
-        return self.last if is_failing else ()
+        return self.last if sys.exception() is not None or self.is_stopping else ()
 
     def includes(self, other: Owner) -> bool:
         return other.run is self.run
@@ -180,7 +189,7 @@ class DeviceWork(Owner):
         async def drain() -> None:
             self._stuck = await self._controls.drain(self) or self._stuck
 
-        await _wait_out_work(self._controls, self, drain, context)
+        await _wait_out_work(self._controls, self, drain, context, self.give_up)
 
 
 class AttemptWork(Owner):
@@ -193,6 +202,10 @@ class AttemptWork(Owner):
         self.hold = whole.hold
         self.heard_of_runs_fault = False
         self._whole = whole
+
+    @property
+    def is_stopping(self) -> bool:
+        return True  # its work is waited for only if it has failed
 
     def streams_at_risk(self) -> Iterable[StreamState]:
         return [*self._whole.streams_at_risk(), *(self.last if sys.exception() is not None else ())]
@@ -239,11 +252,12 @@ async def _wait_out_work(
     owner: Owner,
     drain: Callable[[], Coroutine[Any, Any, object]],
     context: Context | None,
+    on_cancel: Callable[[], object] | None = None,
 ) -> None:
     """Even through a cancellation. Observers hear of it as of a synchronise."""
     try:
         if controls.has_work(owner):
-            await wait_out(start_hidden(drain(), context))
+            await wait_out(start_hidden(drain(), context), on_cancel)
     finally:
         if owner.last:
             controls.tell_waited(owner)

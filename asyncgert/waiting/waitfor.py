@@ -24,6 +24,7 @@ class Party:
     """Anything that waits or is waited for. Its `str` is its line in a deadlock report."""
 
     __slots__ = ()
+    remedy = ""  # for a deadlock that it is part of, if it knows better than whoever finds that
 
     def blockers(self) -> Sequence[Collection[Party]]:
         """Groups of parties. This one can finish once some member of every group has."""
@@ -100,7 +101,8 @@ def deadlock_error(
     remedy: str,
     why: str = "each of these waits for the next, and the last for the first",
 ) -> DeadlockError:
-    lines = tuple(map(str, parties))
+    parties = list(parties)
+    lines, remedy = tuple(map(str, parties)), next((each.remedy for each in parties if each.remedy), remedy)
     problem = f"{why}." + "".join(f"\n  {number}. {line}" for number, line in enumerate(lines, 1))
     error = DeadlockError(f"Deadlock: {problem}\n{remedy}", lines)
     error.problem, error.remedy = problem, remedy

@@ -31,7 +31,7 @@ def are_linked(wanted: Collection[Party], runnable: Iterable[Waited]) -> bool:
     """As `leads_to_runnable(wanted)`, from both ends.
 
     The way back knows only waits for operations and signals. So `wanted` must have every stream that a task
-    waits for, and no record may be in line for an event slot.
+    waits for, no record may be in line for an event slot, and there may be no collectives.
     """
     # Whichever walk runs out first has seen all that there is, and so proves that there is no chain.
     both_ways = zip(_walk(wanted, _waits_for), _walk(runnable, _holds_up), strict=False)

@@ -125,7 +125,7 @@ class Driver:
             return None
         if ready[0][2].stream in wanted:  # which spares the search
             helps = True
-        elif engine.slotless:
+        elif engine.slotless or engine.has_groups:
             helps = leads_to_runnable(wanted)
         else:
             helps = are_linked(wanted, (op.stream for _, _, op in ready))

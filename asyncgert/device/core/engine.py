@@ -1,4 +1,4 @@
-"""The queue and the clock: a discrete-event simulation, which several devices can share.
+"""The queue and the clock: a discrete-event simulation, which peers share.
 
 Each stream is a queue, and only its head can run. A head is *ready* once all that it follows has ended. Its
 end is then known, and it goes into a heap. `run` takes the earliest from the heap, moves the clock there,
@@ -9,8 +9,8 @@ performs its action, and looks at the next operation of that stream:
 
 At 5 `fill` runs, and the record ends. That resumes b, whose wait ends at 5 and whose copy runs at 7.
 
-A stream may also wait for what is no operation: a notify, a callback or an event slot. It is then *parked*,
-until that thing calls `unpark`. Only parked streams can be part of a deadlock.
+A stream may also wait for what is no operation: a notify, a callback, an event slot or the other ranks of a
+collective. It is then *parked*, until that thing calls `unpark`. Only parked streams can be in a deadlock.
 
 - A stream with work is either in `ready` or has a `blocker`, and never both.
 - An operation takes effect whole, at its end.
@@ -24,13 +24,13 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from heapq import heappop, heappush, heappushpop
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from asyncgert.device.core.monitor import Monitor
-from asyncgert.device.core.operation import Operation, StreamState
+from asyncgert.device.core.operation import Action, Operation, StreamState
 from asyncgert.device.core.timing import SeededTiming, Timing
 from asyncgert.hooks import Observer
 from asyncgert.listeners import Listeners
@@ -47,10 +47,14 @@ class Engine:
         self.now: float = 0
         self.count = 0  # of the operations so far
         self.stream_ids = itertools.count()
+        self.marker_ids = itertools.count(1)
         self.allocation_ids = itertools.count(1)
         self.ready: list[Ready] = []  # a heap, unless there is a timing
         self.parked: dict[StreamState, None] = {}
         self.slotless = 0  # records that are in line for an event slot
+        self.has_groups = False  # whether a communicator has been made
+        self.captures: dict[Any, None] = {}  # those under way
+        self.any_tainted = False  # whether failed work has left some buffer wrong
         self.thread: int | None = None  # the one that may call its devices
         self.running = False
         self.budget = 0  # how many more operations `run` may end
@@ -58,6 +62,11 @@ class Engine:
         self.observers: Listeners[Observer] = Listeners(Monitor, what="device observer")
         self.from_threads: deque[Operation] = deque()  # host accesses that observers have yet to hear of
         self._horizon: float = 0
+        self._named: Counter[str] = Counter()
+
+    def new_name(self, kind: str) -> str:
+        self._named[kind] += 1
+        return f"{kind}{self._named[kind]}"
 
     def begin(self, stream: StreamState) -> None:
         """Make the stream's head ready, or let it watch the first unfinished operation that it follows."""
@@ -172,9 +181,13 @@ class Engine:
 
     def unpark(self, stream: StreamState, not_before: float = 0) -> None:
         """Let the operation that parked `stream` end."""
+        self.restart(stream, None, max(0, not_before - max(stream.time, stream.queue[0].enqueued)))
+
+    def restart(self, stream: StreamState, action: Action | None, duration: float) -> None:
+        """Let the operation that parked `stream` go on, with a new action and duration."""
         del self.parked[stream]
         op = stream.queue[0]
-        op.action, op.duration = None, max(0, not_before - max(stream.time, op.enqueued))
+        op.action, op.duration = action, duration
         self._resume(stream)
         self.wake()
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.errors import DeadlockError
 from asyncgert.hooks import Observer
+from asyncgert.ordering.findings import Finding
 from asyncgert.waiting.waitfor import Party
 
 
@@ -27,7 +29,16 @@ class Monitor(Observer):
         """`op` will end without doing anything. It still has its `action`."""
 
     def device_has_halted(self) -> None:
-        """After the close or a fatal fault, no queued work does anything."""
+        """After the close, or a fatal fault of every peer, no queued work does anything."""
+
+    def memory_was_replayed(self, kind: str, allocation: Any, stream: StreamState) -> None:
+        """A replay has come to a captured "alloc" or "free", whose stream's part `stream` plays."""
+
+    def pool_was_released(self, pool: object) -> None:
+        """The last graph that used this pool of memory has been closed."""
+
+    def bug_was_found(self, finding: Finding) -> None:
+        """The device has refused a call, or failed a collective."""
 
     def deadlock_was_found(self, error: DeadlockError, parties: Iterable[Party]) -> None:
         """`error` is about to be raised, and `parties` are those that it concerns."""

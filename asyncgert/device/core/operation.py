@@ -2,8 +2,8 @@
 
 `stream.record(event)` asks for the same thing whenever it is called: that is a `Command`. Which slot the
 record takes, which waits follow it and when it ends differ from one execution to the next: that is an
-`Operation`. `DeviceState.submit` makes an operation from a command, and nothing else does, so a command can
-be submitted again, as a captured graph would do:
+`Operation`. `DeviceState.submit` makes an operation from a command, and nothing else does, so a captured
+graph can submit a command again:
 
     command = op.command                # "launch `add` on x and y, for 5 microseconds"
     device.submit(stream, *command)     # a second operation, with its own id, times and error
@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from asyncgert.hooks import RunInfo
+from asyncgert.hooks import Replayed, RunInfo
 from asyncgert.source import Location
 from asyncgert.waiting.waitfor import Party
 
@@ -50,7 +50,8 @@ class Operation:
 
     __slots__ = (
         *Command._fields,
-        *("__weakref__", "after", "end", "enqueued", "error", "id", "owner", "stream", "watchers"),
+        *("__weakref__", "after", "end", "enqueued", "error", "id", "owner", "replayed", "stream"),
+        "watchers",
     )
 
     # Copied from the command. When it has ended, it lets go of the subject and the operands.
@@ -71,6 +72,7 @@ class Operation:
     enqueued: float
     end: float | None
     error: BaseException | None
+    replayed: Replayed | None
     watchers: dict[Watcher, None] | None
 
     @property
@@ -117,8 +119,8 @@ class StreamState(Party):
     """
 
     __slots__ = (
-        *("__weakref__", "blocker", "closed", "device", "event_slots", "id", "is_blocking", "is_default"),
-        *("last", "name", "queue", "time", "unvisited"),
+        *("__weakref__", "blocker", "branch", "closed", "device", "event_slots", "id", "is_blocking"),
+        *("is_default", "last", "name", "queue", "time", "unvisited"),
     )
 
     def __init__(self, device: Any, id: int, name: str) -> None:
@@ -134,12 +136,33 @@ class StreamState(Party):
         self.is_blocking = False  # the default-stream rule applies to it
         self.event_slots = 0  # that its unfinished records hold
         self.closed: str | None = None  # why it takes no more work
+        self.branch: Any = None  # its part in a capture, while one records its commands
+
+    @property
+    def device_index(self) -> int:
+        index: int = self.device.index
+        return index
 
     def blockers(self) -> Sequence[Collection[Party]]:
         return () if self.blocker is None else [(self.blocker,)]
 
     def __str__(self) -> str:
         return f"stream {self.name!r}, at {self.queue[0]}" if self.queue else f"stream {self.name!r}"
+
+
+class Joint(Party):
+    """The subject of an operation that cannot end without those of other devices, as in a collective."""
+
+    group: Any
+
+    @property
+    def lacks_a_call(self) -> bool:
+        """Whether one of those has yet to be enqueued."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Its operation has been dropped, so the others must not wait for it."""
+        raise NotImplementedError
 
 
 # When an operation ends, a stream that watches it goes on, and any other watcher is called with it.

@@ -6,7 +6,7 @@ comes later on the same stream, so a freed block goes back to the pool of its ow
     segment:  [ x, in use ][ free, in a's pool, busy until a's launch 7 ][ free, shared ]
 
 Only when memory is short do the blocks whose work has ended move to the shared pool, which any stream may
-use.
+use. The blocks of a *private* pool never do: a captured graph goes on using them after they are freed.
 
 - The blocks of a segment cover it exactly, and are linked `left` to `right`.
 - Free neighbours in one pool are always joined.
@@ -75,6 +75,7 @@ class Allocator:
         # A small device gets small segments, so that one stream's cache cannot take all of it.
         self._segment_size = round_up(min(_SEGMENT, limit // 64) if limit is not None else _SEGMENT)
         self._pools: dict[Hashable, list[tuple[int, int, Block]]] = {}
+        self._private: set[Hashable] = set()
         self._segments: set[Segment] = set()
         self._next_address = 0
 
@@ -105,6 +106,18 @@ class Allocator:
         for _, _, block in list(self._pools.get(pool, ())):
             self._move_to_shared(block)
         self._pools.pop(pool, None)
+
+    def open_private(self) -> Hashable:
+        self._private.add(pool := object())
+        return pool
+
+    def close_private(self, pool: Hashable) -> list[Block]:
+        """Take its free blocks out, for the caller to give back when no work can touch them."""
+        self._private.remove(pool)
+        blocks = [block for _, _, block in self._pools.pop(pool, ())]
+        for block in blocks:
+            block.free = False
+        return blocks
 
     def release_idle(self) -> None:
         """Give back every segment that is wholly free and that no queued work can touch."""
@@ -159,8 +172,12 @@ class Allocator:
         left.busy_until = max(busy, key=lambda op: op.id, default=None)
 
     def _share_idle_blocks(self) -> None:
-        own = [block for pool, blocks in self._pools.items() if pool is not _SHARED for _, _, block in blocks]
-        for block in own:
+        own = [
+            blocks
+            for pool, blocks in self._pools.items()
+            if pool is not _SHARED and pool not in self._private
+        ]
+        for block in [block for blocks in own for _, _, block in blocks]:
             if not self._unfinished([block.busy_until]):
                 self._move_to_shared(block)
 

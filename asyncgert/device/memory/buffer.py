@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from asyncgert.device.callback import running_callback
+from asyncgert.device.capture import Capture
 from asyncgert.device.core.engine import StreamMap
 from asyncgert.device.core.operation import Operation, StreamHandle, StreamState
 from asyncgert.device.faults import refuse_tainted
@@ -37,6 +38,7 @@ class Allocation:
         self.device: DeviceState = pool.device
         self.pool = pool
         self.pinned = pool is self.device.host_stream
+        self.capture: Capture | None = pool.branch and pool.branch.capture  # whose graph's pool it is from
         self.made = self.device.host_call("alloc", self, site)
         self.id = next(self.device.engine.allocation_ids)
         self.name = f"{'pinned' if self.pinned else 'buffer'}{self.id}" if name is None else name
@@ -134,7 +136,7 @@ class Buffer:
         """Once this is freed, keep its block out of use until `stream` has ended what is queued by then."""
         allocation = self.allocation
         allocation.device.admit()
-        state = allocation.device.checked_stream(stream)
+        state = allocation.device.checked_stream(stream, or_peers=True)
         if allocation.freed_at is not None:
             raise DeviceArgumentError(
                 f"{self!r} is gone: {allocation.why_gone}; call `record_stream` before that"
@@ -176,8 +178,11 @@ class HostBuffer(Buffer):
 Operand: TypeAlias = Buffer | Array
 
 
-def is_on_device(operand: Operand) -> bool:
-    return isinstance(operand, Buffer) and not operand.allocation.pinned
+def device_with(operand: Operand) -> DeviceState | None:
+    """The device whose memory it is, or None for the host's."""
+    return (
+        operand.allocation.device if isinstance(operand, Buffer) and not operand.allocation.pinned else None
+    )
 
 
 def load(buffer: Buffer) -> Array:

@@ -2,15 +2,21 @@
 
 An allocation is *live* from `place` to `free`. Its block then goes straight back to the allocator, unless
 `record_stream` has named other streams: it is then *held back* until those have ended what they had queued.
+
+What is allocated during a capture comes from the graph's pool, and goes back to that, for later captures
+only. Other work gets those blocks once the pool's last graph is closed.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
-from asyncgert.device.core.operation import Operation
+from asyncgert.device.capture import GraphPool, MemoryStep
+from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.device.core.waits import HostWait
-from asyncgert.device.memory.allocator import Allocator, round_up
+from asyncgert.device.memory.allocator import Allocator, Block, round_up
 from asyncgert.device.memory.buffer import Allocation, Buffer
 from asyncgert.device.memory.layout import Strided
 from asyncgert.device.owners.owner import Resource
@@ -45,7 +51,8 @@ class DeviceMemory:
         self._live: dict[Allocation, Resource] = {}
         self._held_back: dict[Allocation, list[Operation]] = {}  # freed, with the work that each waits for
         self._allocated = self._peak = 0
-        device.on_stream_done = self.allocator.share
+        self._private: dict[GraphPool, dict[StreamState, Hashable]] = {}  # the allocator's names for them
+        device.on_stream_done, device.on_pool_released = self.allocator.share, self._release_pool
 
     def place(self, allocation: Allocation) -> Buffer:
         """Give `allocation` memory. If it is short, run the queued work that holds freed blocks back."""
@@ -97,7 +104,9 @@ class DeviceMemory:
             return
         self._allocated -= block.size
         block.busy_until = allocation.pool.last
-        if allocation.used_on:
+        if allocation.capture is not None:
+            self._release_to_graphs(allocation, allocation.capture.pool)
+        elif allocation.used_on:
             self._held_back[allocation] = self._engine.unfinished(other.last for other in allocation.used_on)
             self._engine.when_finished(self._held_back[allocation], self._give_back, allocation)
         else:
@@ -109,6 +118,39 @@ class DeviceMemory:
         assert block is not None
         self._held_back.pop(allocation, None)
         self.allocator.give(block, stream if stream in self._device.streams else None, block.busy_until)
+
+    def _release_to_graphs(self, allocation: Allocation, pool: GraphPool) -> None:
+        capture = next((each for each in self._engine.captures if each.pool is pool), None)
+        if capture is not None and allocation.used_on:  # nothing can tell when captured work has ended
+            capture.at_end.append(partial(self._release_to_graphs, allocation, pool))
+            return
+        block, allocation.block = allocation.block, None
+        assert block is not None
+        if capture is not None and (branch := allocation.pool.branch) and branch.capture is capture:
+            capture.steps.append(MemoryStep("free", allocation, branch.number))
+        if pool.graphs:
+            self.allocator.give(block, self._private_pool(pool, allocation.pool), None)
+        else:
+            self._share_when_idle([block])
+
+    def _private_pool(self, pool: GraphPool, stream: StreamState) -> Hashable:
+        """As elsewhere, a block goes only to the stream that had it."""
+        by_stream = self._private.setdefault(pool, {})
+        if stream not in by_stream:
+            by_stream[stream] = self.allocator.open_private()
+        return by_stream[stream]
+
+    def _release_pool(self, pool: GraphPool) -> None:
+        for private in self._private.pop(pool, {}).values():
+            self._share_when_idle(self.allocator.close_private(private))
+
+    def _share_when_idle(self, blocks: list[Block]) -> None:
+        def share(blocks: list[Block]) -> None:
+            for block in blocks:
+                self.allocator.give(block, None, None)
+
+        queued = [stream.last for peer in self._device.peers for stream in peer.streams]
+        self._engine.when_finished(queued, share, blocks)
 
     def close(self) -> None:
         """Let go of the real memory. The statistics stay as they are."""
@@ -123,7 +165,9 @@ class DeviceMemory:
 
     def _try_place(self, allocation: Allocation) -> bool:
         if allocation.nbytes:
-            block = allocation.block = self.allocator.take(round_up(allocation.nbytes), allocation.pool)
+            capture, stream = allocation.capture, allocation.pool
+            pool = stream if capture is None else self._private_pool(capture.pool, stream)
+            block = allocation.block = self.allocator.take(round_up(allocation.nbytes), pool)
             if block is None:
                 return False
             allocation.segment, allocation.address = block.segment, block.address
@@ -144,6 +188,8 @@ class DeviceMemory:
         buffer = Buffer(allocation, Strided.dense(allocation.shape))
         self._live[allocation] = Resource(buffer, allocation.made, self._reclaim, allocation)
         allocation.tell(allocation.made)
+        if allocation.capture is not None and (branch := allocation.pool.branch) is not None:
+            allocation.capture.steps.append(MemoryStep("alloc", allocation, branch.number))
         return buffer
 
     def _check_injected(self, allocation: Allocation) -> None:

@@ -29,13 +29,15 @@ owner_context: ContextVar[Owner | None] = ContextVar("asyncgert.device_owner", d
 current_owner = owner_context.get
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Fault:
     """A failure of queued work, as it is charged to an owner."""
 
     message: str
     cause: BaseException | None
     owner: Owner
+    finding: Any = None
+    was_raised: bool = False  # by a synchronise. A collective's is charged on every rank.
 
     def error(self) -> Error:
         """A new exception each time, as every run that raises one adds its own notes."""
@@ -44,12 +46,12 @@ class Fault:
             deadlock.finding = self.cause.finding
             return deadlock
         error = DeviceError(self.message)
-        error.__cause__ = self.cause
+        error.__cause__, error.finding = self.cause, self.finding
         return error
 
 
 class Owner:
-    """`host` says which device it is on: it is that device's outermost owner, or None for that one itself."""
+    """`host` says which peers it is on: it is the first one's outermost owner, or None for that itself."""
 
     __slots__ = (
         *("ended", "hold", "host", "last", "latest_fault", "loans", "parent", "resources", "run"),
@@ -73,10 +75,11 @@ class Owner:
         return self.nearest_live(host)
 
     def nearest_live(self, host: Owner) -> Owner:
-        """This one, or else the innermost around it, that has not ended and is on the device of `host`."""
-        if self.host is host and not self.ended:
+        """This one, or else the innermost around it, that has not ended and is on the peers of `host`."""
+        first = host.host
+        if self.host is first and not self.ended:
             return self
-        return next((owner for owner in self.lineage() if owner.host is host and not owner.ended), host)
+        return next((owner for owner in self.lineage() if owner.host is first and not owner.ended), host)
 
     def lineage(self) -> Iterator[Owner]:
         owner: Owner | None = self
@@ -87,6 +90,11 @@ class Owner:
     def includes(self, other: Owner) -> bool:
         """Whether the work of `other` is dropped with this one's."""
         return other is self
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether it has failed or been cancelled, so that nobody needs the results of its work."""
+        return False
 
     def streams_at_risk(self) -> Iterable[StreamState]:
         """Where it has queued work, if an error may have made it skip the waits that make a free safe."""

@@ -1,0 +1,1 @@
+"""Collectives, sends and receives among peers. Start at `meeting.py`."""
