@@ -207,7 +207,7 @@ def refuse_host_wait(call: str, site: Site, device: Any, subject: Any) -> None:
 
 def _is_plain_order(op: Operation) -> bool:
     """A record or a wait that pairs as it is enqueued. Signals and external events pair in each replay."""
-    if op.kind not in ("record", "wait"):
+    if op.kind not in ("record", "wait") or op.subject is None:  # a replay's, which it pairs itself
         return False
     return isinstance(op.subject, StreamHandle) or op.subject.kind in ("default", "strict")
 

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Literal
 
 from asyncgert.device.checking import Checking
-from asyncgert.device.core.operation import Operation, StreamState
+from asyncgert.device.core.operation import Joint, Operation, StreamState
 from asyncgert.device.core.signal import signal_of
 from asyncgert.device.core.timing import Timing
 from asyncgert.device.core.waits import HostWait
@@ -138,6 +138,11 @@ class DeviceControls:
     def uses_signal(self, op: Operation) -> bool:
         """Whether it sets, clears or waits for the bit of a notify or a flag."""
         return signal_of(op) is not None
+
+    def met_by(self, op: Operation) -> list[Operation]:
+        """For a rank's part in a collective: the parts whose start its end follows. Empty until its own."""
+        part: Joint = op.subject
+        return part.met
 
     def followers(self, op: Operation) -> tuple[int, bool]:
         """How many waits of the host watch it, and whether other work does, such as giving a block back."""

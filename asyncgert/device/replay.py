@@ -18,6 +18,7 @@ from typing import Self
 from asyncgert.device.capture import Capture, GraphPool, MemoryStep, Step
 from asyncgert.device.core.driver import running_loop
 from asyncgert.device.core.operation import Command, Operation, StreamState
+from asyncgert.device.events import Marker
 from asyncgert.device.launch import inject_failure
 from asyncgert.device.owners.owner import Resource
 from asyncgert.device.state import DeviceState
@@ -121,11 +122,13 @@ class CapturedGraph:
             raise DeviceArgumentError(
                 f"{self!r} was captured on another device; replay it on a stream of that"
             )
-        commands = (step.command for step in capture.steps if isinstance(step, Step))
-        if running_loop() is None and any(command.kind == "callback" for command in commands):
-            raise StateError(
-                f"{self!r} has a callback, which runs on the event loop; replay it from a coroutine"
-            )
+        for command in (step.command for step in capture.steps if isinstance(step, Step)):
+            if command.kind == "callback" and running_loop() is None:
+                raise StateError(
+                    f"{self!r} has a callback, which runs on the event loop; replay it from a coroutine"
+                )
+            if isinstance(marker := command.subject, Marker) and marker.resource.ended:
+                raise StateError(f"{self!r} needs {marker!r}, which is gone: {marker.resource.ended}")
         return capture
 
     def __repr__(self) -> str:

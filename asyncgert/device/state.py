@@ -185,11 +185,22 @@ class DeviceState:
     def _halt(self, failed: Operation) -> None:
         if all(peer.faults.fatal is not None for peer in self.peers):
             self.engine.observers.tell("device_has_halted")
+        for op in [op for peer in self.peers for stream in peer.streams for op in stream.queue]:
+            if isinstance(op.subject, Joint):
+                op.subject.notice_halt()
+        self._taint_for_peers(failed)
         self.drop(lambda op: op is not failed)
+
+    def _taint_for_peers(self, op: Operation) -> None:
+        """A halted device runs nothing more, but a peer could still read what `op` was to write."""
+        if len(self.peers) > 1:
+            self.faults.taint(op.writes, self.faults.fatal)
 
     def _disarm(self, op: Operation) -> None:
         if op.kind not in ("record", "reset"):  # other work may be waiting for these
-            if op.writes and self.faults.fatal is None and not self.closed:
+            if self.faults.fatal is not None:
+                self._taint_for_peers(op)
+            elif op.writes and not self.closed:
                 self.faults.taint_dropped(op)
             self.engine.observers.tell("work_was_dropped", op)
             op.action, op.duration = None, 0
@@ -208,7 +219,8 @@ class DeviceState:
         device: DeviceState = branch.stream.device
         streams, key = self._branch_streams.setdefault(stream, {}), (device.index, branch.number)
         if key not in streams:
-            streams[key] = device.open_stream(f"branch {branch.number} of {stream.name}")
+            name = stream.name.removesuffix(f":{device.index}")  # which `open_stream` adds again
+            streams[key] = device.open_stream(f"branch {branch.number} of {name}")
         return streams[key]
 
     def close_stream(self, resource: Resource) -> None:

@@ -35,7 +35,8 @@ class FootprintRecorder(Observer):
         self._controls = controls
         self._turns = turns
         self._has_host_work = has_host_work
-        self._enqueued_in: dict[int, int] = {}  # these two give a turn's position, by an operation's id
+        self._enqueued_in: dict[int, int] = {}  # these three give a turn's position, by an operation's id
+        self._started_in: dict[int, int] = {}  # only for the parts of collectives
         self._ended_in: dict[int, int] = {}
         self._awaited: set[Operation] = set()  # by a host that has nothing else to do
         self._pure: dict[int, list[Variable]] = {}  # what each pure launch reads besides its operands
@@ -51,6 +52,8 @@ class FootprintRecorder(Observer):
             op = next(op for _, _, op in self._controls.ready if op.stream.id == ~actor)
             turn = Turn(actor, [self._enqueued_in[op.id], *(self._ended_in[other.id] for other in op.after)])
             self._predict(op, turn.footprint)
+            if op.kind == "collective":
+                self._place_part(op, turn)
         self._turns.append(turn)
 
     def end(self) -> None:
@@ -84,6 +87,15 @@ class FootprintRecorder(Observer):
         if self._controls.has_faulted:  # a fault may drop the work of any stream
             self.touch_everything()
 
+    def _place_part(self, op: Operation, turn: Turn) -> None:
+        """A rank's part in a collective takes two turns. The ranks may start in any order, and end in any."""
+        if op.error is not None or op.action is None:  # failed or dropped, by a turn that is not known here
+            turn.footprint.is_everything = True
+        elif met := self._controls.met_by(op):
+            turn.causes += [self._started_in[part.id] for part in met if part.id in self._started_in]
+        else:
+            self._started_in[op.id] = len(self._turns)
+
     def _predict(self, op: Operation, footprint: Footprint) -> None:
         controls = self._controls
         footprint.add(op.id, True)
@@ -92,8 +104,6 @@ class FootprintRecorder(Observer):
             op.kind == "launch" and not self._add_variables(op, footprint)
         ):
             footprint.add(_HOST, True)
-        elif op.kind == "collective":  # its turns let other ranks go on, and carry their bytes
-            footprint.add("collectives", True)
         elif controls.uses_signal(op):
             footprint.add(("signal", op.subject.name), True)
         elif op.kind == "record" and controls.event_limit < controls.call_count + _EVENT_SLOTS_TO_SPARE:

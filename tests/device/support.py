@@ -1,6 +1,8 @@
 import asyncio
 import inspect
 
+import numpy as np
+
 import asyncgert as ag
 
 
@@ -37,3 +39,27 @@ async def idle():
 
 def line():
     return inspect.currentframe().f_back.f_lineno
+
+
+def peers(first, count):
+    return [first, *(first.add_peer() for _ in range(count - 1))]
+
+
+def filled(stream, values, dtype="float32", name=None):
+    """A new buffer, with an upload of `values` queued on `stream`."""
+    values = np.array(values, dtype)
+    buffer = stream.device.alloc(values.shape, dtype, stream, name)
+    stream.copy(values, buffer)
+    return buffer
+
+
+def increment(out):
+    out += 1
+
+
+def kinds(device):
+    return [finding.kind for finding in device.findings]
+
+
+def lines(finding):
+    return [number for _, number in finding.sites]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -122,6 +123,7 @@ class Communicator:
             _batches.reset(token)
         by_device: dict[object, _Batch] = {}
         for entry in batch:
+            self._rank(entry[0], entry[1].src, entry[1].dst)  # again, so that it is all or nothing
             by_device.setdefault(entry[0].device, []).append(entry)
         for entries in by_device.values():
             streams, calls, sites = zip(*entries, strict=True)
@@ -172,7 +174,7 @@ class Communicator:
     def _check_parts(self, kind: str, src: Operand, dst: Operand, in_src: int, in_dst: int) -> int:
         """The number of elements in a part, of which `src` must hold `in_src`, and `dst` `in_dst`."""
         part = _size(src) // in_src
-        if src.dtype != dst.dtype or (_size(src), _size(dst)) != (part * in_src, part * in_dst):
+        if (_size(src), _size(dst)) != (part * in_src, part * in_dst) or src.dtype != dst.dtype:
             raise DeviceArgumentError(
                 f"`{kind}` on {len(self.devices)} ranks cannot go from {sized(src)} to {sized(dst)}; "
                 f"give them one dtype, and room for {in_src} and {in_dst} parts of equal size"
@@ -207,19 +209,20 @@ def refuse_repeats(batch: Sequence[Call]) -> None:
 
 
 def _size(operand: Operand) -> int:
-    return operand.nbytes // operand.dtype.itemsize
+    if operand is None:
+        raise DeviceArgumentError("a communicator's call needs a buffer or a NumPy array, not None")
+    return math.prod(operand.shape)
 
 
 def _terms(operand: Operand, **more: object) -> dict[str, object]:
-    if operand is None:
-        raise DeviceArgumentError("a communicator's call needs a buffer or a NumPy array, not None")
     return {"size": _size(operand), "dtype": operand.dtype, **more}
 
 
 def _reducer(op: str, operand: Operand) -> Callable[[list[Array]], Array]:
     if not isinstance(op, str) or op not in _UFUNCS:
         raise DeviceArgumentError(f"`op` is one of {', '.join(map(repr, _UFUNCS))}, not {op!r}")
-    if operand.dtype.kind in "OSUTMm" or operand.dtype.names:
+    # Number types from other packages, such as bfloat16, have the kind "V" too.
+    if operand.dtype.kind in "OSUTMm" or issubclass(operand.dtype.type, np.void):
         raise DeviceArgumentError(f"cannot take the {op} of {sized(operand)}; use a number type")
     return partial(_reduced, op)
 
@@ -231,5 +234,6 @@ def _reduced(op: str, arrays: list[Array]) -> Array:
         if op != "avg":
             return total
         if total.dtype.kind in "iu":  # as in C, the quotient is rounded towards zero
-            return np.asarray((total - np.fmod(total, len(arrays))) // len(arrays))
+            count = np.dtype(f"{total.dtype.kind}8").type(len(arrays))  # which may not fit their own dtype
+            return np.asarray((total - np.fmod(total, count)) // count, total.dtype)
         return (total / len(arrays)).astype(total.dtype)

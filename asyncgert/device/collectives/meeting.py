@@ -11,7 +11,8 @@ At 9 the meeting is *met*, and both parts go on. Each writes its own result when
 rank through sooner, as when a small send fits in a buffer. Here everyone waits for everyone, so a program
 that could hang on some hardware hangs in every run.
 
-A meeting *fails* if its calls disagree, or if one is dropped. Then nobody waits for it, and all get a fault.
+A meeting *fails* if its calls disagree, if one is dropped, or if a fault has halted one of its devices. Then
+nobody waits for it, and all get a fault.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class Group:
 
     def __init__(self, devices: Sequence[DeviceState], name: str, owner: Owner) -> None:
         self.ranks = {device: rank for rank, device in enumerate(devices)}
+        self.devices = tuple(devices)
         self.name = name
         self.owner = owner  # of the call that made it
         self.engine = devices[0].engine
@@ -69,13 +71,14 @@ class _Series:
 
     def join(self, seat: Seat, place: int) -> Meeting:
         # A run that is cancelled between two ranks' calls must not leave the ranks out of step for good. So
-        # when a rank that was dropped calls again, the calls that were never made count as dropped too.
-        while (stale := self._open.get(self._first_open)) and stale.fault and stale.seats[place]:
+        # once the program has moved on, the calls that were never made count as dropped too.
+        while (stale := self._open.get(self._first_open)) and stale.is_left_behind_by(seat, place):
             self._counts = [max(count, stale.number) for count in self._counts]
             self._close_first()
         number = self._counts[place] = self._counts[place] + 1
         if number not in self._open:
             self._open[number] = Meeting(self._group, self._ranks, number, self._is_transfer)
+            self._open[number].fail_if_halted()
         meeting = self._open[number]
         meeting.seats[place], seat.place = seat, place
         meeting.uncalled -= 1
@@ -112,6 +115,7 @@ class Meeting:
     fault: Fault | None = None
     taint: Fault | None = None  # that left some rank's source wrong
     _combined: Any = None
+    _last_owner: int = 0  # the number of the newest owner when it failed
 
     def __post_init__(self) -> None:
         self.uncalled = self.absent = len(self.ranks)
@@ -124,6 +128,12 @@ class Meeting:
     @property
     def is_awaited(self) -> bool:
         return self.absent > 0 and self.fault is None
+
+    def is_left_behind_by(self, seat: Seat, place: int) -> bool:
+        """Whether it has failed, and `seat` is no latecomer to it: its rank has been, or its run is newer."""
+        return self.fault is not None and (
+            self.seats[place] is not None or seat.op.owner.number > self._last_owner
+        )
 
     def arrive(self, seat: Seat, time: float) -> None:
         seat.has_arrived = True
@@ -176,11 +186,18 @@ class Meeting:
 
     def fail(self, fault: Fault, dropped: Operation | None = None) -> None:
         if self.is_awaited:
-            self.fault = fault
+            self.fault, self._last_owner = fault, fault.owner.host.owners_made
             for seat in self.taken:
                 if seat.op.end is None and seat.op is not dropped:
                     seat.op.subject.fail(fault, is_news=dropped is None or seat.op.owner is not dropped.owner)
                     seat.op.subject.may_go_on(self.group.engine.now)
+
+    def fail_if_halted(self) -> None:
+        """A device whose fault has ended all its work will never arrive, so nobody need wait for its call."""
+        for rank in self.ranks:
+            if (fatal := self.group.devices[rank].faults.fatal) is not None:
+                message = f"{self} cannot end, as the device of rank {rank} has failed:\n{fatal.message}"
+                self.fail(Fault(message, fatal.cause, fatal.owner))
 
     def missing(self) -> str:
         """Who has yet to arrive, in words."""
@@ -253,6 +270,11 @@ class Part(Joint):
     def lacks_a_call(self) -> bool:
         return any(meeting.uncalled and meeting.is_awaited for meeting, _ in self.seats)
 
+    @property
+    def met(self) -> list[Operation]:
+        arrived = (meeting for meeting, seat in self.seats if seat.has_arrived)
+        return [seat.op for meeting in arrived for seat in meeting.taken]
+
     def arrive(self, op: Operation) -> bool:
         self._arrived = self._began = max(
             op.enqueued, op.stream.time, *[other.end or 0 for other in op.after]
@@ -280,13 +302,16 @@ class Part(Joint):
         if is_news and not device.closed:
             device.faults.charge(self._op.owner, fault)
 
-    def abandon(self) -> None:
-        op, reason = self._op, "was dropped, as its run was given up or its device failed"
-        was_parked = op.stream.blocker is self
+    def notice_halt(self) -> None:
         for meeting, _ in self.seats:
-            message = f"{meeting} cannot end: rank {self.rank}'s {op} {reason}"
+            meeting.fail_if_halted()
+
+    def abandon(self) -> None:
+        op = self._op
+        for meeting, _ in self.seats:
+            message = f"{meeting} cannot end: rank {self.rank}'s {op} was dropped with its run"
             meeting.fail(Fault(message, None, op.owner), dropped=op)
-        if was_parked:
+        if op.stream.blocker is self:
             self.group.engine.unpark(op.stream)
         self.awaited = -1  # nothing restarts it again
 

@@ -108,7 +108,8 @@ class Operation:
             self.watchers[watcher] = None
 
     def __str__(self) -> str:
-        what = self.name if self.name.startswith(self.kind) else f"{self.kind} {self.name!r}"
+        says_its_kind = self.name.startswith(self.kind) or self.kind == "collective"
+        what = self.name if says_its_kind else f"{self.kind} {self.name!r}"
         return f"{what} ({self.where})"
 
 
@@ -158,6 +159,15 @@ class Joint(Party):
     @property
     def lacks_a_call(self) -> bool:
         """Whether one of those has yet to be enqueued."""
+        raise NotImplementedError
+
+    @property
+    def met(self) -> list[Operation]:
+        """Those whose start its end follows, itself included. Empty until it has started."""
+        raise NotImplementedError
+
+    def notice_halt(self) -> None:
+        """A fault has ended all work on some device, which it must not wait for."""
         raise NotImplementedError
 
     def abandon(self) -> None:

@@ -50,6 +50,7 @@ class DeviceMemory:
         self._engine = device.engine
         self._live: dict[Allocation, Resource] = {}
         self._held_back: dict[Allocation, list[Operation]] = {}  # freed, with the work that each waits for
+        self._leaving: dict[tuple[Block, ...], list[Operation]] = {}  # the same, from closed graph pools
         self._allocated = self._peak = 0
         self._private: dict[GraphPool, dict[StreamState, Hashable]] = {}  # the allocator's names for them
         device.on_stream_done, device.on_pool_released = self.allocator.share, self._release_pool
@@ -142,15 +143,20 @@ class DeviceMemory:
 
     def _release_pool(self, pool: GraphPool) -> None:
         for private in self._private.pop(pool, {}).values():
-            self._share_when_idle(self.allocator.close_private(private))
+            if blocks := self.allocator.close_private(private):
+                self._share_when_idle(blocks)
 
     def _share_when_idle(self, blocks: list[Block]) -> None:
-        def share(blocks: list[Block]) -> None:
-            for block in blocks:
-                self.allocator.give(block, None, None)
+        """A replay on any stream may still be using them."""
+        leaving = tuple(blocks)
+        streams = (stream for peer in self._device.peers for stream in peer.streams)
+        self._leaving[leaving] = self._engine.unfinished(stream.last for stream in streams)
+        self._engine.when_finished(self._leaving[leaving], self._share, leaving)
 
-        queued = [stream.last for peer in self._device.peers for stream in peer.streams]
-        self._engine.when_finished(queued, share, blocks)
+    def _share(self, blocks: tuple[Block, ...]) -> None:
+        del self._leaving[blocks]
+        for block in blocks:
+            self.allocator.give(block, None, None)
 
     def close(self) -> None:
         """Let go of the real memory. The statistics stay as they are."""
@@ -178,7 +184,7 @@ class DeviceMemory:
     def _pending(self, allocation: Allocation) -> list[Operation]:
         """Work whose end may make room. Frees that nobody has asked for yet are not waited for."""
         pending = self.allocator.busy_work() + self._engine.unfinished(
-            op for ops in self._held_back.values() for op in ops
+            op for ops in (*self._held_back.values(), *self._leaving.values()) for op in ops
         )
         if not pending or self._allocated + round_up(allocation.nbytes) > self.allocator.limit:
             raise self._out_of_memory(allocation)

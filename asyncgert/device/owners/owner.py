@@ -51,15 +51,17 @@ class Fault:
 
 
 class Owner:
-    """`host` says which peers it is on: it is the first one's outermost owner, or None for that itself."""
+    """`host` says which peers it is on: it is the outermost owner of any of them, or None for the first's."""
 
     __slots__ = (
         *("ended", "hold", "host", "last", "latest_fault", "loans", "parent", "resources", "run"),
-        "unreported",
+        *("number", "owners_made", "unreported"),
     )
 
     def __init__(self, host: Owner | None, run: RunInfo | None = None, parent: Owner | None = None) -> None:
-        self.host: Owner = host or self
+        self.host: Owner = self if host is None else host.host
+        self.owners_made = 0  # counted by `host` alone
+        self.number = self.host.owners_made = self.host.owners_made + 1
         self.run = run
         self.parent = parent  # the owner that waits for this one
         self.ended = False
