@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
@@ -16,6 +17,8 @@ STREAMS = 4
 LAUNCHES = 4000
 PER_STAGE = 4  # launches on one stream before the next takes over
 SYNC_EVERY = 1000  # operations
+LAYERS = 8
+RANK_STEPS = 160  # training steps, added up over the ranks
 
 
 def stages() -> Iterator[tuple[int, range]]:
@@ -79,6 +82,42 @@ def against_sanitizer() -> Iterator[Figure]:
     yield Figure("a checked launch", 1e6 * min(samples["checked"]) / LAUNCHES, "us")
 
 
+async def train_on_peers(devices: int, check: bool) -> None:
+    """Data-parallel steps, as many operations in all for any number of devices.
+
+    Each layer's gradient is reduced on a second stream while the next is computed, and then all are applied.
+    """
+    async with ag.Device(check=check) as first:
+        group = ag.Communicator([first, *(first.add_peer() for _ in range(devices - 1))])
+        ranks = [
+            (each.stream(), each.stream(), each.alloc((LAYERS, 64)), each.alloc((LAYERS, 64)), each.alloc(64))
+            for each in group.devices
+        ]
+        for _ in range(RANK_STEPS // devices):
+            for compute, network, weights, gradients, activation in ranks:
+                for layer in range(LAYERS):
+                    compute.launch(None, reads=[weights[layer]], writes=[activation])
+                    compute.launch(None, reads=[activation], writes=[gradients[layer]])
+                    network.wait_stream(compute)
+                    group.all_reduce(network, gradients[layer])
+                compute.wait_stream(network)
+                compute.launch(None, reads=[gradients], writes=[weights])
+            for compute, *_ in ranks:
+                await compute.synchronize()
+    assert not check or not first.findings
+
+
+def on_peers() -> Iterator[Figure]:
+    def train(devices: int, check: bool) -> Callable[[], float]:
+        return timed(lambda: asyncio.run(train_on_peers(devices, check)), time.process_time)
+
+    samples = interleave({f"{n} {check}": train(n, check) for n in (1, 8) for check in (True, False)}, 11)
+    for n in 1, 8:
+        samples[str(n)] = [a - b for a, b in zip(samples[f"{n} True"], samples[f"{n} False"], strict=True)]
+    yield Figure("checking an operation on 8 devices / on one", ratio(samples, "8", "1"), at_most=2)
+    yield Figure("simulating and checking it on 8 devices / on one", ratio(samples, "8 True", "1 True"))
+
+
 async def hand_over(device: ag.Device, operations: int, sliced: bool) -> None:
     """Rounds of six operations: one stream writes, another reads, and each waits for the other."""
     a, b, written, read = device.stream(), device.stream(), device.event(), device.event()
@@ -130,6 +169,7 @@ def live_blocks() -> int:
 
 def figures() -> Iterator[Figure]:
     yield from against_sanitizer()
+    yield from on_peers()
     yield from crowd_growth(check=True)
     for what, sliced in ("whole buffer", False), ("a new slice each time", True):
         title = f"1,000,000 operations / 100,000, {what}"

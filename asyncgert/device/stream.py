@@ -12,7 +12,7 @@ import numpy as np
 from asyncgert.device.callback import prepare_callback
 from asyncgert.device.capture import GraphPool
 from asyncgert.device.core.driver import running_loop
-from asyncgert.device.core.operation import Operation, StreamHandle
+from asyncgert.device.core.operation import Operation, StreamHandle, StreamState
 from asyncgert.device.events import Event, Marker, Notify, prepare_record, prepare_reset, prepare_wait
 from asyncgert.device.launch import checked_operands, execute, inject_failure, sized
 from asyncgert.device.memory.buffer import Operand, device_with
@@ -109,11 +109,7 @@ class Stream(StreamHandle):
 
     def wait_stream(self, other: Stream) -> None:
         """Hold back later work until all that is now queued on `other`, which may be a peer's, has ended."""
-        device, site = self._device, users_line()
-        device.admit(self.state)
-        awaited = device.checked_stream(other, or_peers=True)
-        awaited.device.submit(awaited, "record", site, other)
-        device.submit(self.state, "wait", site, other, _prepare_wait_stream, is_admitted=True)
+        enqueue_wait_stream(self.state, other, users_line())
 
     def callback(self, fn: Callable[[], object], name: str | None = None) -> None:
         """Enqueue a host function, plain or async. Later work waits for it, and it takes no virtual time.
@@ -210,6 +206,16 @@ class Stream(StreamHandle):
 
     def __repr__(self) -> str:
         return f"<Stream {self.state.name!r}>"
+
+
+def enqueue_wait_stream(
+    stream: StreamState, other: Stream, site: tuple[str, int], label: str | None = None
+) -> None:
+    device: DeviceState = stream.device
+    device.admit(stream)
+    awaited = device.checked_stream(other, or_peers=True)
+    awaited.device.submit(awaited, "record", site, other)
+    device.submit(stream, "wait", site, other, _prepare_wait_stream, label=label, is_admitted=True)
 
 
 def _prepare_wait_stream(op: Operation) -> None:

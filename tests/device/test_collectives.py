@@ -231,12 +231,14 @@ async def test_a_batch_across_streams_follows_and_holds_up_each_of_them():
     assert (seen.tolist(), sender.device.findings, sender.device.warnings) == ([[2], [1]], [], [])
 
 
-async def test_a_batch_across_idle_streams_is_no_needless_wait():
+async def test_a_batchs_own_waits_are_never_needless():
     async with ranks(2) as (group, *streams):
         for rank, sender in enumerate(streams):
+            x, receiver = filled(sender, [1]), sender.device.stream()
+            receiver.wait_stream(sender)
             with group.batch():
-                group.send(sender, sender.device.alloc(1), 1 - rank)
-                group.recv(sender.device.stream(), sender.device.alloc(1), 1 - rank)
+                group.recv(receiver, sender.device.alloc(1), 1 - rank)
+                group.send(sender, x, 1 - rank)
     assert sender.device.warnings == []
 
 

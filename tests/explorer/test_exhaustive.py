@@ -143,7 +143,7 @@ class EveryOrder(Strategy):
         return bool(self.path)
 
 
-def search(program, strategy, most):
+def search(program, strategy, most, play=play):
     """All outcomes, the kinds of finding, and the number of runs. None if there are too many."""
     outcomes, kinds = set(), set()
     harness = Harness(partial(play, program, outcomes), "ascend", 10_000)
@@ -155,12 +155,12 @@ def search(program, strategy, most):
     return None
 
 
-def compare(seeds, most=40):
+def compare(seeds, most=40, random_program=random_program, play=play):
     compared = runs = reduced_runs = 0
     for seed in seeds:
         program = random_program(seed)
-        if everything := search(program, EveryOrder(), most):
-            reduced = search(program, Exhaustive(), most)
+        if everything := search(program, EveryOrder(), most, play):
+            reduced = search(program, Exhaustive(), most, play)
             assert reduced[:2] == everything[:2], seed
             assert "exception" not in reduced[1], seed
             compared, runs, reduced_runs = compared + 1, runs + everything[2], reduced_runs + reduced[2]

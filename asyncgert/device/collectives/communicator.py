@@ -18,7 +18,7 @@ from asyncgert.device.collectives.meeting import Group, Request, prepare_part
 from asyncgert.device.launch import checked_operands, sized
 from asyncgert.device.memory.buffer import Array, Operand
 from asyncgert.device.state import DeviceHandle, DeviceState
-from asyncgert.device.stream import Stream
+from asyncgert.device.stream import Stream, enqueue_wait_stream
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.source import users_line
 
@@ -128,11 +128,13 @@ class Communicator:
         for entries in by_device.values():
             streams, calls, sites = zip(*entries, strict=True)
             first, *others = dict.fromkeys(streams)
+            # The user cannot remove these waits. Under one name, none counts as needless, as the last is not.
+            wait = partial(enqueue_wait_stream, site=sites[0], label="wait for the batch")
             for other in others:
-                first.wait_stream(other)
+                wait(first.state, other)
             enqueue_part(self.group, first, calls, sites[0])
             for other in others:
-                other.wait_stream(first)
+                wait(other.state, first)
 
     def _batch(self) -> _Batch | None:
         mine = (batch for owner, batch in _batches.get() if owner is self and id(batch) in self._open_batches)
