@@ -19,21 +19,14 @@ import asyncgert as ag
 if TYPE_CHECKING:
     from asyncgert.explorer.harness import Scenario
 
+_DEVICE_FINDINGS = "race", "use-after-free", "deadlock", "collective-mismatch", "illegal-capture"
 # For each mark: the options that it takes, and the kinds of finding that it may `expect`.
 _MARKS = {
     "explore": (
         ("schedules", "seed", "strategy", "profile", "max_steps", "expect"),
-        (
-            "race",
-            "use-after-free",
-            "deadlock",
-            "lost-signal",
-            "collective-mismatch",
-            "illegal-capture",
-            "exception",
-        ),
+        (*_DEVICE_FINDINGS, "lost-signal", "exception"),
     ),
-    "check_torch": (("profile", "expect", "allow_unchecked"), ("race", "use-after-free")),
+    "check_torch": (("profile", "devices", "expect", "allow_unchecked"), _DEVICE_FINDINGS),
 }
 
 
@@ -53,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.addinivalue_line(
         "markers",
-        "check_torch(profile='cuda', expect=None, allow_unchecked=False): "
+        "check_torch(profile='cuda', devices=1, expect=None, allow_unchecked=False): "
         "run the test's PyTorch stream code on the CPU, and fail on a finding",
     )
 
@@ -136,12 +129,13 @@ def _check_torch(item: pytest.Function) -> None:
         _fail("a test cannot be marked both `check_torch` and `explore`; one check judges every timing")
     if inspect.iscoroutinefunction(inspect.unwrap(item.obj)):
         _fail("`@pytest.mark.check_torch` needs a plain `def`; call `asyncio.run` inside the test")
-    report = ag.check_torch(lambda: item.obj(**_fixtures(item)), options.get("profile", "cuda"))
+    allows_unchecked = options.pop("allow_unchecked", False)
+    report = ag.check_torch(functools.partial(item.obj, **_fixtures(item)), **options)
     if expect is not None:
         _require_finding(report, expect)
     elif report.findings:
         _fail(str(report))
-    elif report.unchecked and not options.get("allow_unchecked"):
+    elif report.unchecked and not allows_unchecked:
         _fail(f"{report}\n\nTo accept what was not checked, pass `allow_unchecked=True` to the marker.")
 
 

@@ -25,6 +25,7 @@ def check(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="It runs as __main__, on the CPU.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's.")] = None,
     profile: Annotated[str, typer.Option(help="cuda, or ascend for torch.npu.")] = "cuda",
+    devices: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs or NPUs it sees.")] = 1,
     allow_unchecked: Annotated[
         bool, typer.Option("--allow-unchecked", help="Exit with 0 even if a part could not be modelled.")
     ] = False,
@@ -51,7 +52,7 @@ def check(
 
     output = stdout_to_stderr() if as_json else nullcontext()
     with tracing_to(trace_file) as trace, _as_main(script, arguments or []), output:
-        report = ag.check_torch(run_script, profile, trace=trace)
+        report = ag.check_torch(run_script, profile, trace=trace, devices=devices)
     if failures:
         report.unchecked.append("the rest of the script, which did not reach its end")
     if as_json:

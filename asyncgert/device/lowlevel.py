@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Literal
 
+from asyncgert.device.capture import refuse_host_wait
 from asyncgert.device.checking import Checking
 from asyncgert.device.core.operation import Joint, Operation, StreamState
 from asyncgert.device.core.signal import signal_of
@@ -211,6 +212,22 @@ class DeviceControls:
                 else:
                     successor.adopt(resource)
 
+    # Captures
+
+    def capture_of(self, stream: Stream) -> object | None:
+        """The capture that it takes part in now, as something to compare."""
+        branch = stream.state.branch
+        return None if branch is None else branch.capture
+
+    def refuse_in_capture(self, stream: Stream, name: str, problem: str, fix: str) -> None:
+        """Spoil the capture that `stream` takes part in, because of the caller's call `name`, and raise."""
+        stream.state.branch.capture.refuse(self._state.host_call(name).site, name, problem, fix)
+
+    def refuse_wait_in_capture(self, what: Stream | Event | Device) -> None:
+        """Raise where `what.synchronize()` would, for a caller that waits by polling."""
+        device, subject = (what.state, None) if isinstance(what, Device) else (self._state, what)
+        refuse_host_wait("synchronize", device.host_call("synchronize").site, device, subject)
+
     # The checker
 
     @cached_property
@@ -231,8 +248,9 @@ class DeviceControls:
     def checked_stream(self, stream: StreamState) -> CheckedStream:
         return self._checking.stream_of(stream)
 
-    def latest_checked_op(self, stream: Stream) -> CheckedOp | None:
-        last = stream.state.last
+    def latest_checked_op(self, what: Stream | Event) -> CheckedOp | None:
+        """That of a stream's latest operation, or of an event's latest record."""
+        last = what.state.last if isinstance(what, Stream) else what.latest_record
         return None if last is None else self._checking.ops[id(last)]
 
     def declare_launch(

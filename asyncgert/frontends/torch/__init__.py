@@ -17,6 +17,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.extras import require_extra
@@ -30,22 +31,28 @@ _SPANS_KEPT = 2000
 
 
 def check_torch(
-    fn: Callable[[], object], profile: str | DeviceProfile = "cuda", *, trace: Trace | None = None
+    fn: Callable[[], object],
+    profile: str | DeviceProfile = "cuda",
+    *,
+    trace: Trace | None = None,
+    devices: int = 1,
 ) -> Report:
     """Call `fn()`, ordinary `torch.cuda` or `torch.npu` code, on the CPU, and judge the order of its work.
 
     The report's `unchecked` lists what could not be modelled. Its `trace` is the one given, or else has the
-    newest few thousand spans. An exception of `fn` passes through, with the findings so far as notes.
+    newest few thousand spans. An exception of `fn` passes through, with the findings so far as notes, unless
+    it is itself a finding, as an illegal capture is. `device_count()` is `devices`.
 
     Raises:
-        UnsupportedError: `fn` needs something that it cannot go on without, such as a second device.
+        UnsupportedError: `fn` needs something that it cannot go on without, such as one more device.
     """
     if not callable(fn):
         raise DeviceArgumentError(f"`check_torch` needs a function, not {fn!r}; pass it without calling it")
+    devices = checked_count(devices, "`devices`", DeviceArgumentError)
     require_extra("torch", "Checking PyTorch code")
     from asyncgert.frontends.torch.running import run_checked
 
-    return run_checked(fn, profile, Trace(_SPANS_KEPT) if trace is None else trace)
+    return run_checked(fn, profile, Trace(_SPANS_KEPT) if trace is None else trace, devices)
 
 
 def torch_launch(

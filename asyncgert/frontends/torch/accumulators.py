@@ -1,9 +1,12 @@
-"""The stream of a leaf's gradient accumulator.
+"""The streams of those autograd nodes whose number does not tell which stream was current.
 
-The accumulator is the autograd node that adds to a parameter's `.grad`. torch makes it when an operator first
-uses the parameter, and it keeps the stream that was current then. It lives for as long as anything refers to
-it: an earlier loss, say, or a library that has put a hook on it. So it may be older than the forward pass,
-and we note its stream on it when it is made.
+Each thread numbers its nodes apart, so one that another thread has made gets a note of its stream. So does a
+custom function's, whose results may be on several devices: it runs on the first one's.
+
+The third kind is a leaf's accumulator, which adds to a parameter's `.grad`. torch makes it when an operator
+first uses the parameter, and it keeps the stream that was current then. It lives for as long as anything
+refers to it: an earlier loss, say, or a library that has put a hook on it. So it may be older than the
+forward pass.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ _STREAM = "asyncgert.stream"
 def noted_stream(simulation: Simulation, node: Node) -> Stream | None:
     metadata: Any = node.metadata
     stream: Stream | None = metadata.get(_STREAM)
-    return stream if stream is not None and stream.device is simulation.device else None
+    return stream if stream is not None and stream.device in simulation.devices else None
 
 
 def note_stream(node: Node, stream: Stream) -> None:
@@ -31,19 +34,26 @@ def note_stream(node: Node, stream: Stream) -> None:
     metadata[_STREAM] = stream
 
 
-def note_new_accumulators(simulation: Simulation, results: Any, first_node: int) -> None:
+def note_new_nodes(simulation: Simulation, results: Any, first_node: int, is_custom: bool = False) -> None:
     """After a call: search from its `results` through the nodes that it made, from number `first_node` on."""
     end = next_node_number()
     with no_function_mode():
         unseen: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
         seen = set()
+        place = (
+            simulation.shadows.first_device(results) if is_custom or not simulation.is_first_thread else None
+        )
         while unseen:
             node = unseen.pop()
             if node is None or not first_node <= (number := node_number(node)) < end or number in seen:
                 continue
             seen.add(number)
+            if place is not None and noted_stream(simulation, node) is None:
+                note_stream(node, simulation.stream_on(place.device))
             for following, _ in node.next_functions:
                 if type(following) is not Accumulator:
                     unseen.append(following)
-                elif noted_stream(simulation, following) is None and simulation.on_device(following.variable):
-                    note_stream(following, simulation.stream)
+                elif noted_stream(simulation, following) is None and (
+                    leaf := simulation.shadows.first_device(following.variable)
+                ):
+                    note_stream(following, simulation.stream_on(leaf.device))

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from asyncgert.device import Buffer
 from asyncgert.device.lowlevel import Region
-from asyncgert.frontends.torch.private import no_function_mode, no_operator_mode
+from asyncgert.frontends.torch.private import bytes_of, unobserved
 from asyncgert.frontends.torch.shadows import Shadow
 from asyncgert.ordering.edits import Site
 
@@ -30,8 +30,8 @@ class Alias:
     def __init__(self, storage: torch.UntypedStorage | None) -> None:
         self.site: Site = "", 0
         self.arrays = 0  # how many are alive
-        with no_operator_mode(), no_function_mode():
-            self.bytes = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()  # type: ignore[arg-type]
+        with unobserved():
+            self.bytes = bytes_of(storage).numpy()  # type: ignore[arg-type]
         self.seen = self.bytes.copy()
 
 

@@ -6,7 +6,9 @@ neither, so we follow it from node to node and tell the device what the real one
 1. Each node runs on the stream that its forward operator ran on.
 2. When a gradient goes to a node on another stream, that stream waits for an event of the producer's, and
    the gradient gets a `record_stream`. The first gradients are produced by the caller's stream.
-3. At the end, the caller's stream waits for the streams of the leaves.
+3. Gradients for one input are summed on the node's stream, or on the producer's if the node is on another
+   device.
+4. At the end, the caller's stream on each device waits for the streams of the leaves there.
 
 So with `y = f(x)` on a side stream, `y.backward()` on the default stream makes the side stream wait for the
 default one, runs the derivative of `f` there, and then makes the default stream wait for the side stream.
@@ -26,8 +28,9 @@ from torch.autograd.graph import Node
 from asyncgert.device import Event, Stream
 from asyncgert.frontends.torch.accumulators import note_stream, noted_stream
 from asyncgert.frontends.torch.private import no_function_mode, node_number, node_of, running_node
-from asyncgert.frontends.torch.shadows import Shadow, is_on_device
+from asyncgert.frontends.torch.shadows import Place, Shadow, Space, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.threads import Streams
 from asyncgert.frontends.torch.waits import derivative_waits
 
 ENGINE_EVENT = "autograd's event"
@@ -52,19 +55,21 @@ def run_backward(
 class BackwardPass:
     def __init__(self, simulation: Simulation, roots: Any, gradients: Any, hooks: ExitStack) -> None:
         self._simulation = simulation
-        self._caller = simulation.stream
+        self._callers_device = simulation.current_device
+        self._callers = simulation.thread.streams
         self._node: Node | None = None  # the one that we last saw running
-        self._on_device: set[Node] = set()  # the nodes that get a gradient there
+        self._streams: dict[Node, Stream] = {}  # of the nodes that get a gradient on a device
         self._awaited: defaultdict[Node, list[Event]] = defaultdict(list)  # before each node
-        self._filled: set[tuple[Node, int]] = set()  # the inputs of nodes that have a gradient already
-        self._sums: list[tuple[Shadow, Node]] = []  # gradients that the engine is about to add to others
+        self._summed_on: dict[tuple[Node, int], Stream] = {}  # the inputs that have a gradient already
+        self._sums: list[tuple[Shadow, Node, Stream]] = []  # gradients about to be added to others
+        self._summing: tuple[Node, Stream] | None = None  # the latest sum, if the node has yet to wait for it
         self._leaves: dict[Stream, None] = {}
         edges = [(node_of(root), root.output_nr) for root in roots if _has_graph(root)]
-        self._streams = self._forward_streams([node for node, _ in edges])
-        for node in self._streams:
+        self._forward = self._forward_streams([node for node, _ in edges])
+        for node in self._forward:
             hooks.callback(node.register_hook(partial(self._node_ended, node)).remove)
         if len(edges) == len(gradients):  # or the engine is about to complain
-            self._hand_over(self._caller, gradients, edges)
+            self._hand_over(None, gradients, edges)
 
     def follow_engine(self) -> None:
         """Switch to the stream of the node that is running, if that is a new one.
@@ -75,43 +80,56 @@ class BackwardPass:
         node = running_node()
         if node is self._node:
             return
-        if node not in self._streams:
-            self.finish()  # all that is left are the engine's final callbacks
-        else:
-            self._sums.clear()
-            stream = self._join(node) if node in self._on_device else self._caller
-            if node in self._on_device and not node.next_functions:
-                self._leaves[stream] = None
-            self._simulation.thread.switch_to(stream)
-            if node in self._on_device and derivative_waits(node):
-                self._simulation.synchronize(stream)
         self._node = node
+        self._sums.clear()
+        self._publish_sum()
+        simulation = self._simulation
+        if node not in self._forward:
+            self.finish()  # all that is left are the engine's final callbacks
+        elif node not in self._streams:
+            simulation.thread.restore(self._callers, self._callers_device)
+        else:
+            stream = self._join(node, self._streams[node])
+            if not node.next_functions:
+                self._leaves[stream] = None
+            # On hardware it runs on a thread of the engine's, where the other devices have their defaults.
+            simulation.thread.restore(simulation.default_streams, 0)
+            simulation.thread.switch_to(stream)
+            if derivative_waits(node):
+                simulation.synchronize(stream)
 
-    def is_on_device(self) -> bool:
-        return running_node() in self._on_device
+    def place(self) -> Place | None:
+        """The device of the node that is running, if it has one."""
+        stream = self._streams.get(running_node())
+        return None if stream is None else Place(Space.DEVICE, stream.device.index)
 
-    def describe(self, operator: str, shadows: Sequence[Shadow | None]) -> tuple[str, Stream]:
+    def describe(self, operator: str, shadows: Sequence[Shadow | None], device: int) -> tuple[str, Stream]:
         """The name and the stream of an operator of this pass."""
-        stream = self._simulation.stream
+        stream = self._simulation.stream_on(device)
         if self._sums and operator in ("add", "add_") and self._sums[0][0] in shadows:
-            return f"{operator} of gradients", self._join(self._sums.pop(0)[1])
-        if self._node is None or self._node not in self._streams:
+            self._publish_sum()
+            _, node, stream = self._sums.pop(0)
+            if stream is not self._streams[node]:
+                self._summing = node, stream
+            return f"{operator} of gradients", self._join(node, stream)
+        if self._node is None or self._node not in self._forward:
             return operator, stream
         return f"{operator} in {self._node.name().rpartition('::')[2]}", stream
 
     def finish(self) -> None:
+        self._publish_sum()
         # A node that got a gradient and never ran is one whose gradient `autograd.grad` returns.
         for node in list(self._awaited):
-            self._leaves[self._join(node)] = None
+            self._leaves[self._join(node, self._streams[node])] = None
         with self._simulation:
             while self._leaves:
                 leaf, _ = self._leaves.popitem()
-                if leaf is not self._caller:
-                    self._simulation.enqueue_on(self._caller).wait(self._record(leaf))
-        self._simulation.thread.switch_to(self._caller)
+                if leaf is not (caller := self._callers[leaf.device.index]):
+                    self._simulation.enqueue_on(caller).wait(self._simulation.record(leaf, ENGINE_EVENT))
+        self._simulation.thread.restore(self._callers, self._callers_device)
 
-    def _forward_streams(self, roots: list[Node]) -> dict[Node, Stream]:
-        """Each node's stream, found by its number. A leaf's node has none, so it takes its first user's."""
+    def _forward_streams(self, roots: list[Node]) -> dict[Node, Streams]:
+        """Each node's streams, found by its number. A leaf's node has none, so it takes its first user's."""
         numbers = {node: node_number(node) for node in roots}
         unseen = list(numbers)
         while unseen:
@@ -126,52 +144,65 @@ class BackwardPass:
                     numbers[following] = min(numbers[following], numbers[node])
         return {node: self._forward_stream(node, number) for node, number in numbers.items()}
 
-    def _forward_stream(self, node: Node, number: int) -> Stream:
-        stream = noted_stream(self._simulation, node)
-        if stream is None:
-            stream, is_known = self._simulation.thread.stream_at(number)
-            if not is_known:
-                self._simulation.skip("the streams of a backward pass whose forward pass lies too far back")
-            note_stream(node, stream)
-        return stream
+    def _forward_stream(self, node: Node, number: int) -> Streams:
+        """The one that it runs on if its gradient is on the first device, on the second, and so on."""
+        simulation = self._simulation
+        if (noted := noted_stream(simulation, node)) is not None:
+            return (noted,) * len(simulation.devices)
+        streams, is_known = simulation.thread.streams_at(number)
+        if not is_known:
+            simulation.skip("the streams of a backward pass whose forward pass lies too far back")
+        return streams
 
     def _node_ended(self, node: Node, produced: Sequence[Tensor | None], received: object) -> None:
         self.follow_engine()
         with no_function_mode():
-            stream = self._streams[node] if node in self._on_device else self._caller
-            self._hand_over(stream, produced, node.next_functions)
+            self._hand_over(self._streams.get(node), produced, node.next_functions)
 
     def _hand_over(
-        self, producer: Stream, gradients: Sequence[Tensor | None], edges: Sequence[tuple[Node | None, int]]
+        self,
+        stream: Stream | None,
+        gradients: Sequence[Tensor | None],
+        edges: Sequence[tuple[Node | None, int]],
     ) -> None:
-        """Pass each gradient along its edge, to an input of the next node."""
+        """Pass each gradient along its edge, to an input of the next node. Without `stream`, the caller's."""
         simulation = self._simulation
         for gradient, (node, slot) in zip(gradients, edges, strict=True):
             shadow = None if gradient is None else simulation.shadows.of(gradient)
             if node is None or not is_on_device(shadow):
                 continue
-            self._on_device.add(node)
-            awaited, consumer = self._awaited[node], self._streams[node]
-            if consumer is not producer:
+            device = shadow.place.device
+            if node not in self._streams:
+                self._streams[node] = self._forward[node][device]
+                note_stream(node, self._streams[node])  # for a later pass through the same graph
+            producer, consumer = stream or self._callers[device], self._streams[node]
+            if (summed_on := self._summed_on.get((node, slot))) is not None:
+                self._sums.append((shadow, node, summed_on))
+            else:
+                candidates = consumer, producer, simulation.thread.streams[device]
+                summed_on = next(each for each in candidates if each.device.index == device)
+                self._summed_on[node, slot] = summed_on
+            awaited = self._awaited[node]
+            if consumer is not producer or summed_on is not producer:
                 with simulation:
-                    awaited.append(self._record(producer))
-                    shadow.buffer.record_stream(consumer)
-            if (node, slot) in self._filled:
-                self._sums.append((shadow, node))
-            self._filled.add((node, slot))
+                    awaited.append(simulation.record(producer, ENGINE_EVENT))
+                    if summed_on is not producer:
+                        shadow.buffer.record_stream(summed_on)
 
-    def _join(self, node: Node) -> Stream:
-        """Let the node's stream wait for its gradients so far, and return that stream."""
-        stream = self._streams[node]
-        for event in self._awaited.pop(node, ()):
+    def _join(self, node: Node, stream: Stream) -> Stream:
+        """Let `stream` wait for the node's gradients so far, and return it."""
+        is_own = stream is self._streams[node]
+        for event in self._awaited.pop(node, ()) if is_own else self._awaited[node]:
             with self._simulation:
                 self._simulation.enqueue_on(stream).wait(event)
         return stream
 
-    def _record(self, stream: Stream) -> Event:
-        event = self._simulation.device.event(ENGINE_EVENT)
-        self._simulation.enqueue_on(stream).record(event)
-        return event
+    def _publish_sum(self) -> None:
+        """A sum on another stream than its node's has been launched by now, and the node must wait for it."""
+        if self._summing is not None:
+            (node, stream), self._summing = self._summing, None
+            with self._simulation:
+                self._awaited[node].append(self._simulation.record(stream, ENGINE_EVENT))
 
 
 def _has_graph(root: Any) -> bool:

@@ -5,22 +5,25 @@ Each wrapper gets the simulation, then torch's original, and then the arguments 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch._dynamo.eval_frame  # now: imported during a check, it would keep our stand-ins for good
+import torch.cuda.nccl
 from torch import UntypedStorage
 from torch.autograd.function import _SingleLevelFunction
 
-from asyncgert.frontends.torch.accumulators import note_new_accumulators
+from asyncgert.frontends.torch import parallel
+from asyncgert.frontends.torch.accumulators import note_new_nodes
 from asyncgert.frontends.torch.backward import run_backward
-from asyncgert.frontends.torch.devices import accelerator, is_accelerator
+from asyncgert.frontends.torch.devices import accelerator, place_of
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import next_node_number, no_function_mode, storage_key
-from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device
+from asyncgert.frontends.torch.shadows import Place, Shadow, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
 
 Original = Callable[..., Any]
@@ -54,7 +57,9 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         patches.wrap(owner, name, around)
     patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
-    patches.set(torch._C, "_scatter", lambda tensor, devices, *rest: [tensor.to(index) for index in devices])
+    for name, stand_in in parallel.STAND_INS.items():
+        patches.set(torch._C, name, stand_in)
+    patches.set(torch.cuda.nccl, "is_available", lambda tensors: False)  # without torch's warning
     patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
 
 
@@ -62,7 +67,7 @@ def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any)
     """Every custom autograd function passes here, even if its `apply` was looked up before the check."""
     first_node = next_node_number()
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    note_new_accumulators(simulation, result, first_node)
+    note_new_nodes(simulation, result, first_node, is_custom=True)
     return result
 
 
@@ -76,15 +81,14 @@ def _group_tensors(simulation: Simulation, group: Original, lists: Any, with_ind
     groups = {}
     with no_function_mode():
         for (device, dtype), (columns, indices) in group(lists, True).items():
-            for on_device in True, False:
-                rows = [
-                    row for row, first in enumerate(columns[0]) if simulation.on_device(first) == on_device
-                ]
-                if rows:
-                    groups[accelerator(simulation) if on_device else device, dtype] = (
-                        [[column[row] for row in rows] if column else [] for column in columns],
-                        [indices[row] for row in rows] if with_indices else [],
-                    )
+            by_place: defaultdict[Place | None, list[int]] = defaultdict(list)
+            for row, first in enumerate(columns[0]):
+                by_place[simulation.shadows.first_device(first)].append(row)
+            for place, rows in by_place.items():
+                groups[device if place is None else accelerator(simulation, place.device), dtype] = (
+                    [[column[row] for row in rows] if column else [] for column in columns],
+                    [indices[row] for row in rows] if with_indices else [],
+                )
     return groups
 
 
@@ -103,13 +107,13 @@ def _autocast(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    if isinstance(device_type, str) and is_accelerator(simulation, device_type):
+    if isinstance(device_type, str) and place_of(simulation, device_type):
         device_type, dtype = "cpu", dtype or torch.float16
     init(self, device_type, dtype, *args, **kwargs)
 
 
 def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cuda") -> Any:
-    return ask("cpu" if is_accelerator(simulation, device_type) else device_type)
+    return ask("cpu" if place_of(simulation, device_type) else device_type)
 
 
 def _shadow(simulation: Simulation, storage: Any) -> Shadow | None:
@@ -119,27 +123,30 @@ def _shadow(simulation: Simulation, storage: Any) -> Shadow | None:
 def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:
     if shadow := _shadow(simulation, storage):
         simulation.host_reads("save", shadow, shadow.buffer)
-    return str(accelerator(simulation)) if is_on_device(shadow) else location_tag(storage)
+    return (
+        str(accelerator(simulation, shadow.place.device)) if is_on_device(shadow) else location_tag(storage)
+    )
 
 
 def _load_storage(simulation: Simulation, restore: Original, storage: Any, location: str) -> Any:
-    if not is_accelerator(simulation, location):
+    if (place := place_of(simulation, location)) is None:
         return restore(storage, location)
     with simulation:
-        shadow = simulation.adopt(getattr(storage, "_untyped_storage", storage), Space.DEVICE)
+        shadow = simulation.adopt(getattr(storage, "_untyped_storage", storage), place)
         if shadow.nbytes:
-            simulation.launch("load", [], [shadow.buffer])
-            simulation.synchronize(simulation.stream)
+            stream = simulation.stream_on(place.device)
+            simulation.launch(stream, "load", [], [shadow.buffer])
+            simulation.synchronize(stream)
     return storage
 
 
 def _clone_storage(simulation: Simulation, clone: Original, storage: UntypedStorage) -> Any:
     """`copy.deepcopy` comes this way."""
-    if not is_on_device(_shadow(simulation, storage)):
+    if not is_on_device(shadow := _shadow(simulation, storage)):
         return clone(storage)
     copy = UntypedStorage(storage.nbytes())  # type: ignore[no-untyped-call]
     with simulation:
-        simulation.adopt(copy, Space.DEVICE)
+        simulation.adopt(copy, shadow.place)
     return copy.copy_(storage)
 
 
@@ -158,6 +165,8 @@ def _index_storage(simulation: Simulation, index: Original, storage: UntypedStor
 
 def _resize_storage(simulation: Simulation, resize: Original, storage: UntypedStorage, nbytes: int) -> Any:
     """Sharded training frees a parameter by resizing its storage to nothing."""
+    if nbytes and (shadow := _shadow(simulation, storage)):
+        simulation.await_values(shadow)
     result = resize(storage, nbytes)
     if (shadow := _shadow(simulation, storage)) and shadow.nbytes != nbytes:
         with simulation:

@@ -1,4 +1,4 @@
-"""What one `copy_` between the host and the device puts on the stream.
+"""What one `copy_` between the host and a device, or between two devices, puts on the streams.
 
 The hardware moves only one dense run of bytes, unchanged. So if an end is strided or has the wrong dtype,
 torch puts a temporary in its place:
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from asyncgert.device import Buffer
 from asyncgert.frontends.torch.private import storage_of
-from asyncgert.frontends.torch.shadows import Space, is_on_device
+from asyncgert.frontends.torch.shadows import HOST, Space, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
 
 
@@ -32,6 +32,9 @@ class Copy:
         self._name = "copy to the device" if self._is_upload else "copy to the host"
         self._host = source if self._is_upload else target
         host_shadow = self._source_shadow if self._is_upload else self._target_shadow
+        on_device = self._target_shadow if self._is_upload else self._source_shadow
+        assert on_device is not None
+        self._stream = simulation.stream_on(on_device.place.device)
         self._is_pinned = host_shadow is not None and host_shadow.space is Space.PINNED
         # The transfer has the dtype of the end that does not convert.
         self._converts_target = self._is_upload == non_blocking
@@ -44,6 +47,10 @@ class Copy:
             return
         if not target.numel() or simulation.thread.in_kernel:
             return
+        if self._stream.is_capturing and not self._is_pinned:
+            problem = f"a {self._name} with pageable memory cannot be captured"
+            fix = "pin the host's tensor and pass `non_blocking=True`, or copy before the capture"
+            simulation.controls.refuse_in_capture(self._stream, self._name, problem, fix)
         if self._non_blocking and not self._is_pinned and simulation.aliases.contain(self._host):
             simulation.skip(
                 f"a {self._name} of pinned memory that came back from NumPy; copy the pinned tensor"
@@ -66,7 +73,7 @@ class Copy:
             self._simulation.host_touches(self._name, reads, writes=False)
             reads = []
         if scatters:
-            with self._simulation.temporary(self._nbytes) as temporary:
+            with self._simulation.temporary(self._nbytes, self._stream) as temporary:
                 self._transfer(reads, [temporary], self._waits(is_pinned), is_pinned)
                 self._kernel([temporary], writes)
         else:
@@ -79,13 +86,13 @@ class Copy:
         # torch scatters as soon as the transfer's call returns: it counts on a pageable download to wait.
         waits = scatters or self._waits(self._is_pinned)
         if not waits and self._target_shadow is None:
-            self._target_shadow = simulation.adopt(self._target.untyped_storage(), Space.HOST)
+            self._target_shadow = simulation.adopt(self._target.untyped_storage(), HOST)
         if not waits and self._target_shadow in simulation.aliases:
             simulation.skip("reads through a NumPy array of the pinned memory that this copy writes")
         reads, writes = self._regions()
         transferred = [] if scatters else writes
         if gathers:
-            with simulation.temporary(self._nbytes) as temporary:
+            with simulation.temporary(self._nbytes, self._stream) as temporary:
                 self._kernel(reads, [temporary])
                 self._transfer([temporary], transferred, waits, uses_host_tensor=not scatters)
         else:
@@ -106,23 +113,42 @@ class Copy:
         self, reads: list[Buffer], writes: list[Buffer], waits: bool, uses_host_tensor: bool
     ) -> None:
         simulation = self._simulation
-        simulation.launch(self._name, reads, writes, self._nbytes / simulation.device.profile.copy_bandwidth)
+        stream, duration = self._stream, self._nbytes / simulation.device.profile.copy_bandwidth
+        simulation.launch(stream, self._name, reads, writes, duration)
         if waits:
-            simulation.synchronize(simulation.stream)
+            simulation.synchronize(stream)
         elif uses_host_tensor and (shadow := self._source_shadow if self._is_upload else self._target_shadow):
-            simulation.in_flight(shadow)
-            if (stream := simulation.stream) not in shadow.copied_on:
+            simulation.in_flight(shadow, stream)
+            if stream not in shadow.copied_on:
                 shadow.copied_on += (stream,)
 
     def _kernel(self, reads: list[Buffer], writes: list[Buffer]) -> None:
         simulation = self._simulation
-        simulation.launch(self._name, reads, writes, simulation.kernel_duration(2 * self._nbytes))
+        simulation.launch(
+            self._stream, self._name, reads, writes, simulation.kernel_duration(2 * self._nbytes)
+        )
 
     def _regions(self) -> tuple[list[Buffer], list[Buffer]]:
         """Those of the source and of the target. Plain host memory that nothing is using has none."""
         source, target = self._source_shadow, self._target_shadow
         reads = [source.region(self._source)] if source else []
         return reads, [target.region(self._target)] if target else []
+
+
+def copy_between_devices(simulation: Simulation, target: Tensor, source: Tensor) -> None:
+    """It runs on the source's current stream, between two waits that tie it to the target's."""
+    to, start = simulation.shadows.of(target), simulation.shadows.of(source)
+    assert to is not None and start is not None
+    if not target.numel() or simulation.thread.in_kernel:
+        return
+    stream, other = simulation.stream_on(start.place.device), simulation.stream_on(to.place.device)
+    simulation.order(other, stream)
+    duration = target.nbytes / simulation.device.profile.link_bandwidth
+    name = f"copy to device {to.place.device}"
+    simulation.launch(stream, name, [start.region(source)], [to.region(target)], duration)
+    simulation.order(stream, other)
+    if simulation.vendor.peer_copy_waits:
+        simulation.synchronize(other)
 
 
 def _share_dense_layout(target: Tensor, source: Tensor) -> bool:

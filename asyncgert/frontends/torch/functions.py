@@ -20,20 +20,31 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from asyncgert.frontends.torch import private
-from asyncgert.frontends.torch.accumulators import note_new_accumulators
-from asyncgert.frontends.torch.devices import NpuDevice, accelerator, is_accelerator, type_of
+from asyncgert.frontends.torch.accumulators import note_new_nodes
+from asyncgert.frontends.torch.devices import NpuDevice, accelerator, place_of, type_of
 from asyncgert.frontends.torch.kernels import launch_kernel
 from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
-from asyncgert.frontends.torch.shadows import Space, is_on_device, tensors_in
+from asyncgert.frontends.torch.shadows import (
+    HOST,
+    PINNED,
+    TORCH_FOLDER,
+    Place,
+    Space,
+    is_on_device,
+    tensors_in,
+)
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.streams import simulated_stream
-from asyncgert.frontends.torch.transfers import is_there, move
+from asyncgert.frontends.torch.transfers import is_there, move, with_gradient_sent_back
 from asyncgert.source import users_line
 
 # Each takes the simulation, torch's own function, and the call's arguments.
 Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
-_TORCH_NN = os.path.dirname(torch.nn.__file__) + os.sep
+# These parts of torch only compare addresses.
+_COMPARE_ADDRESSES = tuple(
+    os.path.join(*TORCH_FOLDER, part) for part in ("nn/", "cuda/graphs", "distributed/")
+)
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 
 
@@ -60,7 +71,7 @@ class FunctionMode(TorchFunctionMode):
                     thread.target = _take_target(simulation, kwargs)
                 result = func(*args, **kwargs)
             if next_node_number() != first_node:  # `x[i] = y` returns nothing, and gives `x` the new node
-                note_new_accumulators(simulation, args[:1] if result is None else result, first_node)
+                note_new_nodes(simulation, args[:1] if result is None else result, first_node)
             return result
         finally:
             thread.target, thread.arguments = outer
@@ -81,15 +92,15 @@ class FunctionMode(TorchFunctionMode):
             thread.target, thread.arguments = outer
 
 
-def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Space | None:
+def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Place | None:
     """Where the arguments ask for the result to be. They are left asking for plain CPU memory."""
-    if kwargs.get("device") is not None and is_accelerator(simulation, kwargs["device"]):
+    if kwargs.get("device") is not None and (place := place_of(simulation, kwargs["device"])):
         kwargs["device"] = "cpu"
-        return Space.DEVICE
+        return place
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
-        return Space.PINNED
-    return None if kwargs.get("device") is None else Space.HOST
+        return PINNED
+    return None if kwargs.get("device") is None else HOST
 
 
 def _handles(*functions: Any) -> Callable[[Handler], Handler]:
@@ -101,17 +112,18 @@ def _handles(*functions: Any) -> Callable[[Handler], Handler]:
 
 
 # What a device tensor says of itself. Reading a property reaches the mode as a call of its `__get__`.
-_ANSWERS: dict[Any, Callable[[Simulation], object]] = {
+_ANSWERS: dict[Any, Callable[[Simulation, int], object]] = {
     inspect.getattr_static(Tensor, "device").__get__: accelerator,
-    inspect.getattr_static(Tensor, "is_cuda").__get__: lambda simulation: simulation.device_type == "cuda",
-    inspect.getattr_static(Tensor, "is_cpu").__get__: lambda simulation: False,
-    Tensor.get_device: lambda simulation: 0,
+    inspect.getattr_static(Tensor, "is_cuda").__get__: lambda simulation, _: simulation.device_type == "cuda",
+    inspect.getattr_static(Tensor, "is_cpu").__get__: lambda simulation, _: False,
+    Tensor.get_device: lambda simulation, index: index,
 }
 
 
 @_handles(*_ANSWERS)
 def _where(simulation: Simulation, func: Any, tensor: Tensor) -> object:
-    return _ANSWERS[func](simulation) if simulation.on_device(tensor) else func(tensor)
+    place = simulation.shadows.place(tensor)
+    return _ANSWERS[func](simulation, place.device) if place.space is Space.DEVICE else func(tensor)
 
 
 @_handles(torch.device)
@@ -125,38 +137,40 @@ def _device(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> Any
     return func(*args, **kwargs)
 
 
-def _take_destination(simulation: Simulation, args: list[Any], kwargs: dict[str, Any]) -> Space | None:
+def _take_destination(simulation: Simulation, args: list[Any], kwargs: dict[str, Any]) -> Place | None:
     """As `_take_target`, for the several signatures of `to`."""
     if kwargs.get("device") is not None:
         return _take_target(simulation, kwargs)
     first = args[0] if args else kwargs.get("other", kwargs.get("tensor"))
     if isinstance(first, Tensor):
-        return Space.DEVICE if simulation.on_device(first) else Space.HOST
+        return simulation.shadows.first_device(first) or HOST
     if not isinstance(first, str | int | torch.device):
         return None
-    if not is_accelerator(simulation, first):
-        return Space.HOST
+    if (place := place_of(simulation, first)) is None:
+        return HOST
     args[0] = "cpu"
-    return Space.DEVICE
+    return place
 
 
 @_handles(private.parse_to)
 def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> Any:
     rest = list(args)
-    space = _take_destination(simulation, rest, kwargs)
+    place = _take_destination(simulation, rest, kwargs)
     device, *options = func(*rest, **kwargs)
-    return accelerator(simulation) if space is Space.DEVICE else device, *options
+    return accelerator(
+        simulation, place.device
+    ) if place and place.space is Space.DEVICE else device, *options
 
 
 @_handles(Tensor.to, Tensor.type_as)
 def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     rest = list(args)
-    space = _take_destination(simulation, rest, kwargs)
-    if space is None or is_there(simulation, tensor, space):
+    place = _take_destination(simulation, rest, kwargs)
+    if place is None or is_there(simulation, tensor, place):
         return func(tensor, *rest, **kwargs)
     # The usual `.to(device)` and `.cuda()` have no arguments that torch must read for us.
     if len(rest) == 1 and isinstance(rest[0], str) and rest[0] == "cpu" and _asks_only_to_move(kwargs):
-        return move(simulation, tensor, space, **kwargs)
+        return move(simulation, tensor, place, **kwargs)
     with no_operator_mode():  # let torch read the arguments, and refuse wrong ones
         sample = func(torch.empty((0,) * tensor.dim(), device="cpu"), *rest, **kwargs)
     if not sample.is_cpu:  # "meta" takes no values
@@ -165,7 +179,7 @@ def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs:
     return move(
         simulation,
         tensor,
-        space,
+        place,
         kwargs.get("non_blocking", next((arg for arg in rest if isinstance(arg, bool)), False)),
         dtype=sample.dtype if names_dtype else None,
         memory_format=kwargs.get("memory_format"),
@@ -187,7 +201,7 @@ def _cuda(
     simulation: Simulation, func: Any, tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     rest = (None, *args) if args else ()  # `to` has a dtype before `non_blocking`
-    return _to(simulation, Tensor.to, tensor, 0 if device is None else device, *rest, **kwargs)
+    return _to(simulation, Tensor.to, tensor, -1 if device is None else device, *rest, **kwargs)
 
 
 @_handles(Tensor.cpu)
@@ -226,10 +240,18 @@ def _index(simulation: Simulation, func: Any, tensor: Tensor, *args: Any) -> Any
         thread.is_indexing = outer
 
 
+@_handles(Tensor.copy_)
+def _copy(simulation: Simulation, func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    source, device_of = args[0] if args else None, simulation.shadows.first_device
+    if isinstance(source, Tensor) and source.requires_grad and device_of(source) != device_of(target):
+        args = with_gradient_sent_back(simulation, source, source.detach), *args[1:]
+    return func(target, *args, **kwargs)
+
+
 @_handles(torch._foreach_copy_)
 def _copy_each(simulation: Simulation, func: Any, self: Any, src: Any, non_blocking: bool = False) -> Any:
-    """With the host at one end, these are separate transfers."""
-    if len(self) != len(src) or len({simulation.on_device(tensor) for tensor in (*self, *src)}) < 2:
+    """From one place to another, these are separate transfers."""
+    if len(self) != len(src) or len({simulation.shadows.first_device(each) for each in (*self, *src)}) < 2:
         return func(self, src, non_blocking)
     for target, source in zip(self, src, strict=True):
         target.copy_(source, non_blocking)
@@ -247,8 +269,8 @@ def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any 
 @_handles(torch.unravel_index)
 def _unravel_index(simulation: Simulation, func: Any, indices: Tensor, shape: Any) -> Any:
     """It uploads the shape, which waits. We would miss that, as torch lifts this mode inside the call."""
-    if simulation.on_device(indices) and not simulation.thread.in_kernel:
-        simulation.synchronize(simulation.stream)
+    if place := simulation.shadows.first_device(indices):
+        simulation.synchronize(simulation.stream_on(place.device))
     return func(indices, shape)
 
 
@@ -266,32 +288,32 @@ def _from_data(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> 
     if func is torch.as_tensor and len(args) == 3:
         kwargs["device"] = args[-1]
         args = args[:-1]
-    space = _take_target(simulation, kwargs)
-    if func is Tensor.new_tensor and space is None:
-        space = Space.DEVICE if simulation.on_device(args[0]) else Space.HOST
+    place = _take_target(simulation, kwargs)
+    if func is Tensor.new_tensor and place is None:
+        place = simulation.shadows.first_device(args[0]) or HOST
     for data in args:
         if isinstance(data, list | tuple):
             for element in tensors_in(data):
                 _read(simulation, func.__name__, element)
     simulation.thread.arguments = ()
     result = func(*args, **kwargs)
-    if space is None:
+    if place is None:
         return result
     if not result.is_leaf or any(result is data for data in args):
-        return move(simulation, result, space)
-    return move(simulation, result.detach(), space).requires_grad_(result.requires_grad)
+        return move(simulation, result, place)
+    return move(simulation, result.detach(), place).requires_grad_(result.requires_grad)
 
 
 @_handles(Tensor.pin_memory)
 def _pin_memory(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> Tensor:
     if simulation.on_device(tensor):
         raise RuntimeError("Only a CPU tensor can be pinned, and this one is on the device.")
-    return move(simulation, tensor, Space.PINNED)
+    return move(simulation, tensor, PINNED)
 
 
 @_handles(Tensor.is_pinned)
 def _is_pinned(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> bool:
-    return simulation.shadows.space(tensor) is Space.PINNED
+    return simulation.shadows.place(tensor) == PINNED
 
 
 @_handles(Tensor.record_stream, torch.ops.aten.record_stream, torch.ops.aten.record_stream.default)
@@ -320,8 +342,10 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
     if simulation.on_device(tensor) and not simulation.thread.in_kernel:
         if not kwargs.get("force"):
             raise TypeError("NumPy cannot see a tensor that is on the device. Call `.cpu()` on it first.")
-        tensor = move(simulation, tensor.detach(), Space.HOST)
+        tensor = move(simulation, tensor.detach(), HOST)
     array = func(tensor, *args, **kwargs)
+    if simulation.recordings and simulation.thread.in_kernel:
+        simulation.skip("the values that a captured kernel computes with NumPy, which a replay leaves out")
     _read(simulation, "numpy", tensor)
     shadow = simulation.shadows.of(tensor)
     if shadow is not None and shadow.space is Space.PINNED:
@@ -333,7 +357,6 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
 
 @_handles(Tensor.data_ptr, Tensor.__dlpack__)
 def _escape(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    # torch's own modules only compare addresses.
-    if simulation.shadows.of(tensor) and not users_line().file.startswith(_TORCH_NN):
+    if simulation.shadows.of(tensor) and not users_line().file.startswith(_COMPARE_ADDRESSES):
         simulation.skip_raw_use(f"what is done with a tensor's `{func.__name__}()`")
     return func(tensor, *args, **kwargs)

@@ -42,10 +42,15 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         for shadow in map(simulation.shadows.of, tensors_in(result)):
             if is_on_device(shadow) and shadow.buffer.allocation.made.id > first_new:
                 written.append(shadow.buffer)
-        simulation.launch(name, read, written, simulation.device.profile.launch_overhead)
+        stream = simulation.stream
+        if any(
+            shadow.space is Space.DEVICE and shadow.place.device != stream.device.index for shadow in shadows
+        ):
+            simulation.skip(f"whether the kernel {name!r} can reach the memory of another device")
+        simulation.launch(stream, name, read, written, simulation.device.profile.launch_overhead)
         for shadow in shadows:
             if shadow.space is Space.PINNED:
-                simulation.in_flight(shadow)
+                simulation.in_flight(shadow, stream)
                 shadow.used_by_kernel = True
     return result
 

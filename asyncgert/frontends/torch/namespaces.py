@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -11,27 +10,31 @@ from typing import Any, NoReturn
 
 import torch
 
-from asyncgert.frontends.torch import streams
-from asyncgert.frontends.torch.devices import accelerator, is_accelerator, require_accelerator, type_of
+from asyncgert.frontends.torch import graphs, streams
+from asyncgert.frontends.torch.devices import accelerator, index_of, place_of, type_of
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import Simulation, active
 
 _TorchGenerator = torch.Generator
 
 
-class DeviceContext(nullcontext[None]):
-    """For `torch.cuda.device` and its like. There is only one device to choose."""
-
-    idx = 0
+class DeviceContext:
+    """For `torch.cuda.device` and its like. A negative index changes nothing."""
 
     def __init__(self, device: Any) -> None:
-        super().__init__()
-        _set_device(device)
+        self.idx = -1 if isinstance(device, int) and device < 0 else index_of(active(), device)
+        self._outer: list[int] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(_exchange_device(self.idx))
+
+    def __exit__(self, *exception: object) -> None:
+        _exchange_device(self._outer.pop())
 
 
-class ExternalStream:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        active().refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
+class DeviceOf(DeviceContext):
+    def __init__(self, obj: Any) -> None:
+        super().__init__(-1 if obj.device.type == "cpu" else obj.device)
 
 
 class _LikeGenerator(type(_TorchGenerator)):  # type: ignore[misc]
@@ -43,12 +46,18 @@ class Generator(_TorchGenerator, metaclass=_LikeGenerator):
     """For `torch.Generator`. The device's generators are the CPU's."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        is_simulated = Simulation.current is not None and is_accelerator(active(), device)
+        is_simulated = Simulation.current is not None and place_of(active(), device)
         return _TorchGenerator("cpu" if is_simulated else device)
 
 
+def _exchange_device(device: Any) -> int:
+    simulation = active()
+    before, simulation.thread.device = simulation.current_device, index_of(simulation, device)
+    return before
+
+
 def _set_device(device: Any) -> None:
-    require_accelerator(active(), device)
+    _exchange_device(device)
 
 
 def _always(value: object) -> Callable[..., Any]:
@@ -59,7 +68,7 @@ def _memory(field: str) -> Callable[..., int]:
     def measure(device: Any = None) -> int:
         with active():
             active().spares.free_all()
-            return int(getattr(active().device.usage().memory, field))
+            return int(getattr(active().devices[index_of(active(), device)].usage().memory, field))
 
     return measure
 
@@ -69,11 +78,11 @@ def _total_memory() -> int:
 
 
 def _free_and_total_memory(device: Any = None) -> tuple[int, int]:
-    return _total_memory() - _memory("reserved")(), _total_memory()
+    return _total_memory() - _memory("reserved")(device), _total_memory()
 
 
 def _properties(device: Any = None) -> SimpleNamespace:
-    profile = active().device.profile
+    profile = active().devices[index_of(active(), device)].profile
     name, memory = f"Simulated {profile.name} device", _total_memory()
     return SimpleNamespace(
         name=name, major=8, minor=0, total_memory=memory, multi_processor_count=profile.cores
@@ -82,7 +91,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
 
 def _sleep(cycles: int) -> None:
     with active():
-        active().launch("_sleep", (), (), cycles / 1000)
+        active().launch(active().stream, "_sleep", (), (), cycles / 1000)
 
 
 def _is_in_use(device_type: str) -> bool:
@@ -96,8 +105,8 @@ def _empty_cache() -> None:
         streams.synchronize()
 
 
-def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
-    active().refuse("the capture of a CUDA or NPU graph", "Run the same work eagerly for the check.")
+def _refuse_external_event(*args: Any, **kwargs: Any) -> NoReturn:
+    active().refuse("an `ExternalEvent`, which may be waited for first", "Use an `Event` for the check.")
 
 
 def _refuse_real_device() -> NoReturn:
@@ -131,16 +140,21 @@ _STAND_INS: dict[str, Any] = {
     "set_stream": streams.set_stream,
     "synchronize": streams.synchronize,
     "device": DeviceContext,
-    "device_index": lambda device: DeviceContext(device),
+    "device_of": DeviceOf,
+    "device_index": lambda device: DeviceContext(-1 if device is None else device),
+    "_exchange_device": _exchange_device,
+    "_maybe_exchange_device": _exchange_device,
     "set_device": _set_device,
     "set_device_index": _set_device,
     "current_accelerator": lambda check_available=False: accelerator(active(), None),
     "is_available": _always(True),
     "is_bf16_supported": _always(True),
-    "is_current_stream_capturing": _always(False),
-    "device_count": _always(1),
-    "current_device": _always(0),
-    "current_device_index": _always(0),
+    "device_count": lambda: len(active().devices),
+    "current_device": lambda: active().current_device,
+    "current_device_index": lambda: active().current_device,
+    "can_device_access_peer": lambda device, peer_device: (
+        index_of(active(), device) != index_of(active(), peer_device)
+    ),
     "get_device_properties": _properties,
     "get_device_name": lambda device=None: _properties().name,
     "memory_allocated": _memory("allocated"),
@@ -157,9 +171,12 @@ _STAND_INS: dict[str, Any] = {
     "empty_cache": _empty_cache,
     "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
     "_sleep": _sleep,
-    "ExternalStream": ExternalStream,
-    "graph_pool_handle": _refuse_graph,
-    "make_graphed_callables": _refuse_graph,
+    "ExternalStream": streams.ExternalStream,
+    "get_stream_from_external": lambda data_ptr, device=None: streams.ExternalStream(data_ptr, device),
+    "CUDAGraph": graphs.Graph,
+    "graph": graphs.Capturing,
+    "graph_pool_handle": graphs.graph_pool_handle,
+    "is_current_stream_capturing": graphs.is_current_stream_capturing,
 }
 
 
@@ -181,16 +198,14 @@ def install(patches: Patches, simulation: Simulation) -> None:
         torch.Stream: streams.GenericStream,
         torch.Event: streams.GenericEvent,
         torch.Generator: Generator,
+        torch.accelerator.Graph: graphs.AcceleratorGraph,
     }
     stand_ins[torch._C._to_dlpack] = _to_dlpack
     patches.replace_everywhere(stand_ins)
     patches.set(torch.utils.dlpack, "to_dlpack", vars(torch)["to_dlpack"])
     for module in torch.cuda.memory, torch.cuda.random:
         patches.set(module, "is_initialized", really_initialized)
-    for graph in torch.cuda.CUDAGraph, torch.accelerator.Graph, torch.cuda.graph:
-        patches.set(graph, "__init__", _refuse_graph)
-        if "__new__" in vars(graph):
-            patches.set(graph, "__new__", staticmethod(_refuse_graph))
+    patches.set(torch.nn.parallel._functions, "_streams", None)  # DataParallel keeps one for each device
     markers = ["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"]
     patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**dict.fromkeys(markers, _always(0))))
     if simulation.offers_npu:
@@ -199,9 +214,13 @@ def install(patches: Patches, simulation: Simulation) -> None:
 
 def _install_npu(patches: Patches, simulation: Simulation) -> None:
     amp = SimpleNamespace(autocast=partial(torch.autocast, "npu"), GradScaler=torch.amp.GradScaler)
-    graphs = dict.fromkeys(["NPUGraph", "graph"], _refuse_graph)
+    captures: dict[str, Any] = {
+        "NPUGraph": graphs.Graph,
+        "make_graphed_callables": torch.cuda.make_graphed_callables,
+    }
+    captures["ExternalEvent"] = _refuse_external_event
     questions = dict.fromkeys(["is_available", "is_initialized"], partial(_is_in_use, "npu"))
-    contents = {**_STAND_INS, **graphs, **questions, "amp": amp}
+    contents = {**_STAND_INS, **captures, **questions, "amp": amp}
 
     def look_up(name: str) -> Any:
         if name not in contents:

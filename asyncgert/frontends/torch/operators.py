@@ -3,28 +3,31 @@
 By now torch has broken the program's call into operators of its dispatcher, such as `aten.mul`. After one has
 run, `_OperatorCall.report` decides what it would have been on an accelerator:
 
-- a transfer, if it is a `copy_` between the host and the device (`copies.py`);
-- a launch on the current stream, if an argument is on the device or the result is meant to be;
+- a transfer, if it is a `copy_` between the host and a device, or between two devices (`copies.py`);
+- a launch on a device's current stream, if an argument is on that device or the result is meant to be;
 - otherwise work of the host, which matters only if it touches memory that a copy may be using.
 
-`schemas.py` says which arguments it reads and writes, and `waits.py` whether it makes the host wait.
+`schemas.py` says which arguments it reads and writes, and `waits.py` whether it makes the host wait. An
+operator that is captured is also noted for the replays (`recording.py`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch import private
-from asyncgert.frontends.torch.copies import Copy
+from asyncgert.frontends.torch.copies import Copy, copy_between_devices
 from asyncgert.frontends.torch.private import no_function_mode, storage_key, storage_of
+from asyncgert.frontends.torch.recording import Recording
 from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
-from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device, tensors_in
+from asyncgert.frontends.torch.shadows import HOST, Place, Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.waits import Arguments, Wait
 
@@ -72,9 +75,61 @@ class OperatorMode(TorchDispatchMode):
                     simulation.look_at_aliases(
                         map(simulation.shadows.of, tensors_in((args, *kwargs.values())))
                     )
+            if not schema.is_built_in and (handler := simulation.operator_handlers.get(func.namespace)):
+                with self.on_this_thread():
+                    if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+                        return result
+            if simulation.awaited and schema.fills_results:
+                for tensor in tensors_in((args, *kwargs.values())):
+                    simulation.await_values(tensor)
+            if simulation.recordings:
+                return _run_during_capture(simulation, func, schema, args, kwargs)
             result = func(*args, **kwargs)
             _OperatorCall(simulation, schema, args, kwargs, result).report()
             return result
+
+
+def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
+    """Some capture is under way, though this operator may be on a stream that takes no part in it."""
+
+    def recording_of(shadows: Iterable[Shadow | None]) -> Recording | None:
+        recordings = (
+            simulation.recording_on(shadow.place.device) for shadow in shadows if is_on_device(shadow)
+        )
+        return next(filter(None, recordings), None)
+
+    used, written = [], []
+    for operand in schema.operands:
+        value = args[operand.position] if operand.position < len(args) else kwargs.get(operand.name)
+        shadows = list(filter(None, map(simulation.shadows.of, tensors_in(value))))
+        used += shadows if operand.reads or operand.writes else []
+        written += shadows if operand.writes or operand.writes_in_training else []
+    generator = kwargs.get("generator") or torch.default_generator
+    random_state = generator.get_state() if schema.is_random else None
+    if (recording := recording_of(used)) is not None:
+        result = recording.run(func, args, kwargs, written)
+    else:
+        for other in simulation.recordings.values():
+            other.take_back(used)
+        result = func(*args, **kwargs)
+    call = _OperatorCall(simulation, schema, args, kwargs, result)
+    new = [tensor for tensor in call.results if simulation.shadows.of(tensor) is None]
+    call.report()
+    made = {shadow: tensor.dtype for tensor in new if is_on_device(shadow := simulation.shadows.of(tensor))}
+    if recording := recording or recording_of(made):
+        for shadow, dtype in made.items():
+            recording.note_made(shadow, dtype)
+        if random_state is not None:
+            generator.set_state(random_state)
+        if schema.name == "lift_fresh":
+            recording.add_constant(result)
+        elif schema.needs_values:  # which only a kernel's body gets away with
+            simulation.skip(
+                f"the result of `{schema.name}` in a captured kernel, which replays take as fixed"
+            )
+        elif schema.fills_results:
+            recording.add(func, args, kwargs, result)
+    return result
 
 
 class _OperatorCall:
@@ -96,20 +151,26 @@ class _OperatorCall:
 
     def report(self) -> None:
         simulation, name = self.simulation, self.schema.name
-        spaces = [shadow.space for _, _, shadow in self.uses if shadow is not None]
-        from_device = Space.DEVICE in spaces
-        space = simulation.thread.target or (Space.DEVICE if from_device else self._inherited_space())
-        if not spaces and space is Space.HOST:
+        places = [shadow.place for _, _, shadow in self.uses if shadow is not None]
+        devices = [place for place in places if place.space is Space.DEVICE]
+        place = simulation.thread.target or (devices[0] if devices else self._inherited_place())
+        if not places and place is HOST:
             return
         with simulation:
-            if name == "copy_" and self._is_transfer():
+            if name == "copy_" and devices and (len(devices) == 1 or devices[0] != devices[1]):
                 (_, target, _), (_, source, _) = self.uses
                 non_blocking = self.args[2] if len(self.args) > 2 else self.kwargs.get("non_blocking")
-                Copy(simulation, target, source, bool(non_blocking)).report()
-            elif space is Space.DEVICE or (from_device and not self.schema.is_template):
-                self._launch(space)
+                if len(devices) == 1:
+                    Copy(simulation, target, source, bool(non_blocking)).report()
+                else:
+                    copy_between_devices(simulation, target, source)
+            elif place.space is Space.DEVICE or (devices and not self.schema.is_template):
+                device = (place if place.space is Space.DEVICE else devices[0]).device
+                if len(simulation.devices) > 1 and any(other.device != device for other in devices):
+                    self._mixes_devices(device)
+                self._launch(place, device)
             else:
-                self._on_host(space)
+                self._on_host(place)
             if simulation.aliases:
                 simulation.aliases.accept(shadow for _, _, shadow in self.uses)
 
@@ -123,10 +184,11 @@ class _OperatorCall:
             with simulation:
                 shadow = simulation.resized(storage, shadow)
                 if self.schema.resizes and shadow.space is Space.DEVICE and simulation.fills_empty:
-                    simulation.launch(self.schema.name, [], [shadow.buffer])
+                    stream = simulation.stream_on(shadow.place.device)
+                    simulation.launch(stream, self.schema.name, [], [shadow.buffer])
         return shadow
 
-    def _inherited_space(self) -> Space:
+    def _inherited_place(self) -> Place:
         """Where the result belongs, for an operator with no device argument and no `device=`.
 
         Inside `x.foo()`, torch may make a helper tensor on `x`'s device, which it takes for the CPU. So the
@@ -135,19 +197,34 @@ class _OperatorCall:
         """
         simulation, thread = self.simulation, self.simulation.thread
         if self.uses and self.schema.name != "lift_fresh":
-            return Space.HOST
+            return HOST
         if thread.is_indexing and self._lifts_number() and simulation.vendor.assigns_numbers_from_host:
-            return Space.HOST
+            return HOST
         if thread.arguments is not None:
-            on_device = simulation.shadows.any_on_device(thread.arguments)
-        else:
-            on_device = thread.backward is not None and thread.backward.is_on_device()
-        return Space.DEVICE if on_device else Space.HOST
+            return simulation.shadows.first_device(thread.arguments) or HOST
+        return (thread.backward and thread.backward.place()) or HOST
+
+    def _mixes_devices(self, device: int) -> None:
+        simulation, name = self.simulation, self.schema.name
+        for operand, _, shadow in self.uses:
+            if (operand.reads or operand.writes) and is_on_device(shadow) and shadow.place.device != device:
+                first, second = (f"{simulation.device_type}:{each}" for each in (device, shadow.place.device))
+                # torch takes these one tensor at a time, and a custom operator may do anything.
+                if (
+                    self.schema.is_built_in
+                    and not name.startswith("_foreach")
+                    and not simulation.thread.in_kernel
+                ):
+                    raise RuntimeError(
+                        "Expected all tensors to be on the same device, "
+                        f"but found at least two devices, {first} and {second}! (in `{name}`)"
+                    )
+                simulation.skip(f"the streams of `{name}`, whose tensors are on {first} and {second}")
 
     def _lifts_number(self) -> bool:
         return self.schema.name == "lift_fresh" and self.results[0].dim() == 0
 
-    def _new_results(self, space: Space, stream: Stream | None = None) -> list[Buffer]:
+    def _new_results(self, place: Place, stream: Stream | None = None) -> list[Buffer]:
         """Give memory to the results that have none, and return what the operator wrote of it."""
         simulation, written = self.simulation, []
         fills = self.schema.fills_results or (self.schema.is_empty and simulation.fills_empty)
@@ -157,7 +234,7 @@ class _OperatorCall:
             if storage is None:
                 simulation.skip(f"a tensor with the layout {tensor.layout}, from `{self.schema.name}`")
             elif storage_key(storage) not in simulation.shadows.live and self._is_new(tensor):
-                written.append(simulation.adopt(storage, space, filled_on).buffer)
+                written.append(simulation.adopt(storage, place, filled_on).buffer)
         return written if fills else []
 
     def _is_new(self, result: Tensor) -> bool:
@@ -184,11 +261,11 @@ class _OperatorCall:
     def _is_training(self) -> bool:
         return self.schema.name != "native_batch_norm" or bool(self.args[5])
 
-    def _launch(self, space: Space) -> None:
+    def _launch(self, place: Place, device: int) -> None:
         simulation, schema = self.simulation, self.schema
-        name, stream, backward = schema.name, simulation.stream, simulation.thread.backward
+        name, stream, backward = schema.name, simulation.stream_on(device), simulation.thread.backward
         if backward is not None:
-            name, stream = backward.describe(name, [shadow for _, _, shadow in self.uses])
+            name, stream = backward.describe(name, [shadow for _, _, shadow in self.uses], device)
         reads, writes = self._regions(on_device=True)
         if len(reads) + len(writes) < len(self.uses) or not schema.is_built_in:  # some may be on the host
             self._touch_host()
@@ -196,13 +273,13 @@ class _OperatorCall:
                 self._list_doubts()
         wait = self._wait()
         if wait is not None and not wait.is_last:  # one kernel finds what the host needs, and more follow
-            simulation.launch(name, reads, (), stream=stream)
+            simulation.launch(stream, name, reads, ())
             simulation.synchronize(stream)
-        if space is not Space.HOST:
-            writes += self._new_results(space, stream)
+        if place.space is not Space.HOST:
+            writes += self._new_results(place, stream)
         if reads or writes:
             nbytes = sum([tensor.nbytes for _, tensor, shadow in self.uses if shadow is not None])
-            simulation.launch(name, reads, writes, simulation.kernel_duration(nbytes), stream)
+            simulation.launch(stream, name, reads, writes, simulation.kernel_duration(nbytes))
         if wait is not None and wait.is_last:
             simulation.synchronize(stream)
 
@@ -225,7 +302,7 @@ class _OperatorCall:
         name = self.schema.name
         if not self.schema.is_built_in:
             if "c10d" in name:
-                self.simulation.skip(f"the collective `{name}`, which runs on a stream of its own")
+                self.simulation.skip(f"the collective `{name}`, whose backend has streams of its own")
             else:
                 self.simulation.skip(f"the custom operator `{name}`, which was taken at its schema's word")
         for operand, tensor, shadow in self.uses:
@@ -234,15 +311,12 @@ class _OperatorCall:
             if is_on_host and is_used and not operand.may_be_on_host and name != "lift_fresh":
                 self.simulation.skip(f"`{name}` mixes device tensors with one that is not known to be there")
 
-    def _on_host(self, space: Space) -> None:
+    def _on_host(self, place: Place) -> None:
         self._touch_host()
-        if space is Space.PINNED:
-            self.simulation.host_touches(self.schema.name, self._new_results(space), writes=True)
+        if place.space is Space.PINNED:
+            self.simulation.host_touches(self.schema.name, self._new_results(place), writes=True)
 
     def _touch_host(self) -> None:
         reads, writes = self._regions(on_device=False)
         self.simulation.host_touches(self.schema.name, reads, writes=False)
         self.simulation.host_touches(self.schema.name, writes, writes=True)
-
-    def _is_transfer(self) -> bool:
-        return [is_on_device(shadow) for _, _, shadow in self.uses] in ([True, False], [False, True])

@@ -13,18 +13,18 @@ _STREAMS_IN_A_POOL = 32
 
 
 class StreamPools:
-    """`Stream()` hands out the streams of its priority in turn, so the 33rd is the first again."""
+    """`Stream()` hands out the streams of its device and priority in turn, so the 33rd is the first again."""
 
-    def __init__(self, make: Callable[[], Stream]) -> None:
-        self._pools: defaultdict[int, list[Stream]] = defaultdict(list)
+    def __init__(self, make: Callable[[int], Stream]) -> None:
+        self._pools: defaultdict[tuple[int, int], list[Stream]] = defaultdict(list)
         self._make = make
-        self._taken: Counter[int] = Counter()
+        self._taken: Counter[tuple[int, int]] = Counter()
 
-    def take(self, priority: int, priorities: int) -> Stream:
-        level = min(max(-priority, 0), priorities - 1)
+    def take(self, device: int, priority: int, priorities: int) -> Stream:
+        level = device, min(max(-priority, 0), priorities - 1)
         pool, turn = self._pools[level], self._taken[level] % _STREAMS_IN_A_POOL
         if turn == len(pool):
-            pool.append(self._make())
+            pool.append(self._make(device))
         self._taken[level] += 1
         return pool[turn]
 

@@ -5,17 +5,19 @@ and `namespaces.py`. A new version of torch is most likely to break these three 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils import _device
+from torch.utils import _device, _pytree
 
 # Inside these, our own calls of torch are not taken for the program's.
 no_function_mode = torch._C.DisableTorchFunction
 no_operator_mode = torch._C._DisableTorchDispatch
+no_autocast = torch._C._DisableAutocast
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 push_operator_mode = torch._C._push_on_torch_dispatch_stack
 pop_operator_mode = torch._C._pop_torch_dispatch_stack
@@ -32,6 +34,26 @@ arguments_of: Callable[[Any], Any] = attrgetter("_schema.arguments")
 storage_key: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the same for each object of one storage
 parse_to = torch._C._nn._parse_to
 to_copy = torch.ops.aten._to_copy
+negated_view = torch._neg_view
+map_leaves = _pytree.tree_map
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with no_function_mode(), no_operator_mode():
+        yield
+
+
+@contextmanager
+def as_kernels() -> Iterator[None]:
+    """For calls that only compute values: autograd and autocast have had their say already."""
+    with unobserved(), no_autocast(), torch.inference_mode():
+        yield
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    """Call this `unobserved`."""
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 def default_device() -> torch.device | None:

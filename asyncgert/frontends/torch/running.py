@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 
 from asyncgert.device import DeviceProfile
-from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
+from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
 from asyncgert.frontends.torch import bypasses, namespaces
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.functions import FunctionMode
@@ -22,23 +23,28 @@ from asyncgert.frontends.torch.operators import OperatorMode
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import default_device, no_function_mode
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER
-from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Report
 from asyncgert.source import calls, frames_of_threads, is_users
 from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
+_DATA_PARALLEL = "torch.nn.parallel.parallel_apply"
 
 
-def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: Trace) -> Report:
-    simulation = Simulation(profile, trace)
+def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: Trace, devices: int) -> Report:
+    simulation = Simulation(profile, trace, devices)
     try:
         with _installed(simulation):
             result = fn()
     except BaseException as error:
         if Simulation.current is None:
-            for finding in _report(simulation, trace).findings:
+            report = _report(simulation, trace)
+            if is_finding(error):
+                report.unchecked.append("the rest of the program, which that finding ended")
+                return report
+            for finding in report.findings:
                 error.add_note(f"Before this, check_torch found a {finding}")
         raise
     if inspect.iscoroutine(result) or inspect.isgenerator(result):
@@ -47,6 +53,15 @@ def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: T
             "`check_torch` needs a plain function; for a coroutine, pass `lambda: asyncio.run(main())`"
         )
     return _report(simulation, trace)
+
+
+def is_finding(error: BaseException | None) -> bool:
+    """Whether it is the error that goes with a finding, or was raised while one such was being handled."""
+    while isinstance(error, Exception):
+        if isinstance(error, DeviceError | DeadlockError) and error.finding is not None:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 @contextmanager
@@ -90,7 +105,15 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
     """torch's modes hold for one thread, so each new thread enters them, and each job of a thread pool."""
 
     def start_thread(start: Callable[..., None], thread: Any) -> None:
-        thread.run = in_modes(thread.run)
+        run = thread.run
+        # DataParallel gives each of its threads a device, and joins them all, so their order cannot matter.
+        is_sole_user = getattr(getattr(thread, "_target", None), "__module__", "") == _DATA_PARALLEL
+
+        def run_checked() -> None:
+            simulation.thread.is_sole_user = is_sole_user
+            run()
+
+        thread.run = in_modes(run_checked)
         start(thread)
 
     def start_bare_thread(start: Callable[..., int], work: Any, *args: Any) -> int:
@@ -128,13 +151,19 @@ def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
 def _report(simulation: Simulation, trace: Trace) -> Report:
     device, kind = simulation.device, simulation.device_type
     with simulation, no_function_mode():
+        for recording in simulation.recordings.values():
+            recording.end()
+            simulation.skip("a capture that never ended", with_line=False)
         simulation.look_at_aliases()
         simulation.catch_up()
         simulation.aliases.clear()
         simulation.shadows.live.clear()
-    findings = [reworded(finding, kind) for finding in device.findings]
-    # The user cannot remove a needless wait of autograd's.
-    warnings = [reworded(warning, kind) for warning in device.warnings if ENGINE_EVENT not in warning.ops[0]]
+    reword = partial(reworded, device_type=kind, has_peers=len(simulation.devices) > 1)
+    findings = list(map(reword, device.findings))
+    # The user cannot remove a needless wait of torch's own.
+    warnings = [
+        reword(each) for each in device.warnings if not each.ops[0].endswith((ENGINE_EVENT, OWN_EVENT))
+    ]
     for finding in findings:
         trace.add_finding(finding.op_ids, str(finding))
     unchecked = list(simulation.unchecked)

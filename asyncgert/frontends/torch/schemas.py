@@ -54,6 +54,7 @@ class Schema:
         self.results_on_device = 1 if name == "_pack_padded_sequence" else None  # how many; None for all
         # It returns a value, or a shape that depends on values, so the host must wait for them.
         self.needs_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.select = SELECTORS.get(name)  # if it touches only a part of its first argument
         self.operands: list[Operand] = []
         for position, argument in enumerate(arguments):

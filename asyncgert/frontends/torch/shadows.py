@@ -11,14 +11,14 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, Stream
 from asyncgert.device.lowlevel import Region
-from asyncgert.frontends.torch.private import storage_key, storage_of
+from asyncgert.frontends.torch.private import negated_view, storage_key, storage_of
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
@@ -33,15 +33,26 @@ class Space(Enum):
     DEVICE = "device"
 
 
+class Place(NamedTuple):
+    space: Space
+    device: int = 0  # its index
+
+
+HOST, PINNED = Place(Space.HOST), Place(Space.PINNED)
+
+
 @dataclass(slots=True, eq=False)
 class Shadow:
-    space: Space
+    place: Place
+    space: Space  # that of its place, which is asked for so often that it is kept here too
     buffer: Buffer
     nbytes: int
     storage: weakref.ref[UntypedStorage]
     device_uses: dict[Stream, CheckedOp] = field(default_factory=dict)  # of host memory: each stream's latest
     copied_on: tuple[Stream, ...] = ()  # of pinned memory: the streams that torch holds it back for
     used_by_kernel: bool = False  # of pinned memory: a use that torch's allocator never hears of
+    is_captured: bool = False  # some graph has its address
+    remains: UntypedStorage | None = None  # what replays use in place of a storage that has died
 
     def region(self, tensor: Tensor, selection: Selection | None = None) -> Buffer:
         if selection:
@@ -51,15 +62,28 @@ class Shadow:
         return Region(self.buffer, view_ranges(tensor))
 
 
+@dataclass(frozen=True, slots=True)
+class Address:
+    """Where a tensor's elements are. Unlike the tensor, it does not keep its memory from being freed."""
+
+    shadow: Shadow
+    dtype: torch.dtype
+    layout: tuple[Any, ...]  # the offset, the shape and the strides
+    is_conj: bool
+    is_neg: bool
+
+
 class Shadows:
     def __init__(self) -> None:
         self.live: dict[int, Shadow] = {}  # by `storage_key`
         # A storage may die in the middle of a device call, so its free waits here until the next call begins.
         self.dead: deque[tuple[Shadow, Site]] = deque()
 
-    def add(self, storage: UntypedStorage, space: Space, buffer: Buffer) -> Shadow:
+    def add(self, storage: UntypedStorage, place: Place, buffer: Buffer) -> Shadow:
         key = storage_key(storage)
-        shadow = Shadow(space, buffer, storage.nbytes(), weakref.ref(storage, lambda _: self._died(key)))
+        shadow = Shadow(
+            place, place.space, buffer, storage.nbytes(), weakref.ref(storage, lambda _: self._died(key))
+        )
         self.live[key] = shadow
         return shadow
 
@@ -67,12 +91,40 @@ class Shadows:
         storage = storage_of(tensor)
         return None if storage is None else self.live.get(storage_key(storage))
 
-    def space(self, tensor: Tensor) -> Space:
-        shadow = self.of(tensor)
-        return Space.HOST if shadow is None else shadow.space
+    def storage_with(self, shadow: Shadow) -> UntypedStorage | None:
+        """None once it has died, or has been resized and so got other memory."""
+        storage = shadow.storage()
+        return storage if storage is not None and self.live.get(storage_key(storage)) is shadow else None
 
-    def any_on_device(self, values: Any) -> bool:
-        return any(self.space(tensor) is Space.DEVICE for tensor in tensors_in(values))
+    def memory_of(self, shadow: Shadow) -> UntypedStorage:
+        """Its storage, or else what is left in place of that. Call this `unobserved`, like the next two."""
+        if (storage := self.storage_with(shadow)) is not None:
+            return storage
+        if shadow.remains is None:
+            shadow.remains = torch.zeros(shadow.nbytes, dtype=torch.uint8).untyped_storage()
+        return shadow.remains
+
+    def address_of(self, tensor: Tensor) -> Address | None:
+        if (shadow := self.of(tensor)) is None:
+            return None
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return Address(shadow, tensor.dtype, layout, tensor.is_conj(), tensor.is_neg())
+
+    def tensor_at(self, address: Address) -> Tensor:
+        tensor = torch.empty(0, dtype=address.dtype).set_(self.memory_of(address.shadow), *address.layout)
+        tensor = tensor.conj() if address.is_conj else tensor
+        return negated_view(tensor) if address.is_neg else tensor
+
+    def place(self, tensor: Tensor) -> Place:
+        shadow = self.of(tensor)
+        return HOST if shadow is None else shadow.place
+
+    def first_device(self, values: Any) -> Place | None:
+        """The place of the first tensor among `values` that is on a device."""
+        for tensor in tensors_in(values):
+            if (place := self.place(tensor)).space is Space.DEVICE:
+                return place
+        return None
 
     def _died(self, key: int) -> None:
         if shadow := self.live.pop(key, None):

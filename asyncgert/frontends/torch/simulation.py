@@ -1,4 +1,4 @@
-"""One check's device, and every call that is made on it.
+"""One check's devices, and every call that is made on them.
 
 The other modules work out what a torch call does, and say so here: `adopt` a new storage, `launch` a kernel,
 `synchronize`. Each such call must be inside `with simulation:`, which may be nested. The outermost one
@@ -14,39 +14,53 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Token
-from typing import NoReturn
+from functools import cached_property
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from torch import Tensor, UntypedStorage
 
-from asyncgert.device import Buffer, Device, DeviceProfile, Event, Stream
-from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, owner_context
+from asyncgert.device import Buffer, CapturedGraph, Device, DeviceProfile, Event, GraphPool, Stream
+from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.names import assigned_name
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
-from asyncgert.frontends.torch.private import fills_new_memory
-from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Shadow, Shadows, Space
+from asyncgert.frontends.torch.private import fills_new_memory, no_function_mode
+from asyncgert.frontends.torch.recording import Recording
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Address, Place, Shadow, Shadows, Space
 from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.threads import HostThread
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
+from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.source import line_of, users_frame
 from asyncgert.trace import Trace
 
 _QUEUE_DEPTH = 512  # device calls after which the clock catches up, so that the queues stay short
+OWN_EVENT = "torch's event"  # the user can neither see nor remove a wait for one of these
 _BYTE = np.dtype("uint8")
+
+
+class OtherRanks(Protocol):
+    """What the simulation asks of a process group's other ranks. See `distributed/world.py`."""
+
+    def await_values(self, where: Address | Shadow) -> None: ...
+    def await_work(self, op: CheckedOp, what: str) -> None: ...
+    def has_ended(self, op: CheckedOp) -> bool: ...
 
 
 class Simulation:
     current: Simulation | None = None  # process-wide, as the changes to torch are
 
-    def __init__(self, profile: str | DeviceProfile, trace: Trace) -> None:
-        self.device = Device(profile, check=True, trace=trace)
+    def __init__(self, profile: str | DeviceProfile, trace: Trace, devices: int = 1) -> None:
+        self.device = Device(profile, check=True, trace=trace)  # the first
+        self.devices = self.device, *(self.device.add_peer() for _ in range(1, devices))
+        self.default_streams = tuple(device.default_stream for device in self.devices)
         self.controls = DeviceControls(self.device)
         vendor = vendor_of(self.device.profile)
         self.vendor = vendor or CUDA
@@ -56,7 +70,16 @@ class Simulation:
         self.shadows = Shadows()
         self.aliases = Aliases()
         self.spares = Spares(self.controls, self._free)
-        self.thread = HostThread(self.device.default_stream)
+        self.thread = HostThread(self.default_streams)
+        self.by_handle = {self.controls.stream_id(stream): stream for stream in self.default_streams}
+        self.handle_notes: dict[int, str] = {}  # the entry of `unchecked` for each handle's latest reading
+        self.recordings: dict[object, Recording] = {}  # by their captures, while those are under way
+        self.graph_pools: dict[tuple[int, int], GraphPool | None] = {}  # by handle; None until first used
+        self.dead_graphs: deque[CapturedGraph] = deque()
+        self.other_ranks: OtherRanks | None = None
+        self.awaited: dict[Shadow, Any] = {}  # the memory that is yet to get values from other ranks
+        # By namespace. Each takes the operator and its arguments, and may return NotImplemented.
+        self.operator_handlers: dict[str, Callable[..., Any]] = {}
         self.unchecked: dict[str, None] = {}
         self.has_launched = False
         self._pinned = PinnedPools(self.controls)
@@ -65,7 +88,8 @@ class Simulation:
         self._first_thread = threading.get_ident()
         self._entries: list[Token[Owner | None]] = []
         self._name: str | None = None  # of the variable that the user's line assigns
-        self._names: Counter[str] = Counter(["default"])  # how many streams have each name
+        self._names: Counter[tuple[str, int]] = Counter()  # how many of a device's streams have each name
+        self._names.update(("default", index) for index in range(devices))
         self._unsynchronized: dict[Stream, None] = {}
         self._caught_up = 0  # the device's call count at the last `catch_up`
 
@@ -75,7 +99,7 @@ class Simulation:
         if len(self._entries) > 1:
             return
         self.controls.move_to_this_thread()  # the lock makes all threads one host
-        if self.shadows.dead:
+        if self.shadows.dead or self.dead_graphs:
             self._release_dead()
         frame = users_frame(TORCH_FOLDER)
         self._blame.site = frame.f_code.co_filename, frame.f_lineno
@@ -100,74 +124,102 @@ class Simulation:
 
     @property
     def stream(self) -> Stream:
-        """The calling thread's current stream."""
+        """The calling thread's current stream on its current device."""
+        return self.stream_on(self.current_device)
+
+    @property
+    def current_device(self) -> int:
         thread = self.thread
         if thread.backward is not None:
             thread.backward.follow_engine()
-        return thread.stream
+        return thread.device
+
+    def stream_on(self, device: int) -> Stream:
+        thread = self.thread
+        if thread.backward is not None:
+            thread.backward.follow_engine()
+        return thread.streams[device]
+
+    @cached_property
+    def shared_capture_stream(self) -> Stream:
+        with self:
+            self._name = "capture"
+            return self.streams.take(self.current_device, 0, self.vendor.priorities)
+
+    def recording_on(self, device: int) -> Recording | None:
+        """That of the capture which the device's current stream takes part in."""
+        return self.recordings.get(self.controls.capture_of(self.stream_on(device)))
+
+    @property
+    def is_first_thread(self) -> bool:
+        return threading.get_ident() == self._first_thread
 
     @property
     def fills_empty(self) -> bool:
         """Whether `torch.empty` and its like launch a kernel."""
         return fills_new_memory() and (self.asked_for_fills or self.vendor.fills_empty_unasked)
 
-    def new_event(self) -> Event:
-        return self.device.event(self._name_or("event"))
-
-    def adopt(self, storage: UntypedStorage, space: Space, filled_on: Stream | None = None) -> Shadow:
+    def adopt(self, storage: UntypedStorage, place: Place, filled_on: Stream | None = None) -> Shadow:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
-        name, nbytes = self._name_or("tensor"), storage.nbytes()
-        if space is not Space.DEVICE:
+        name, nbytes = self.name_or("tensor"), storage.nbytes()
+        if place.space is not Space.DEVICE:
             buffer: Buffer = self.device.alloc_host(nbytes, _BYTE, name)
-            if space is Space.PINNED:
+            if place.space is Space.PINNED:
                 self.look_at_aliases()  # which lets go of the memory whose NumPy arrays have died
                 self._release_dead()
                 self._pinned.add(buffer)
-            return self.shadows.add(storage, space, buffer)
-        if filled_on is None or self.thread.in_kernel:
+            return self.shadows.add(storage, place, buffer)
+        if filled_on is None or self.thread.in_kernel or self.recordings:
             self.spares.free_all()
         elif spare := self.spares.take(nbytes, filled_on, name):
-            return self.shadows.add(storage, space, spare)
-        buffer = self.device.alloc(nbytes, _BYTE, filled_on or self.stream, name)
-        return self.shadows.add(storage, space, buffer)
+            return self.shadows.add(storage, place, spare)
+        stream = filled_on or self.stream_on(place.device)
+        return self.shadows.add(storage, place, stream.device.alloc(nbytes, _BYTE, stream, name))
 
     @contextmanager
-    def temporary(self, nbytes: int) -> Iterator[Buffer]:
-        """Device memory that torch takes from the current stream's pool for the length of one call."""
+    def temporary(self, nbytes: int, stream: Stream) -> Iterator[Buffer]:
+        """Device memory that torch takes from the stream's pool for the length of one call."""
         storage = UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
-        yield self.adopt(storage, Space.DEVICE, self.stream).buffer
+        yield self.adopt(storage, Place(Space.DEVICE, stream.device.index), stream).buffer
 
     def resized(self, storage: UntypedStorage, shadow: Shadow) -> Shadow:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
         self._name = shadow.buffer.name
-        new = self.adopt(storage, shadow.space)
+        new = self.adopt(storage, shadow.place)
         if shadow.space is Space.DEVICE and shadow.nbytes and new.nbytes:
-            self.launch("resize_", [shadow.buffer], [new.buffer])
+            self.launch(self.stream_on(shadow.place.device), "resize_", [shadow.buffer], [new.buffer])
         self._release(shadow, self.site)
         return new
 
     def launch(
         self,
+        stream: Stream,
         name: str,
         reads: Sequence[Buffer],
         writes: Sequence[Buffer],
         duration: float = 1,
-        stream: Stream | None = None,
     ) -> None:
-        if self.thread.in_kernel:
-            return
-        self.controls.declare_launch(self.enqueue_on(stream or self.stream), name, reads, writes, duration)
-        self.has_launched = True
-        if self.controls.call_count > self._caught_up + _QUEUE_DEPTH:
-            self.catch_up()
+        if not self.thread.in_kernel:
+            self.controls.declare_launch(self.enqueue_on(stream), name, reads, writes, duration)
+            self.has_launched = True
+            self.catch_up_if_behind()
+
+    def record(self, stream: Stream, name: str = OWN_EVENT) -> Event:
+        event: Event = stream.device.event(name)
+        self.enqueue_on(stream).record(event)
+        return event
+
+    def order(self, earlier: Stream, later: Stream) -> None:
+        """A wait that torch makes by itself."""
+        if earlier is not later:
+            self.enqueue_on(later).wait(self.record(earlier))
 
     def kernel_duration(self, nbytes: int) -> float:
         profile = self.device.profile
         return profile.launch_overhead + nbytes / profile.memory_bandwidth
 
-    def in_flight(self, shadow: Shadow) -> None:
-        """The latest work of the current stream uses this host memory."""
-        stream = self.stream
+    def in_flight(self, shadow: Shadow, stream: Stream) -> None:
+        """The latest work of `stream` uses this host memory."""
         if latest := self.controls.latest_checked_op(stream):
             shadow.device_uses[stream] = latest
         self.aliases.in_flight(shadow)
@@ -175,7 +227,7 @@ class Simulation:
     def enqueue_on(self, stream: Stream) -> Stream:
         """Return `stream`, which is about to get work."""
         self._unsynchronized[stream] = None
-        if threading.get_ident() != self._first_thread:
+        if threading.get_ident() != self._first_thread and not self.thread.is_sole_user:
             self.skip("device work on another thread is judged only in the order that the threads ran", False)
         return stream
 
@@ -183,6 +235,18 @@ class Simulation:
         """Let the queued work end. The host learns nothing from this, so it gives no order."""
         self._caught_up = self.controls.call_count
         self.controls.end_all()
+
+    def catch_up_if_behind(self) -> None:
+        if self.controls.call_count > self._caught_up + _QUEUE_DEPTH:
+            self.catch_up()
+
+    def await_values(self, where: Tensor | Address | Shadow) -> None:
+        """Its bytes are about to be used, so get those that other ranks are to send."""
+        if self.awaited and self.other_ranks is not None:
+            with no_function_mode():
+                found = self.shadows.address_of(where) if isinstance(where, Tensor) else where
+            if found is not None:
+                self.other_ranks.await_values(found)
 
     def host_touches(self, name: str, regions: Iterable[Buffer], writes: bool) -> None:
         for region in () if self.thread.in_kernel else regions:
@@ -193,15 +257,30 @@ class Simulation:
     def query(self, what: Stream | Event) -> bool:
         with self:
             self.look_at_aliases()
+            if self.other_ranks is not None and not self.recordings:
+                latest = self.controls.latest_checked_op(what)
+                if latest is not None and not self.other_ranks.has_ended(latest):
+                    return False
             return what.query()
 
-    def synchronize(self, what: Stream | Event | None = None) -> None:
-        """Wait for a stream, an event or the device. A query that answers true orders as a wait would."""
+    def synchronize(self, what: Stream | Event | Device) -> None:
+        """A query that answers true orders as a wait would."""
         if self.thread.in_kernel:
             return
         with self:
             self.look_at_aliases()
-            for each in list(self._unsynchronized) if what is None else [what]:
+            if self.recordings:
+                self.controls.refuse_wait_in_capture(what)
+            is_device = isinstance(what, Device)
+            awaited: list[Any] = (
+                [each for each in self._unsynchronized if each.device is what] if is_device else [what]
+            )
+            for each in awaited:
+                if self.other_ranks is not None and (latest := self.controls.latest_checked_op(each)):
+                    kind = "stream" if isinstance(each, Stream) else "event"
+                    self.other_ranks.await_work(
+                        latest, "the device" if is_device else f"{kind} {each.name!r}"
+                    )
                 while not each.query():
                     pass
                 if isinstance(each, Stream):
@@ -213,8 +292,10 @@ class Simulation:
             if shadow.space is not Space.DEVICE:
                 self.host_touches(name, [region], writes=False)
             elif region.byte_ranges():
-                self.launch(name, [region], [])
-                self.synchronize(self.stream)
+                stream = self.stream_on(shadow.place.device)
+                self.launch(stream, name, [region], [])
+                self.synchronize(stream)
+                self.await_values(shadow)
 
     def look_at_aliases(self, shadows: Iterable[Shadow | None] | None = None) -> None:
         """Report what has been written through NumPy."""
@@ -226,37 +307,47 @@ class Simulation:
             self._blame.site = here
 
     def on_device(self, tensor: Tensor) -> bool:
-        return self.shadows.space(tensor) is Space.DEVICE
+        return self.shadows.place(tensor).space is Space.DEVICE
 
-    def skip(self, what: str, with_line: bool = True) -> None:
-        """List `what` as unchecked."""
-        self.unchecked[f"{what} ({line_of(users_frame(TORCH_FOLDER))})" if with_line else what] = None
+    def skip(self, what: str, with_line: bool = True) -> str:
+        """List `what` as unchecked, and return that entry."""
+        entry = f"{what} ({line_of(users_frame(TORCH_FOLDER))})" if with_line else what
+        self.unchecked[entry] = None
+        return entry
 
-    def skip_raw_use(self, what: str) -> None:
+    def skip_raw_use(self, what: str) -> str:
         """The program has got hold of an address or a handle, which it may pass to a kernel of its own."""
-        if not self.thread.in_kernel:
-            self.skip(f"{what}; describe it with ag.torch_launch")
+        return "" if self.thread.in_kernel else self.skip(f"{what}; describe it with ag.torch_launch")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self.skip(what)  # in case the program catches the error
         raise UnsupportedError(f"Cannot check {what} ({line_of(users_frame(TORCH_FOLDER))}). {remedy}")
 
-    def _new_stream(self) -> Stream:
+    def open_stream(self, device: int, name: str) -> Stream:
+        stream = self.devices[device].stream(name)
+        self.by_handle[self.controls.stream_id(stream)] = stream
+        return stream
+
+    def _new_stream(self, device: int) -> Stream:
         """Named `side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""
         name = self._name or "stream"
-        earlier = self._names[name]
-        self._names[name] += 1
-        if name.endswith("[]"):
-            return self.device.stream(f"{name[:-2]}[{earlier}]")
-        return self.device.stream(f"{name}_{earlier + 1}" if earlier else name)
+        is_listed = name.endswith("[]")
+        earlier = self._names[key := (name, 0 if is_listed else device)]
+        self._names[key] += 1
+        if is_listed:
+            return self.open_stream(device, f"{name[:-2]}[{earlier}]")
+        return self.open_stream(device, f"{name}_{earlier + 1}" if earlier else name)
 
-    def _name_or(self, default: str) -> str:
+    def name_or(self, default: str) -> str:
+        """The variable that the user's line assigns."""
         return (self._name or default).replace("[]", "[i]")
 
     def _release_dead(self) -> None:
         dead = self.shadows.dead
         while dead:
             self._release(*dead.popleft())
+        while self.dead_graphs and not self.recordings:
+            self.dead_graphs.popleft().close()
 
     def _release(self, shadow: Shadow, site: Site) -> None:
         if shadow.space is Space.DEVICE:
@@ -268,7 +359,7 @@ class Simulation:
 
     def _free(self, buffer: Buffer, site: Site) -> None:
         here, self._blame.site = self.site, site
-        self.device.free(buffer)
+        device_of(buffer).free(buffer)
         self._blame.site = here
 
 

@@ -16,6 +16,8 @@ into its pool. Four conditions see to it that a program which breaks the rule is
 4. A spare that is older than the free of a buffer which other streams have used is not taken, since only a
    new allocation is checked against that free.
 
+Memory that a captured graph uses is never a spare, and a capture takes none.
+
 tests/frontends/torch/test_random_programs.py compares the verdicts with those of a device that hears every
 free.
 """
@@ -47,7 +49,7 @@ class Spares:
         allocation = shadow.buffer.allocation
         uses = self._controls.checked_memory(shadow.buffer).last_uses
         use = uses.get(self._controls.checked_stream(allocation.pool))
-        if use is None or len(uses) > 1 or allocation.used_on:
+        if use is None or len(uses) > 1 or allocation.used_on or shadow.is_captured or allocation.capture:
             self._free(shadow.buffer, site)
             self._last_shared_free = self._controls.call_count
             return

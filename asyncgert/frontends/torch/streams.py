@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from asyncgert.device import Event, Stream
-from asyncgert.frontends.torch.devices import accelerator, require_accelerator, type_of
+from asyncgert.frontends.torch.devices import accelerator, index_of, type_of
 from asyncgert.frontends.torch.simulation import Simulation, active
 from asyncgert.ordering.clocks import CheckedOp
 
@@ -27,10 +27,6 @@ class _StandIn:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """As with torch's own classes, `__new__` takes the arguments."""
 
-    @property
-    def device(self) -> Any:
-        return accelerator(active())
-
     def query(self) -> bool:
         return active().query(self.simulated)
 
@@ -41,22 +37,26 @@ class _StandIn:
         return f"<simulated {type(self._simulated).__name__} {self._simulated.name!r}>"
 
 
-class GenericStream(_StandIn, _TorchStream):  # type: ignore[override]
+class GenericStream(_StandIn, _TorchStream):
     """For `torch.Stream`. It derives from that, so that torch's argument parser accepts it."""
 
     _simulated: Stream
-    _outer: list[Stream]  # what was current before each `with` block on it
+    _outer: list[
+        tuple[Stream, int]
+    ]  # the stream that each `with` block on it replaced, and the current device
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: Any) -> Any:
         simulation = active()
         if identity:
-            simulation.refuse("a stream that is made from an id", "Pass the Stream object instead.")
+            return cls.of(
+                _with_handle(simulation, identity.get("stream_ptr", identity.get("stream_id")), None)
+            )
         if cls is GenericStream and device is not None and type_of(simulation, device) == "cpu":
             return _TorchStream(device, priority=priority)
-        require_accelerator(simulation, device)
         with simulation:
-            stream = cls.of(simulation.streams.take(priority, simulation.vendor.priorities))
+            index = index_of(simulation, device)
+            stream = cls.of(simulation.streams.take(index, priority, simulation.vendor.priorities))
         stream.priority = priority
         return stream
 
@@ -64,23 +64,36 @@ class GenericStream(_StandIn, _TorchStream):  # type: ignore[override]
     def of(cls, simulated: Stream) -> Self:
         new: Any = _TorchStream.__new__
         id = active().controls.stream_id(simulated)
-        stream: Self = new(cls, stream_id=id, device_index=0, device_type=_CUDA)
+        stream: Self = new(cls, stream_id=id, device_index=simulated.device.index, device_type=_CUDA)
         stream._simulated, stream._outer = simulated, []
         return stream
 
     @property
     def simulated(self) -> Stream:
         simulation, old = Simulation.current, self._simulated
-        if simulation is not None and old.device is not (device := simulation.device):
+        if simulation is not None and old.device not in simulation.devices:
             with simulation:
+                index = index_of(simulation, old.device.index)
                 is_default = old is old.device.default_stream
-                self._simulated = device.default_stream if is_default else device.stream(old.name)
+                self._simulated = (
+                    simulation.default_streams[index]
+                    if is_default
+                    else simulation.open_stream(index, old.name)
+                )
         return self._simulated
 
     @property
+    def device(self) -> Any:  # type: ignore[override]
+        return accelerator(active(), self.device_index)
+
+    @property
     def native_handle(self) -> int:
-        active().skip_raw_use("what is launched through a stream's handle")
-        return self.stream_id
+        simulation = active()
+        handle, listed = simulation.controls.stream_id(self.simulated), len(simulation.unchecked)
+        note = simulation.skip_raw_use("what is launched through a stream's handle")
+        if len(simulation.unchecked) > listed:
+            simulation.handle_notes[handle] = note
+        return handle
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)
@@ -95,15 +108,17 @@ class GenericStream(_StandIn, _TorchStream):  # type: ignore[override]
         return event
 
     def is_capturing(self) -> bool:
-        return False
+        return self.simulated.is_capturing
 
     def __enter__(self) -> Self:
-        self._outer.append(active().stream)
+        self._outer.append((active().stream_on(self.device_index), active().current_device))
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        active().thread.switch_to(self._outer.pop())
+        thread, (stream, device) = active().thread, self._outer.pop()
+        thread.switch_to(stream)
+        thread.device = device
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GenericStream) and self.simulated is other.simulated
@@ -125,31 +140,60 @@ class VendorStream(GenericStream):
         return 0, 1 - active().vendor.priorities
 
 
-class GenericEvent(_StandIn, _TorchEvent):  # type: ignore[override]
-    """For `torch.Event`."""
+class ExternalStream(VendorStream):
+    """The handle of one of the program's streams gives that very stream."""
+
+    def __new__(cls, stream_ptr: int, device: Any = None, **options: Any) -> Any:
+        return cls.of(_with_handle(active(), stream_ptr, device))
+
+
+def _with_handle(simulation: Simulation, handle: Any, device: Any) -> Stream:
+    if handle not in simulation.by_handle:
+        simulation.refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
+    simulation.unchecked.pop(simulation.handle_notes.pop(handle, ""), None)  # so it was not for a kernel
+    if handle == 0 and device is not None:  # on hardware that is each device's default stream
+        return simulation.default_streams[index_of(simulation, device)]
+    return simulation.by_handle[handle]
+
+
+class GenericEvent(_StandIn, _TorchEvent):
+    """For `torch.Event`. It belongs to the device that first records it."""
 
     _simulated: Event
     is_timed: bool
     latest_record: CheckedOp | None = None
+    _recorded_on: int | None = None  # a device
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
         simulation = active()
         if device is not None and type_of(simulation, device) == "cpu":
             return _TorchEvent(device, **options)
-        if options.get("interprocess") or options.get("external"):
+        if options.get("interprocess"):
             simulation.skip("the use of an event from outside this process's streams")
         new: Any = _TorchEvent.__new__
         event: Self = new(cls, "cpu")
         event.is_timed = bool(options.get("enable_timing"))
         with simulation:
-            event._simulated = simulation.new_event()
+            kind: Any = "external" if options.get("external") else "default"
+            event._simulated = simulation.device.event(simulation.name_or("event"), kind=kind)
         return event
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        return accelerator(active(), self._recorded_on or 0)
 
     def record(self, stream: Any = None) -> None:
         with active():
-            target = active().enqueue_on(simulated_stream(stream))
-            target.record(self.simulated)
-            self.latest_record = active().controls.latest_checked_op(target)
+            target, event = active().enqueue_on(simulated_stream(stream)), self.simulated
+            index = target.device.index
+            if self._recorded_on is None and index:
+                event = self._simulated = target.device.event(event.name, kind=event.kind)
+            elif self._recorded_on not in (None, index):
+                raise RuntimeError(
+                    f"Event device {self._recorded_on} does not match recording stream's device {index}."
+                )
+            target.record(event)
+            self._recorded_on, self.latest_record = index, active().controls.latest_checked_op(target)
 
     def wait(self, stream: Any = None) -> None:
         with active():
@@ -160,7 +204,11 @@ class GenericEvent(_StandIn, _TorchEvent):  # type: ignore[override]
         simulation = active()
         with simulation:
             start, end = self.simulated, end_event.simulated
+            if simulation.recordings:
+                simulation.controls.refuse_wait_in_capture(start)
             self._prepare_timing(end_event)
+            if self._recorded_on != end_event._recorded_on:  # noqa: SLF001
+                raise RuntimeError("Both events must be recorded on one device to calculate elapsed time.")
             simulation.catch_up()
             return start.elapsed_time(end)
 
@@ -182,7 +230,9 @@ class GenericEvent(_StandIn, _TorchEvent):  # type: ignore[override]
     def simulated(self) -> Event:
         if not active().controls.has_event(self._simulated):
             with active():
-                self._simulated, self.latest_record = active().device.event(self._simulated.name), None
+                kind: Any = self._simulated.kind
+                self._simulated = active().device.event(self._simulated.name, kind=kind)
+                self.latest_record = self._recorded_on = None
         return self._simulated
 
 
@@ -236,13 +286,11 @@ def simulated_stream(stream: object) -> Stream:
 
 
 def current_stream(device: Any = None) -> GenericStream:
-    require_accelerator(active(), device)
-    return VendorStream.of(active().stream)
+    return VendorStream.of(active().stream_on(index_of(active(), device)))
 
 
 def default_stream(device: Any = None) -> GenericStream:
-    require_accelerator(active(), device)
-    return VendorStream.of(active().device.default_stream)
+    return VendorStream.of(active().default_streams[index_of(active(), device)])
 
 
 def set_stream(stream: GenericStream | None) -> None:
@@ -254,5 +302,4 @@ def set_stream(stream: GenericStream | None) -> None:
 
 
 def synchronize(device: Any = None) -> None:
-    require_accelerator(active(), device)
-    active().synchronize()
+    active().synchronize(active().devices[index_of(active(), device)])

@@ -1,4 +1,4 @@
-"""Copies of a tensor to the device, to the host and to pinned memory."""
+"""Copies of a tensor to a device, to the host and to pinned memory."""
 
 from __future__ import annotations
 
@@ -9,39 +9,45 @@ import torch
 from torch import Tensor
 
 from asyncgert.frontends.torch.private import no_operator_mode, storage_of
-from asyncgert.frontends.torch.shadows import Space
+from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Space
 from asyncgert.frontends.torch.simulation import Simulation
 
 
-def is_there(simulation: Simulation, tensor: Tensor, space: Space) -> bool:
+def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
     """Pinned memory counts as the host's."""
-    source = simulation.shadows.space(tensor)
-    return source is space or (source is Space.PINNED and space is Space.HOST)
+    source = simulation.shadows.place(tensor)
+    return source == place or (source == PINNED and place == HOST)
 
 
 def move(
-    simulation: Simulation, tensor: Tensor, space: Space, non_blocking: bool = False, **layout: Any
+    simulation: Simulation, tensor: Tensor, place: Place, non_blocking: bool = False, **layout: Any
 ) -> Tensor:
     """`tensor` itself if it is there already. `layout` is the copy's `dtype` and `memory_format`."""
-    if is_there(simulation, tensor, space):
+    if is_there(simulation, tensor, place):
         return tensor
-    if space is Space.HOST and non_blocking:
-        space = Space.PINNED
+    if place == HOST and non_blocking:
+        place = PINNED
 
     def copy() -> Tensor:
-        target = _empty_like(simulation, tensor, space, layout)
+        target = _empty_like(simulation, tensor, place, layout)
         return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
 
-    if tensor.requires_grad and torch.is_grad_enabled():
-        source = 0 if simulation.on_device(tensor) else "cpu"
-        moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
-        return moved
-    return copy()
+    return with_gradient_sent_back(simulation, tensor, copy)
 
 
-def _empty_like(simulation: Simulation, tensor: Tensor, space: Space, layout: dict[str, Any]) -> Tensor:
+def with_gradient_sent_back(simulation: Simulation, tensor: Tensor, copy: Callable[[], Tensor]) -> Tensor:
+    """The result of `copy`, whose gradient goes to where `tensor` is."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return copy()
+    place = simulation.shadows.place(tensor)
+    source = place.device if place.space is Space.DEVICE else "cpu"
+    moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
+    return moved
+
+
+def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or simulation.fills_empty:
-        simulation.thread.target = space
+        simulation.thread.target = place
         try:
             return torch.empty_like(tensor, device="cpu", **layout)
         finally:
@@ -49,9 +55,9 @@ def _empty_like(simulation: Simulation, tensor: Tensor, space: Space, layout: di
     # The common case has only an allocation to report, and going through our mode would double its cost.
     with no_operator_mode():
         target = torch.empty_like(tensor, device="cpu", **layout)
-    if space is not Space.HOST and (storage := storage_of(target)) is not None:
+    if place != HOST and (storage := storage_of(target)) is not None:
         with simulation:
-            simulation.adopt(storage, space)
+            simulation.adopt(storage, place)
     return target
 
 

@@ -16,6 +16,7 @@ class Vendor:
     priorities: int  # each has its own pool of streams
     copies_any_dense_layout: bool  # in one piece, if both ends share it; otherwise only a contiguous one
     pageable_copy_waits: bool  # in spite of `non_blocking=True`
+    peer_copy_waits: bool  # the host waits for both devices' current streams
     elapsed_time_waits: bool
     empty_cache_waits: bool
     assigns_numbers_from_host: bool  # in `x[i] = 1`, the 1 is a CPU tensor
@@ -28,6 +29,7 @@ CUDA = Vendor(
     priorities=4,
     copies_any_dense_layout=True,
     pageable_copy_waits=False,
+    peer_copy_waits=False,
     elapsed_time_waits=False,
     empty_cache_waits=False,
     assigns_numbers_from_host=True,
@@ -39,6 +41,7 @@ NPU = Vendor(
     priorities=2,
     copies_any_dense_layout=False,
     pageable_copy_waits=True,
+    peer_copy_waits=True,
     elapsed_time_waits=True,
     empty_cache_waits=True,
     assigns_numbers_from_host=False,
