@@ -52,7 +52,6 @@ class MemoryStep(NamedTuple):
 
     kind: str
     allocation: Any
-    branch: int
 
 
 @dataclass(slots=True, eq=False)

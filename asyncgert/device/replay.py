@@ -88,10 +88,10 @@ class CapturedGraph:
         where = partial(Replayed, self.name, begin.id, begin.site, stream.name)
         records: dict[int | None, Operation] = {}
         for position, step in enumerate(capture.steps):
-            on = streams[step.branch]
             if isinstance(step, MemoryStep):
-                device.engine.observers.tell("memory_was_replayed", step.kind, step.allocation, on)
+                device.engine.observers.tell("memory_was_replayed", *step)
                 continue
+            on = streams[step.branch]
             replayed = where(capture.branches[step.branch].stream.name, step.id)
             command = step.command._replace(
                 prepare=partial(_prepare, step.command, replayed, records.get(step.after))

@@ -27,7 +27,7 @@ from functools import partial
 
 from asyncgert.ordering import wording
 from asyncgert.ordering.bits import Bits
-from asyncgert.ordering.clocks import CheckedOp, CheckedStream
+from asyncgert.ordering.clocks import CheckedOp, CheckedStream, Interval
 from asyncgert.ordering.collectives import CallOrder
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.graph_pools import GraphMemory
@@ -50,7 +50,6 @@ class Checker:
         self._warnings = Ledger()
         self.order = HappensBefore(self._judge)
         self.pools = Pools()
-        self._replay_pools = Pools()  # of the replay that is being enqueued
         self.call_order = CallOrder(self.report)
         self.bits = Bits(self.order, partial(self._findings.add, "lost-signal"))
         self.needed = NeededWaits()
@@ -104,19 +103,6 @@ class Checker:
         if memory.graph_pool is None:
             self.pools.free(memory, op, tuple(stream.last for stream in marked if stream.last is not None))
 
-    def begin_replay(self) -> None:
-        """Each replay starts from pools of its own, since its blocks go to no other work."""
-        self._replay_pools = Pools()
-
-    def replay_alloc(self, memory: CheckedMemory, stream: CheckedStream) -> None:
-        memory.pool, memory.last_uses = stream, {}
-        self._replay_pools.allocate(memory)
-
-    def replay_free(self, memory: CheckedMemory, stream: CheckedStream) -> None:
-        assert memory.freed is not None
-        memory.pool = stream
-        self._replay_pools.free(memory, memory.freed, ())
-
     def empty_wait(self, event: str, wait: CheckedOp) -> None:
         wait.stream.empty_wait = wait
         self.needed.add(wait.name, wait.site)
@@ -134,15 +120,20 @@ class Checker:
     def _judge(self, op: CheckedOp, is_needless: bool) -> None:
         """Called as each op is placed, so every op that happens before it has been judged already."""
         if op.role == "work":
+            if op.interval is not None:
+                self._judge_interval(op, op.interval)
+            uses_graph_pool = False
             for memory, ranges, writes, inherited in op.accesses:
                 if conflicts := memory.history.access(ranges, op, writes):
                     self._report_races(memory, op, writes, conflicts)
                 if inherited:  # only for a stream's first use, as its later ops follow all that this one does
                     self._check_reuse(memory, inherited, op)
-                if memory.graph_pool is not None and isinstance(memory, GraphMemory):
-                    self._judge_in_graph_pool(memory, ranges, op, writes)
+                if memory.graph_pool is not None:
+                    uses_graph_pool = True
+            if uses_graph_pool:
+                self._judge_in_graph_pools(op)
             op.accesses.clear()
-        elif is_needless:
+        elif is_needless and op.replayed is None:  # a capture may need a wait that its replays do not
             if not self.needed.include(op.name, op.site):
                 self._warnings.add("needless-wait", (op,), partial(wording.needless_wait, op))
         elif op.role == "wait":
@@ -162,14 +153,24 @@ class Checker:
                 "race", (other, op), partial(wording.race, memory, op, writes, overlap, self.saw_bits)
             )
 
-    def _judge_in_graph_pool(self, memory: GraphMemory, ranges: Ranges, op: CheckedOp, writes: bool) -> None:
-        writer = None if writes else memory.overwriter(ranges)
-        if writer is not None and op.follows(writer):  # otherwise the two race, which is found below
-            self._findings.add(
-                "use-after-free", (writer, op), partial(wording.overwritten, memory, writer, op)
-            )
-        if conflicts := memory.graph_pool.access(memory, ranges, op, writes):
-            self._report_races(memory, op, writes, conflicts)
+    def _judge_interval(self, end: CheckedOp, interval: Interval) -> None:
+        """Finds a write that is ordered after the start and before the end, and so races with neither."""
+        end.interval = None
+        for memory, ranges, writes, _ in interval.accesses:
+            conflicts = memory.history.writes_not_before(ranges, interval.start)
+            if isinstance(memory, GraphMemory):
+                conflicts += memory.graph_pool.writes_not_before(memory, ranges, interval.start)
+            self._report_races(memory, end, writes, conflicts)
+
+    def _judge_in_graph_pools(self, op: CheckedOp) -> None:
+        # Reads go first: an op that updates an output in place reads what was there before.
+        for memory, ranges, writes, _ in sorted(op.accesses, key=lambda access: access[2]):
+            if isinstance(memory, GraphMemory):
+                writer = None if writes else memory.overwriter(ranges)
+                if writer is not None and op.follows(writer):  # otherwise the two race, which is found below
+                    describe = partial(wording.overwritten, memory, writer, op)
+                    self._findings.add("use-after-free", (writer, op), describe)
+                self._report_races(memory, op, writes, memory.graph_pool.access(memory, ranges, op, writes))
 
     def _check_reuse(self, memory: CheckedMemory, inherited: Inherited, op: CheckedOp) -> None:
         for freed_uses, count in inherited:

@@ -28,7 +28,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from asyncgert.hooks import Replayed
 from asyncgert.ordering.edits import Site
@@ -92,6 +92,7 @@ class CheckedOp:
     # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.
     accesses: list[Any] = field(default_factory=list)
     bit: Any = None
+    interval: Interval | None = None  # of which it is the end
     # Until it is placed:
     after: Sequence[CheckedOp] = ()  # what it waits for, besides the previous op of its stream
     missing: int = 0  # how many unplaced ops it follows directly, plus one while it is held
@@ -136,6 +137,13 @@ class CheckedOp:
             clock = self.clock if self.knows(*earlier.origin) else join(self.clock, earlier.clock)
             self.origin = self.stream, self.index
         self.clock = advance(clock, earlier)
+
+
+class Interval(NamedTuple):
+    """A collective or a replay lasts from one op to another, and these accesses last as long."""
+
+    start: CheckedOp
+    accesses: list[Any]
 
 
 def has_seen(clock: Clock, stream: CheckedStream, index: int) -> bool:

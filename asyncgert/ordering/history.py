@@ -88,6 +88,9 @@ class History:
             return []
         return self._writes.unordered(ranges, op)
 
+    def writes_not_before(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
+        return self._writes.unordered(ranges, op)
+
     def _write(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
         conflicts = self._writes.unordered(ranges, op)
         self._writes.assign(ranges, op)

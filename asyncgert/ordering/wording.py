@@ -84,12 +84,13 @@ def early_reuse(old: FreedUse, new: CheckedMemory, op: CheckedOp, by_event: bool
         (old.free, f"gives it back to the pool of {pool}"),
         (op, f"uses {new.name!r}"),
     ]
+    stream, use = _as_seen_from(old.use, op)
+    is_on_own_stream = old.use.stream is old.pool if old.use.replayed is None else stream == old.pool.name
     if old.pool.is_host:  # torch's pinned memory, which has no `record_stream`
         edit = Edit("synchronize_stream", "host", old.use.stream.name, _cite(old.free), _cite(old.use))
-    elif old.use.stream is old.pool:  # for which `record_stream` does nothing
+    elif is_on_own_stream:  # for which `record_stream` does nothing
         edit = _order(old.use, op, by_event)
     else:
-        stream, use = _as_seen_from(old.use, op)
         edit = Edit("record_stream", stream, old.name, _cite(old.free), use)
     return _finding("use-after-free", headline, ops, edit)
 

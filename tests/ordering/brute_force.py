@@ -1,13 +1,9 @@
 """The rules of docs/stream-bugs.md, applied to every pair of calls. It shares no code with the checker."""
 
 import itertools
-import math
 
-import numpy as np
-
-from tests.ordering.programs import SHAPE, VIEWS, Call, is_bit
-
-ELEMENTS = [frozenset(np.arange(math.prod(SHAPE)).reshape(SHAPE)[view].flat) for view in VIEWS]
+from tests.ordering.meetings import Meetings
+from tests.ordering.programs import ELEMENTS, Call, device_of, is_bit, ordered_with
 
 
 class Truth:
@@ -19,6 +15,8 @@ class Truth:
         self.edges = {}  # from each call to those directly before it
         self.last_at = {}  # for each free and close: the last call on each stream at that moment
         self.empty_waits = set()
+        self.meetings = Meetings(program)
+        self.starts = {}  # for each collective. The call itself stands for its end.
         self._build(program, released_by, true_queries)
         self._close_transitively()
         self.released_by, self.has_early_waits = released_by, False
@@ -31,7 +29,7 @@ class Truth:
             for buffer, view, writes in call.accesses:
                 if not ELEMENTS[view]:
                     continue
-                if buffer in self.frees and self.position[self.frees[buffer]] < self.position[call]:
+                if self.is_late(call, buffer):
                     late_uses.append(("late use", buffer, (self.frees[buffer], call)))
                 else:
                     self.uses.setdefault(buffer, []).append((call, ELEMENTS[view], writes))
@@ -43,15 +41,25 @@ class Truth:
     def before(self, first, second):
         return first is second or bool(self.ancestors[second] & self.bit[first])
 
+    def is_late(self, call, buffer):
+        return buffer in self.frees and self.position[self.frees[buffer]] < self.position[call]
+
+    def begin(self, call, writes):
+        """A collective reads from its start to its end, and writes at its end."""
+        return call if writes else self.starts.get(call, call)
+
+    def conflict(self, first, second):
+        """Whether two uses of the same memory race."""
+        (a, a_elements, a_writes), (b, b_elements, b_writes) = first, second
+        if a is b or not (a_writes or b_writes) or not a_elements & b_elements:
+            return False
+        return not (self.before(a, self.begin(b, b_writes)) or self.before(b, self.begin(a, a_writes)))
+
     def _build(self, program, released_by, true_queries):
-        host, last, recorded = None, {}, {}
-        blocking = [
-            name for name in program.streams if name.startswith("blocking") and program.profile == "cuda"
-        ]
+        host, last, recorded, last_part = None, {}, {}, {}
 
         def enqueue(call, stream, *after):
-            also = blocking if stream == "default" else ["default"] if stream in blocking else []
-            self.edges[call] = [host, *map(last.get, [stream, *also]), *after]
+            self.edges[call] = [host, *map(last.get, [stream, *ordered_with(program, stream)]), *after]
             last[stream] = call
             return call
 
@@ -67,14 +75,23 @@ class Truth:
                     self.empty_waits.add(call)
             elif verb == "record":
                 recorded[target] = enqueue(call, call.stream)
-            elif verb in ("launch", "callback", "reset"):
+            elif verb in ("launch", "copy", "callback", "reset", "replay", "end_replay"):
                 enqueue(call, call.stream)
+            elif verb == "collective":
+                rank = target, device_of(call.stream)
+                self.starts[call] = enqueue(Call("start"), call.stream, last_part.get(rank))
+                last_part[rank] = enqueue(call, call.stream)
             elif verb in ("free", "close"):
                 self.last_at[call] = dict(last)
             elif verb in ("host", "synchronize") or call in true_queries:
-                waited = last.values() if target == "device" else [last.get(target), recorded.get(target)]
+                waited = [last.get(target), recorded.get(target)]
+                if target and target.startswith("device"):
+                    waited = [last[stream] for stream in last if device_of(stream) == device_of(target)]
                 self.edges[call] = [host, *waited]
                 host = call
+        for call in self.starts:
+            for request in range(len(call.requests)):
+                self.edges[call] += [self.starts[other] for other, _ in self.meetings.sources(call, request)]
 
     def _close_transitively(self):
         self.bit = {call: 1 << i for i, call in enumerate(self.edges)}
@@ -106,18 +123,20 @@ class Truth:
 
     def _races(self):
         for buffer, uses in self.uses.items():
-            for (a, a_elements, a_writes), (b, b_elements, b_writes) in itertools.combinations(uses, 2):
-                conflict = (a_writes or b_writes) and a_elements & b_elements
-                if conflict and not self.before(a, b) and not self.before(b, a):
-                    yield "race", buffer, (a, b)
+            for a, b in itertools.combinations(uses, 2):
+                in_one_batch = a[0] is b[0] and len(a[0].requests) > 1  # whose transfers have no order
+                if self.conflict(a, b) or (in_one_batch and (a[2] or b[2]) and a[1] & b[1]):
+                    yield "race", buffer, (a[0], b[0])
 
     def _early_reuses(self):
         if not self.frees:
             return
-        allocs = {call.target: call for call in self.calls if call.verb == "alloc"}
+        allocs = {call.target: call for call in self.calls if call.verb == "alloc"}  # not a graph's own
         closes = {call.stream: call for call in self.calls if call.verb == "close"}
         for (old, free), (new, alloc) in itertools.product(self.frees.items(), allocs.items()):
-            if self.position[alloc] < self.position[free]:
+            if old not in allocs or self.position[alloc] < self.position[free]:
+                continue
+            if device_of(old) != device_of(new):
                 continue
             pool = allocs[old].stream
             marks = [
@@ -128,10 +147,11 @@ class Truth:
                 held_for.append(self.last_at[closes[pool]].get(pool))
             elif pool != alloc.stream:
                 continue
-            for (use, _, _), (access, _, _) in itertools.product(
+            for (use, _, _), (access, _, writes) in itertools.product(
                 self.uses.get(old, ()), self.uses.get(new, ())
             ):
-                if not any(self.before(use, later) for later in (access, *filter(None, held_for))):
+                covers = self.begin(access, writes), *filter(None, held_for)
+                if not any(self.before(use, later) for later in covers):
                     yield "early reuse", new, (use, free, access)
 
     def _lost_signals(self):

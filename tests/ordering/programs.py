@@ -1,13 +1,15 @@
-"""Random device programs as plain data, and how to run one on a checked device."""
+"""Device programs as plain data, and random ones for one device.
 
+All things go by name. That of a peer's stream, event or buffer ends in `:` and the peer's index.
+"""
+
+import math
 import random
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-
-import asyncgert as ag
 
 SHAPE = (3, 4)
 VIEWS = [
@@ -17,16 +19,45 @@ VIEWS = [
     *(np.s_[[0, 2]], np.s_[[2, 1], [0, 3]]),
 ]
 BASIC_VIEWS = len(VIEWS) - 2  # NumPy copies for the others, so they name no part of a plain array
+ELEMENTS = [frozenset(np.arange(math.prod(SHAPE)).reshape(SHAPE)[view].flat) for view in VIEWS]
+
+
+@cache
+def device_of(name):
+    return int(name.partition(":")[2] or 0)
+
+
+def on_device(name, device):
+    return f"{name}:{device}" if device else name
+
+
+def is_bit(name):
+    return name[0] in "nf"
+
+
+class Request(NamedTuple):
+    """One call of a communicator. `src` and `dst` are each a buffer and a view, or None."""
+
+    kind: str
+    peer: int | None  # the root, or a transfer's other end
+    op: str | None
+    src: tuple[str, int] | None
+    dst: tuple[str, int] | None
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """`target` names an event, a notify, a stream or a buffer. An access is (buffer, view, writes)."""
+    """`target` names an event, a notify, a stream, a buffer, a communicator or a graph.
+
+    An access is (buffer, view, writes).
+    """
 
     verb: str
     stream: str | None = None
     target: str | None = None
     accesses: tuple[tuple[str, int, bool], ...] = ()
+    requests: tuple[Request, ...] = ()  # of a collective: one, or those of a batch
+    value: int | None = None  # that a launch adds to what it reads. Without one it computes nothing.
 
 
 @dataclass
@@ -35,6 +66,21 @@ class Program:
     streams: tuple[str, ...]  # the names of blocking ones start with "blocking"
     profile: str = "ascend"
     seed: int | None = None
+    devices: int = 1
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)  # each communicator's devices
+    pools: dict[str, str] = field(default_factory=dict)  # for each graph, the first one of its pool
+    copies: dict[tuple[Call, Call], Call] = field(default_factory=dict)  # by replay and captured call
+    has_lines: bool = False  # whether each call has a source line of its own, or all share one
+
+
+def ordered_with(program, stream):
+    """The streams whose earlier work `stream` follows by CUDA's default-stream rule."""
+    if program.profile != "cuda" or not stream.startswith(("default", "blocking")):
+        return []
+    other = "blocking" if stream.startswith("default") else "default"
+    return [
+        name for name in program.streams if name.startswith(other) and device_of(name) == device_of(stream)
+    ]
 
 
 class Generator:
@@ -169,98 +215,3 @@ class Generator:
             self.add("synchronize", None, "device")
         self.alloc()
         self.launch(rng.choice(self.open), [self.live[0], self.live[-1]])
-
-
-@dataclass
-class Outcome(ag.Observer):
-    """The checker's verdict, and the two things that timing decides: pairings, and what queries said."""
-
-    findings: list = field(default_factory=list)
-    warnings: list = field(default_factory=list)
-    call_of: dict = field(default_factory=dict)  # by operation id
-    released_by: dict = field(default_factory=dict)
-    true_queries: set = field(default_factory=set)
-    calls_made: int = 0
-    current: Call | None = None
-
-    def submitted(self, op):
-        self.call_of[op.id] = self.current
-
-    def finished(self, op):
-        if op.kind == "wait" and is_bit(self.call_of[op.id].target):
-            self.released_by[self.call_of[op.id]] = self.call_of[op.after[0].id] if op.after else None
-
-    def calls(self, finding):
-        return tuple(self.call_of[op_id] for op_id in finding.op_ids)
-
-
-def is_bit(name):
-    return name[0] in "nf"
-
-
-class Things(dict):
-    """A program's objects by name, each made on first use."""
-
-    def __init__(self, device, streams):
-        self.device = self["device"] = device
-        self["default"] = device.default_stream
-        for name in streams[1:]:
-            self[name] = device.stream(name, blocking=name.startswith("blocking"))
-
-    def __missing__(self, name):
-        if name == "array":
-            self[name] = np.zeros(SHAPE, "float32")
-        elif name == "pinned":
-            self[name] = self.device.alloc_host(SHAPE, name=name)
-        elif name[0] == "n":
-            self[name] = self.device.notify(name)
-        else:
-            self[name] = self.device.event(name, kind="flag" if name[0] == "f" else "default")
-        return self[name]
-
-    def operand(self, buffer, view):
-        return self[buffer] if VIEWS[view] is ... else self[buffer][VIEWS[view]]
-
-
-async def run(program):
-    device, outcome = ag.Device(program.profile, check=True, seed=program.seed, wait_timeout=0), Outcome()
-    device.add_observer(outcome)
-    things = Things(device, program.streams)
-    with suppress(ag.DeadlockError):
-        async with device:
-            for call in program.calls:
-                outcome.current = call
-                if call.verb == "synchronize":
-                    await things[call.target].synchronize()
-                else:
-                    perform(call, things, outcome)
-                outcome.calls_made += 1
-    outcome.findings, outcome.warnings = device.findings, device.warnings
-    return outcome
-
-
-def perform(call, things, outcome):
-    verb, stream, name = call.verb, call.stream and things[call.stream], f"op{outcome.calls_made}"
-    if verb == "launch":
-        operands = [], []
-        for buffer, view, writes in call.accesses:
-            operands[writes].append(things.operand(buffer, view))
-        stream.launch(None, *operands, duration=outcome.calls_made % 4, name=name)
-    elif verb in ("host", "callback"):
-        [(buffer, view, writes)] = call.accesses
-        operand = things.operand(buffer, view)
-        access = partial(operand.write, 0) if writes else operand.read
-        access() if verb == "host" else stream.callback(access, name)
-    elif verb == "alloc":
-        things[call.target] = things.device.alloc(SHAPE, stream=stream, name=call.target)
-    elif verb == "free":
-        things.device.free(things[call.target])
-    elif verb == "record_stream":
-        things[call.target].record_stream(stream)
-    elif verb == "close":
-        stream.close()
-    elif verb == "query":
-        if things[call.target].query():
-            outcome.true_queries.add(call)
-    else:
-        getattr(stream, verb)(things[call.target])

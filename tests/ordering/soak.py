@@ -6,12 +6,14 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from multiprocessing import Pool
 from unittest.mock import patch
 
 from asyncgert.ordering import bits, clocks, history, ledger, reuse
 from tests.ordering.brute_force import Truth
-from tests.ordering.programs import Call, Generator, is_bit, run
+from tests.ordering.programs import Call, Generator, is_bit
+from tests.ordering.running import run
 
 # Small programs never fill a page, a history or a pool, so every other batch runs with tiny ones.
 TINY = [(clocks, "_PAGE_SIZE", 2), (history, "_SWEEP_EVERY", 1), (reuse, "_SWEEP_EVERY", 0)]
@@ -22,18 +24,24 @@ SHARE = 5_000  # for one process at a time
 
 async def compare(seeds, rerun_every=1):
     """Brute force judges every fix. Those of one program in `rerun_every` also run on the device again."""
+    return await for_each_program(
+        seeds, Generator, lambda program, seen, seed: compare_one(program, seen, seed % rerun_every == 0)
+    )
+
+
+async def for_each_program(seeds, generator, compare_one):
     seen = Counter()
     for start in seeds[::BATCH]:
         with ExitStack() as stack:
-            # All calls of a kind share one source line here, so a long program would reach the limit.
+            # All calls share one source line here, so a long program would reach the limit.
             stack.enter_context(patch.object(ledger, "MOST_PER_PLACE", sys.maxsize))
             for setting in TINY if start // BATCH % 2 else ():
                 stack.enter_context(patch.object(*setting))
             for seed in range(start, min(start + BATCH, seeds.stop)):
-                program = Generator(seed).program()
+                program = generator(seed).program()
                 try:
-                    await compare_one(program, seen, rerun=seed % rerun_every == 0)
-                except AssertionError as error:
+                    await compare_one(program, seen, seed)
+                except Exception as error:
                     error.add_note(
                         "\n".join([f"program {seed}, {program.profile}:", *map(str, program.calls)])
                     )
@@ -133,16 +141,22 @@ def apply(edit, program, outcome):
     return replace(program, calls=calls)
 
 
-def compare_share(seeds):
+def compare_share(compare, seeds):
     gc.freeze()
     gc.set_threshold(50_000)
-    return asyncio.run(compare(seeds, rerun_every=50))
+    return asyncio.run(compare(seeds))
+
+
+def campaign(compare, count, first=0):
+    """On all cores. It prints how many programs had each verdict."""
+    seeds, total = range(first, first + count), Counter()
+    with Pool() as pool:
+        shares = [seeds[i : i + SHARE] for i in range(0, count, SHARE)]
+        for seen in pool.imap(partial(compare_share, compare), shares):
+            total += seen
+            print(f"{total['programs']:,} programs agree with brute force", flush=True)
+    print(*(f"{count:>11,} {what}" for what, count in total.most_common()), sep="\n")
 
 
 if __name__ == "__main__":
-    seeds, total = range(int(sys.argv[1])), Counter()
-    with Pool() as pool:
-        for seen in pool.imap(compare_share, [seeds[i : i + SHARE] for i in seeds[::SHARE]]):
-            total += seen
-            print(f"{total['programs']:,} programs agree with brute force", flush=True)
-    print(*(f"{count:>9,} {what}" for what, count in total.most_common()), sep="\n")
+    campaign(partial(compare, rerun_every=50), *map(int, sys.argv[1:]))

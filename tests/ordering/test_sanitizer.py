@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from tests.ordering.programs import Call, Program, run
+from tests.ordering.programs import Call, Program
+from tests.ordering.running import run
 from tests.ordering.support import on_new_loop
 
 sanitizer = pytest.importorskip("torch.cuda._sanitizer")

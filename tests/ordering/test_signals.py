@@ -9,7 +9,7 @@ import asyncgert as ag
 from asyncgert.ordering.bits import FlagBit
 from asyncgert.ordering.clocks import CheckedOp
 from tests.ordering.hangs import can_hang, random_program
-from tests.ordering.programs import run
+from tests.ordering.running import run
 from tests.ordering.support import checked, listed, on_new_loop
 
 STRANDED = ("lost-signal", "record go", "reset go", "wait go")

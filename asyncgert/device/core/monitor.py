@@ -31,8 +31,8 @@ class Monitor(Observer):
     def device_has_halted(self) -> None:
         """After the close, or a fatal fault of every peer, no queued work does anything."""
 
-    def memory_was_replayed(self, kind: str, allocation: Any, stream: StreamState) -> None:
-        """A replay has come to a captured "alloc" or "free", whose stream's part `stream` plays."""
+    def memory_was_replayed(self, kind: str, allocation: Any) -> None:
+        """A replay has come to a captured "alloc" or "free"."""
 
     def pool_was_released(self, pool: object) -> None:
         """The last graph that used this pool of memory has been closed."""

@@ -127,8 +127,8 @@ class DeviceMemory:
             return
         block, allocation.block = allocation.block, None
         assert block is not None
-        if capture is not None and (branch := allocation.pool.branch) and branch.capture is capture:
-            capture.steps.append(MemoryStep("free", allocation, branch.number))
+        if capture is not None:
+            capture.steps.append(MemoryStep("free", allocation))
         if pool.graphs:
             self.allocator.give(block, self._private_pool(pool, allocation.pool), None)
         else:
@@ -194,8 +194,8 @@ class DeviceMemory:
         buffer = Buffer(allocation, Strided.dense(allocation.shape))
         self._live[allocation] = Resource(buffer, allocation.made, self._reclaim, allocation)
         allocation.tell(allocation.made)
-        if allocation.capture is not None and (branch := allocation.pool.branch) is not None:
-            allocation.capture.steps.append(MemoryStep("alloc", allocation, branch.number))
+        if allocation.capture is not None:
+            allocation.capture.steps.append(MemoryStep("alloc", allocation))
         return buffer
 
     def _check_injected(self, allocation: Allocation) -> None:

@@ -1,0 +1,216 @@
+"""The observer that puts each of a device's operations before the checker.
+
+Most operations are judged as they are enqueued, since all that they follow is known by then. Three kinds are
+*held* until they have run: a callback, whose accesses show only then; a wait for a notify or a flag, since
+only then is it known which record releases it; and the end of a collective, which follows the other ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from asyncgert.device.checking.collectives import CollectiveChecking
+from asyncgert.device.checking.counterparts import ById, Counterparts
+from asyncgert.device.collectives.meeting import Part
+from asyncgert.device.core.monitor import Monitor
+from asyncgert.device.core.operation import Operation, StreamState
+from asyncgert.device.core.signal import Signal
+from asyncgert.device.events import Marker
+from asyncgert.device.memory.buffer import Allocation
+from asyncgert.errors import DeadlockError
+from asyncgert.ordering.bits import Bit, FlagBit, NotifyBit
+from asyncgert.ordering.checker import Checker
+from asyncgert.ordering.clocks import CheckedOp
+from asyncgert.ordering.findings import Finding, replay_sites
+from asyncgert.waiting.waitfor import Party
+
+_FEW = 16
+
+
+class Checking(Monitor):
+    def __init__(self) -> None:
+        self.checker = Checker()
+        self._counterparts = counterparts = Counterparts(self.checker)
+        self.ops, self.memories = counterparts.ops, counterparts.memories
+        self.stream_of = counterparts.stream
+        self._new_op, self._touch = counterparts.new_op, counterparts.touch
+        self._collectives = CollectiveChecking(self.checker, counterparts)
+        # Of each event, its latest record, until someone waits for that or asks about it.
+        self._unused_records: ById[CheckedOp | None] = ById()
+        self._bits: ById[Bit] = ById()
+        self._order = self.checker.order
+        self._is_halted = False
+        self._last_of_closed: list[CheckedOp] = []  # of closed streams, until the host has waited for them
+        self._room = _FEW
+        # The device drops a closed blocking stream from the default-stream rule when its work ends. That
+        # depends on timing, and order must not, so the next operation on the default stream follows these.
+        self._before_default: list[CheckedOp] = []
+
+    def submitted(self, op: Any) -> None:
+        if self._is_halted:
+            return
+        kind = op.kind
+        if kind in ("synchronize", "query"):
+            self._order.host_waited([self.ops[id(earlier)] for earlier in op.after])
+        elif kind in ("read", "write"):
+            self._host_access(op)
+        elif kind == "alloc":
+            self._counterparts.add_memory(op.subject)
+        elif kind == "free":
+            marked = map(self.stream_of, op.subject.used_on)
+            self.checker.free(self.memories[id(op.subject)], self._new_op(op), marked)
+        elif kind == "collective":
+            self._collectives.called(op, self._followed_by(op))
+        elif kind != "record_stream":  # the allocation keeps its marks for the free
+            self._enqueued(op)
+
+    def finished(self, op: Any) -> None:
+        if not self._is_halted and (checked := self.ops[id(op)]).missing:
+            released_by: Sequence[CheckedOp] = ()
+            if op.kind == "collective":
+                released_by = self._collectives.starts_needed(op.subject)
+            elif _waits_for_bit(op, checked):
+                released_by = [self.ops[id(op.after[0])]]
+            self.checker.release(checked, released_by)
+
+    def stream_was_closed(self, stream: StreamState) -> None:
+        if self._is_halted:
+            return
+        self.checker.pools.close(self.stream_of(stream))
+        if len(self._last_of_closed) > self._room:
+            self._forget_settled_streams()
+        if stream.last is not None:
+            self._last_of_closed.append(last := self.ops[id(stream.last)])
+            if stream.is_blocking:
+                self._before_default.append(last)
+
+    def still_needs_stream(self, stream: StreamState) -> bool:
+        return not (self._is_halted or stream.last is None or self.ops[id(stream.last)].is_settled)
+
+    def event_was_read(self, event: object) -> None:
+        self._unused_records.put(event, None)
+
+    def work_was_dropped(self, op: Operation) -> None:
+        if not self._is_halted:
+            checked = self.ops[id(op)]
+            checked.accesses.clear()
+            if checked.interval is not None:
+                checked.interval.start.accesses.clear()
+                checked.interval = None
+            if _waits_for_bit(op, checked) and op.action is not None:  # it will end without a record
+                checked.role, checked.bit = "work", None
+            elif op.kind == "collective":
+                self._collectives.dropped(op.subject)
+
+    def memory_was_replayed(self, kind: str, allocation: Allocation) -> None:
+        if not self._is_halted:
+            memory: Any = self.memories[id(allocation)]
+            replay = memory.graph_pool.replay
+            (replay.allocate if kind == "alloc" else replay.free)(memory)
+
+    def pool_was_released(self, pool: Any) -> None:
+        self._counterparts.graph_pool(pool).is_released = True
+
+    def bug_was_found(self, finding: Finding) -> None:
+        self.checker.report(finding)
+
+    def device_has_halted(self) -> None:
+        self._is_halted = True
+
+    def deadlock_was_found(self, error: DeadlockError, parties: Iterable[Party]) -> None:
+        """Make `error` a finding that names the operations at which `parties` stand."""
+        ops: list[Operation] = []
+        parts: list[Part] = []
+        for party in parties:
+            if isinstance(party, StreamState) and party.queue:
+                ops.append(head := party.queue[0])
+                if isinstance(party.blocker, Signal) and not self._is_halted:
+                    checked = self.ops[id(head)]
+                    if _waits_for_bit(head, checked):
+                        checked.bit.judge_stuck(checked)
+            elif isinstance(party, Signal) and party.absorbed is not None:
+                ops.append(party.absorbed)
+            elif isinstance(party, Part) and not self._is_halted:
+                parts.append(party)
+        error.finding = self._collectives.judge_stuck(parts) or Finding(
+            "deadlock",
+            ops=tuple(op.name for op in ops),
+            fix=error.remedy,
+            message=error.problem,
+            sites=(*(op.site for op in ops), *replay_sites(ops)),
+            op_ids=tuple(op.id for op in ops),
+        )
+        self.checker.report(error.finding)
+
+    def _followed_by(self, op: Operation) -> list[CheckedOp]:
+        after = [self.ops[id(earlier)] for earlier in op.after]
+        if self._before_default and op.stream.is_default:
+            device = op.stream.device_index
+            after += [
+                last for last in self._before_default if last.stream.device == device and not last.is_settled
+            ]
+            self._before_default = [last for last in self._before_default if last.stream.device != device]
+        return after
+
+    def _enqueued(self, op: Operation) -> None:
+        checked = self.ops.put(op, self._new_op(op))
+        after = self._followed_by(op) if op.after or self._before_default else ()
+        held = op.kind == "callback"
+        if op.reads or op.writes:
+            self._touch(checked, op.reads, op.writes)
+        elif op.kind in ("record", "wait", "reset"):
+            held = self._give_role(checked, op)
+        elif op.kind == "replay":
+            self._counterparts.graph_pool(op.subject).begin_replay(checked)
+        elif op.kind == "end_replay":
+            self._counterparts.graph_pool(op.subject).end_replay(checked)
+        self._order.enqueue(checked, after, held)
+
+    def _give_role(self, checked: CheckedOp, op: Operation) -> bool:
+        """For a record, a wait or a reset. Returns whether it must be held until it has run."""
+        marker = op.subject
+        if isinstance(marker, Marker) and marker.signal is not None:
+            self._give_bit(checked, op.kind, marker)
+            return op.kind == "wait"
+        checked.role = "wait" if op.kind == "wait" else "record"
+        if isinstance(marker, Marker):  # and not a stream, as in `wait_stream`
+            if op.kind == "wait" and marker.latest_record is None:
+                self.checker.empty_wait(marker.name, checked)
+            elif op.kind == "record" and (unused := self._unused_records.get(id(marker))):
+                self.checker.replaced_record(marker.name, unused, checked)
+            self._unused_records.put(marker, checked if op.kind == "record" else None)
+        return False
+
+    def _give_bit(self, checked: CheckedOp, kind: str, marker: Marker) -> None:
+        bits, new = self.checker.bits, NotifyBit if marker.kind == "notify" else FlagBit
+        checked.bit = self._bits.get(id(marker)) or self._bits.put(marker, new(marker.name, bits))
+        if kind == "record":
+            checked.role = "set"
+            bits.records_enqueued += 1
+        else:
+            checked.role = "clear" if kind == checked.bit.cleared_by else "pass"
+        self.checker.saw_bits = True
+
+    def _host_access(self, op: Operation) -> None:
+        """A `read` or `write` of pinned memory. Inside a callback, it is an access of that callback."""
+        stream = op.stream
+        if stream.id < 0:
+            checked = self._new_op(op)
+            self._touch(checked, op.reads, op.writes)
+            self._order.host_acts(checked)
+        elif stream.queue and stream.queue[0].kind == "callback":
+            self._touch(self.ops[id(stream.queue[0])], op.reads, op.writes)
+
+    def _forget_settled_streams(self) -> None:
+        """Done each time that the list has doubled, so that streams can come and go without end."""
+        for last in self._last_of_closed:
+            if last.is_settled:
+                last.stream.forget_past()
+        self._last_of_closed = [last for last in self._last_of_closed if not last.is_settled]
+        self._before_default = [last for last in self._before_default if not last.is_settled]
+        self._room = _FEW + 2 * len(self._last_of_closed)
+
+
+def _waits_for_bit(op: Operation, checked: CheckedOp) -> bool:
+    return op.kind == "wait" and checked.role in ("pass", "clear")
