@@ -50,6 +50,7 @@ class CapturedGraph:
         self._origin = origin
         self._device: DeviceState = origin.device
         self._capture: Capture | None = None
+        self._steps: list[Step | MemoryStep] = []
         self._last: Operation | None = None  # the end of its latest replay
 
     def __enter__(self) -> Self:
@@ -70,7 +71,11 @@ class CapturedGraph:
         try:
             self._capture.end(self._device.host_call("create").site, error)
         finally:
-            if self._capture.failure is not None:
+            # Events and allocations go on naming the capture, and must not keep the graph's buffers alive.
+            steps, self._capture.steps = self._capture.steps, []
+            if self._capture.failure is None:
+                self._steps = steps
+            else:
                 self._resource.end("its capture failed")
 
     def close(self) -> None:
@@ -80,6 +85,7 @@ class CapturedGraph:
             if self._capture.is_active:
                 raise StateError(f"{self!r} is still being captured; close it after its `with` block")
             self._resource.end("it was closed")
+            self._steps = []
 
     def replay_on(self, stream: StreamState) -> None:
         capture, device = self._checked_capture(stream), self._device
@@ -87,7 +93,7 @@ class CapturedGraph:
         streams = [stream, *(device.branch_stream(stream, branch) for branch in capture.branches[1:])]
         where = partial(Replayed, self.name, begin.id, begin.site, stream.name)
         records: dict[int | None, Operation] = {}
-        for position, step in enumerate(capture.steps):
+        for position, step in enumerate(self._steps):
             if isinstance(step, MemoryStep):
                 device.engine.observers.tell("memory_was_replayed", *step)
                 continue
@@ -102,14 +108,10 @@ class CapturedGraph:
         self._last = self._mark(stream, "end_replay", begin.site)
 
     def _mark(self, stream: StreamState, kind: str, site: tuple[str, int]) -> Operation:
-        def follow_last_replay(op: Operation) -> None:
-            if kind == "replay" and self._last is not None and self._last.stream is not stream:
-                op.after = (self._last,)
-
+        # The operation must not refer to the graph, or a run's end would take that for still in use.
+        prepare = partial(_follow, self._last) if kind == "replay" else None
         label = f"replay {self.name}"
-        return self._device.submit(
-            stream, kind, site, self.pool, follow_last_replay, label=label, is_admitted=True
-        )
+        return self._device.submit(stream, kind, site, self.pool, prepare, label=label, is_admitted=True)
 
     def _checked_capture(self, stream: StreamState) -> Capture:
         capture = self._capture
@@ -122,7 +124,7 @@ class CapturedGraph:
             raise DeviceArgumentError(
                 f"{self!r} was captured on another device; replay it on a stream of that"
             )
-        for command in (step.command for step in capture.steps if isinstance(step, Step)):
+        for command in (step.command for step in self._steps if isinstance(step, Step)):
             if command.kind == "callback" and running_loop() is None:
                 raise StateError(
                     f"{self!r} has a callback, which runs on the event loop; replay it from a coroutine"
@@ -135,8 +137,14 @@ class CapturedGraph:
         return f"<CapturedGraph {self.name!r}>"
 
 
+def _follow(last_replay: Operation | None, op: Operation) -> None:
+    if last_replay is not None and last_replay.stream is not op.stream:
+        op.after = (last_replay,)
+
+
 def _prepare(command: Command, replayed: Replayed, record: Operation | None, op: Operation) -> None:
     op.site, op.replayed = command.site, replayed
+    op.prepare = command.prepare  # so that an operation that has ended keeps no operand alive
     if record is not None:
         op.after = (record,)
     if command.kind == "launch" and op.stream.device.launch_failures:

@@ -437,6 +437,20 @@ async def test_nobody_waits_for_a_device_that_has_halted(calls_before):
     assert streams[0].device.findings == []
 
 
+async def test_the_order_of_calls_is_still_judged_after_a_peer_has_halted():
+    async with ranks(3) as (world, a, b, halted):
+        halted.launch(boom)
+        world.all_reduce(a, np.zeros(1))
+        for stream in halted, a:
+            with pytest.raises(ag.DeviceError, match="boom"):
+                await stream.synchronize()
+        groups = [ag.Communicator([a.device, b.device]) for _ in range(2)]
+        for device, order in (a.device, groups), (b.device, groups[::-1]):
+            for group in order:
+                group.all_reduce(device.stream(), np.zeros(1))
+    assert kinds(a.device) == ["deadlock"]
+
+
 READ_ONLY = np.broadcast_to(np.float32(0), 2)
 
 

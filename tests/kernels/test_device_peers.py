@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from tests.device.support import boom, fill, filled, idle, increment, peers, read
+from tests.device.support import boom, fill, filled, idle, increment, kinds, peers, read
 
 
 def graph_of(kernel, *args, **options):
@@ -98,6 +98,7 @@ async def test_a_run_that_stops_between_two_ranks_leaves_the_communicator_in_ste
         for called in [0], [0, 0, 1]:
             await stop(how, session, partial(add_up, group, called, 100))
             assert await result(session, add_up, group, next_order) == [3, 3, 3]
+    assert set(kinds(session.device)) == {"deadlock"}
 
 
 @pytest.mark.parametrize("how", WAYS)
@@ -136,6 +137,30 @@ async def test_the_other_ranks_runs_fail_whether_they_called_before_or_call_afte
             with pytest.raises(ag.DeviceError, match=r"rank 0's all_reduce .* was dropped"):
                 await other
         assert await result(session, add_up, group, [1, 2, 0]) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("order", "failures"), [([0, 1, 2], 0), ([2, 0, 1], 1), ([1, 1, 2, 0, 2, 0], 1)])
+async def test_runs_that_queue_behind_a_cancelled_one_get_in_step(order, failures):
+    """A run that was under way and calls a missing rank first looks like the cancelled one's partner."""
+    session, group = open_session(3)
+    async with session:
+        calls = [[0] * order.count(0), order, order, order]
+        cancelled, *queued = [
+            asyncio.create_task(result(session, hold_while_adding, group, ranks, keys=["group"]))
+            for ranks in calls
+        ]
+        await idle()
+        cancelled.cancel()
+        outcomes = await asyncio.gather(*queued, return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes[:failures]] == [ag.DeviceError] * failures
+    assert outcomes[failures:] == [[3] * len(order)] * (3 - failures)
+
+
+async def hold_while_adding(group, ranks):
+    arrays = await add_up(group, ranks)
+    for device in group.devices:
+        await device.synchronize()
+    return arrays
 
 
 async def test_a_cancelled_run_lets_a_collective_that_all_have_called_end():
@@ -197,3 +222,26 @@ async def test_a_run_owns_its_replays_and_gives_back_its_graphs():
         with pytest.raises(ag.StateError, match="made it and then failed"):
             await result(session, replay, True)
         assert await read(device, x) == 1
+
+
+@pytest.mark.parametrize("keeps", ["nothing", "a closed graph", "the graph"])
+async def test_a_run_keeps_its_graphs_buffers_only_if_the_graph_can_be_replayed(keeps):
+    session, group = open_session(1)
+    device, kept = session.device, []
+    stream, event = device.stream(), device.event()
+
+    async def kernel():
+        x = device.alloc(1)
+        with stream.capture() as graph:
+            stream.copy(x, y := device.alloc(1))
+            stream.record(event)
+            group.all_reduce(stream, y)
+        stream.replay(graph)
+        if keeps != "nothing":
+            kept.append(graph)
+        if keeps == "a closed graph":
+            graph.close()
+
+    async with session:
+        await result(session, kernel)
+        assert device.usage().memory.live_buffers == (2 if keeps == "the graph" else 0)

@@ -50,6 +50,8 @@ class CollectiveChecking:
             if meeting.fault is None:
                 checked, places = self._meeting(meeting), seat.call.sources(seat.rank, len(meeting.ranks))
                 needed += [checked.all_started] if places is None else map(checked.starts.get, places)
+            else:  # nor may later calls queue behind it, as some rank may never call it
+                self._checker.call_order.dropped(self._meeting(meeting))
         return [*filter(None, needed)]
 
     def dropped(self, part: Part) -> None:

@@ -17,6 +17,7 @@ nobody waits for it, and all get a fault.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,10 +29,12 @@ from asyncgert.device.faults import tainted_by
 from asyncgert.device.memory.buffer import Array, Buffer, load, store
 from asyncgert.device.owners.owner import Fault, Owner
 from asyncgert.device.state import DeviceState
+from asyncgert.hooks import RunInfo
 from asyncgert.ordering.findings import Finding, quote, replay_sites
 from asyncgert.waiting.waitfor import Party
 
 _MOST_LISTED = 16  # ranks, in one message
+_MOST_LATECOMERS = 256
 
 
 class Group:
@@ -68,11 +71,32 @@ class _Series:
         self._counts = [0] * len(self._ranks)  # of each place's calls so far
         self._open: dict[int, Meeting] = {}  # those that lack a call, by number
         self._first_open = 1
+        # The runs that came to a meeting after it had failed, until the ranks are in step again.
+        self._latecomers: deque[tuple[Meeting, RunInfo | None]] = deque(maxlen=_MOST_LATECOMERS)
 
     def join(self, seat: Seat, place: int) -> Meeting:
+        seat.place = place
+        meeting = self._failed_for(seat) or self._next_for(seat)
+        meeting.seats[place] = seat
+        return meeting
+
+    def _failed_for(self, seat: Seat) -> Meeting | None:
+        """A latecomer that goes on to call for a dropped rank drives both, and must fail for both.
+
+        Otherwise that call would be left over in its turn, and fail the next run, and so on for ever.
+        """
+        for meeting, run in self._latecomers:
+            other = meeting.seats[seat.place]
+            was_dropped = meeting.number < self._first_open if other is None else other.op.run is not run
+            if seat.op.run is run and was_dropped:
+                return meeting
+        return None
+
+    def _next_for(self, seat: Seat) -> Meeting:
+        place = seat.place
         # A run that is cancelled between two ranks' calls must not leave the ranks out of step for good. So
         # once the program has moved on, the calls that were never made count as dropped too.
-        while (stale := self._open.get(self._first_open)) and stale.is_left_behind_by(seat, place):
+        while (stale := self._open.get(self._first_open)) and stale.is_left_behind_by(seat):
             self._counts = [max(count, stale.number) for count in self._counts]
             self._close_first()
         number = self._counts[place] = self._counts[place] + 1
@@ -80,10 +104,14 @@ class _Series:
             self._open[number] = Meeting(self._group, self._ranks, number, self._is_transfer)
             self._open[number].fail_if_halted()
         meeting = self._open[number]
-        meeting.seats[place], seat.place = seat, place
         meeting.uncalled -= 1
         if not meeting.uncalled:
             self._close_first()
+        if meeting.fault is None:
+            if not meeting.uncalled:  # the ranks are in step again
+                self._latecomers.clear()
+        elif any(other.op.run is not seat.op.run for other in meeting.taken):
+            self._latecomers.append((meeting, seat.op.run))
         return meeting
 
     def _close_first(self) -> None:
@@ -129,10 +157,10 @@ class Meeting:
     def is_awaited(self) -> bool:
         return self.absent > 0 and self.fault is None
 
-    def is_left_behind_by(self, seat: Seat, place: int) -> bool:
+    def is_left_behind_by(self, seat: Seat) -> bool:
         """Whether it has failed, and `seat` is no latecomer to it: its rank has been, or its run is newer."""
         return self.fault is not None and (
-            self.seats[place] is not None or seat.op.owner.number > self._last_owner
+            self.seats[seat.place] is not None or seat.op.owner.number > self._last_owner
         )
 
     def arrive(self, seat: Seat, time: float) -> None:
