@@ -168,16 +168,18 @@ class BackwardPass:
         """Pass each gradient along its edge, to an input of the next node. Without `stream`, the caller's."""
         simulation = self._simulation
         for gradient, (node, slot) in zip(gradients, edges, strict=True):
-            shadow = None if gradient is None else simulation.shadows.of(gradient)
-            if node is None or not is_on_device(shadow):
+            shadows = (
+                [] if gradient is None else list(filter(is_on_device, simulation.shadows.inside(gradient)))
+            )
+            if node is None or not shadows:
                 continue
-            device = shadow.place.device
+            device = shadows[0].place.device
             if node not in self._streams:
                 self._streams[node] = self._forward[node][device]
                 note_stream(node, self._streams[node])  # for a later pass through the same graph
             producer, consumer = stream or self._callers[device], self._streams[node]
             if (summed_on := self._summed_on.get((node, slot))) is not None:
-                self._sums.append((shadow, node, summed_on))
+                self._sums += [(shadow, node, summed_on) for shadow in shadows]
             else:
                 candidates = consumer, producer, simulation.thread.streams[device]
                 summed_on = next(each for each in candidates if each.device.index == device)
@@ -186,7 +188,7 @@ class BackwardPass:
             if consumer is not producer or summed_on is not producer:
                 with simulation:
                     awaited.append(simulation.record(producer, ENGINE_EVENT))
-                    if summed_on is not producer:
+                    for shadow in shadows if summed_on is not producer else ():
                         shadow.buffer.record_stream(summed_on)
 
     def _join(self, node: Node, stream: Stream) -> Stream:

@@ -56,6 +56,8 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     for owner, name, around in wrappers:
         patches.wrap(owner, name, around)
     patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
+    make_wrapper = partial(_make_wrapper, simulation, torch.Tensor._make_wrapper_subclass)
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     for name, stand_in in parallel.STAND_INS.items():
         patches.set(torch._C, name, stand_in)
@@ -69,6 +71,16 @@ def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any)
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     note_new_nodes(simulation, result, first_node, is_custom=True)
     return result
+
+
+def _make_wrapper(simulation: Simulation, make: Original, *args: Any, **kwargs: Any) -> Any:
+    """Autograd would abort the process over a wrapper on a device that this build of torch lacks."""
+    if kwargs.get("device") is None or (place := place_of(simulation, kwargs["device"])) is None:
+        return make(*args, **kwargs)
+    with no_function_mode():
+        wrapper = make(*args, **{**kwargs, "device": "cpu"})
+        simulation.shadows.claimed[wrapper.untyped_storage()] = place
+    return wrapper
 
 
 def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> None:

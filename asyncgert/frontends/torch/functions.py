@@ -13,6 +13,8 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -36,9 +38,11 @@ from asyncgert.frontends.torch.shadows import (
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.streams import simulated_stream
 from asyncgert.frontends.torch.transfers import is_there, move, with_gradient_sent_back
+from asyncgert.frontends.torch.wrappers import plain_tensors
 from asyncgert.source import users_line
 
-# Each takes the simulation, torch's own function, and the call's arguments.
+# Each takes the simulation, torch's own function, and the call's arguments. One that returns
+# NotImplemented leaves the call to that function, with the mode on inside it.
 Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
 # These parts of torch only compare addresses.
@@ -46,6 +50,7 @@ _COMPARE_ADDRESSES = tuple(
     os.path.join(*TORCH_FOLDER, part) for part in ("nn/", "cuda/graphs", "distributed/")
 )
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
+_ABOUT_PLACES = {"device", "is_cuda", "is_cpu", "get_device", "is_pinned", "cpu", "cuda"}
 
 
 class FunctionMode(TorchFunctionMode):
@@ -56,6 +61,8 @@ class FunctionMode(TorchFunctionMode):
         simulation, kwargs = self._simulation, kwargs or {}
         if Simulation.current is not simulation:
             return func(*args, **kwargs)
+        if types and types != (Tensor,) and _overrides_functions(types):
+            return NotImplemented  # the subclass goes first, with this mode on, and its own calls come here
         default = private.default_device()
         if default and kwargs.get("device") is None and private.takes_default_device(func):
             kwargs["device"] = default
@@ -66,6 +73,10 @@ class FunctionMode(TorchFunctionMode):
         try:
             if handler := _HANDLERS.get(func):
                 result = handler(simulation, func, *args, **kwargs)
+                if result is NotImplemented:
+                    result = self._follow_into(func, args, kwargs)
+            elif type(func) is FunctionType and _minds_places(func.__code__):
+                result = self._follow_into(func, args, kwargs)
             else:
                 if kwargs:
                     thread.target = _take_target(simulation, kwargs)
@@ -76,15 +87,19 @@ class FunctionMode(TorchFunctionMode):
         finally:
             thread.target, thread.arguments = outer
 
+    def _follow_into(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.for_callbacks():
+            return private.call_past_modes(func, (), args, kwargs)
+
     def is_on(self) -> bool:
         return self in private.function_modes()
 
     @contextmanager
-    def for_callbacks(self) -> Iterator[None]:
+    def for_callbacks(self, arguments: Any = None) -> Iterator[None]:
         """torch lifts a mode while it handles a call, but the user's hooks inside that call still need it."""
         thread = self._simulation.thread
         outer = thread.target, thread.arguments
-        thread.target = thread.arguments = None
+        thread.target, thread.arguments = None, arguments
         try:
             with nullcontext() if self.is_on() else self:
                 yield
@@ -92,9 +107,23 @@ class FunctionMode(TorchFunctionMode):
             thread.target, thread.arguments = outer
 
 
+def _overrides_functions(types: tuple[type[Tensor], ...]) -> bool:
+    return private.subclasses_have_a_say() and any(
+        kind is not Tensor and kind.__torch_function__ is not private.NO_TORCH_FUNCTION for kind in types
+    )
+
+
+@lru_cache(maxsize=4096)
+def _minds_places(code: CodeType) -> bool:
+    """Whether a Python function needs the mode inside it. Most of torch's would only be slowed."""
+    return not code.co_filename.startswith(TORCH_FOLDER) or not _ABOUT_PLACES.isdisjoint(code.co_names)
+
+
 def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Place | None:
     """Where the arguments ask for the result to be. They are left asking for plain CPU memory."""
     if kwargs.get("device") is not None and (place := place_of(simulation, kwargs["device"])):
+        if private.fake_mode():  # which needs no real device
+            return None
         kwargs["device"] = "cpu"
         return place
     if kwargs.get("pin_memory"):
@@ -164,6 +193,8 @@ def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> A
 
 @_handles(Tensor.to, Tensor.type_as)
 def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if private.fake_mode() or isinstance(tensor, private.FakeTensor):
+        return func(tensor, *args, **kwargs)
     rest = list(args)
     place = _take_destination(simulation, rest, kwargs)
     if place is None or is_there(simulation, tensor, place):
@@ -304,36 +335,40 @@ def _from_data(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> 
     return move(simulation, result.detach(), place).requires_grad_(result.requires_grad)
 
 
-@_handles(Tensor.pin_memory)
+@_handles(Tensor.pin_memory, private.pinned_copy.default)
 def _pin_memory(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> Tensor:
     if simulation.on_device(tensor):
         raise RuntimeError("Only a CPU tensor can be pinned, and this one is on the device.")
     return move(simulation, tensor, PINNED)
 
 
-@_handles(Tensor.is_pinned)
+@_handles(Tensor.is_pinned, torch.ops.aten.is_pinned.default)
 def _is_pinned(simulation: Simulation, func: Any, tensor: Tensor, device: Any = None) -> bool:
     return simulation.shadows.place(tensor) == PINNED
 
 
 @_handles(Tensor.record_stream, torch.ops.aten.record_stream, torch.ops.aten.record_stream.default)
 def _record_stream(simulation: Simulation, func: Any, tensor: Tensor, s: Any) -> None:
-    shadow = simulation.shadows.of(tensor)
-    if not is_on_device(shadow):
+    if not simulation.on_device(tensor) and tensor.is_cpu:
         raise NotImplementedError("`record_stream` is for device tensors, and this one is on the CPU.")
     with simulation:
-        shadow.buffer.record_stream(simulated_stream(s))
+        for shadow in filter(is_on_device, simulation.shadows.inside(tensor)):
+            shadow.buffer.record_stream(simulated_stream(s))
 
 
 def _read(simulation: Simulation, name: str, tensor: Tensor) -> None:
-    if shadow := simulation.shadows.of(tensor):
-        simulation.host_reads(name, shadow, shadow.region(tensor))
+    for plain in plain_tensors(tensor):
+        if shadow := simulation.shadows.of(plain):
+            simulation.host_reads(name, shadow, shadow.region(plain))
 
 
 @_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__)
 def _show(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not is_plain and func is not Tensor.__repr__:  # which alone turns the operator mode off
+        return NotImplemented
     _read(simulation, func.__name__.strip("_"), tensor)
-    with no_operator_mode():
+    with no_operator_mode() if is_plain else nullcontext():
         return func(tensor, *args, **kwargs)
 
 

@@ -9,6 +9,8 @@ run, `_OperatorCall.report` decides what it would have been on an accelerator:
 
 `schemas.py` says which arguments it reads and writes, and `waits.py` whether it makes the host wait. An
 operator that is captured is also noted for the replays (`recording.py`).
+
+An operator on a wrapper (`wrappers.py`) is left to it, and one on fake or meta tensors is no work at all.
 """
 
 from __future__ import annotations
@@ -24,22 +26,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch import private
 from asyncgert.frontends.torch.copies import Copy, copy_between_devices
+from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.private import no_function_mode, storage_key, storage_of
 from asyncgert.frontends.torch.recording import Recording
 from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
-from asyncgert.frontends.torch.shadows import HOST, Place, Shadow, Space, is_on_device, tensors_in
+from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.waits import Arguments, Wait
+from asyncgert.frontends.torch.wrappers import is_wrapper
 
 Use = tuple[Operand, Tensor, Shadow | None]  # one tensor among an operator's arguments
+# `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
+_TO_WRAPPER: list[Tensor] = []
+_IN_WRAPPER: list[Tensor] = []
 
 
 class OperatorMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Simulation, functions: FunctionMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._simulation = simulation
+        self._simulation, self._functions = simulation, functions
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -56,13 +63,21 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         simulation, kwargs = self._simulation, kwargs or {}
-        if Simulation.current is not simulation:
-            return func(*args, **kwargs)
+        if Simulation.current is not simulation or private.fake_mode():
+            with no_function_mode():
+                return func(*args, **kwargs)
         if not isinstance(func, private.Operator):
             simulation.skip(f"the operators inside `{func.name()}`")
             return func(*args, **kwargs)
-        if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # the subclass goes first, and then its plain tensors come here
+        if types:
+            if any(map(is_wrapper, types)):
+                return self._leave_to_wrapper(func, args, kwargs)
+            if any(issubclass(kind, private.FakeTensor) for kind in types):
+                with no_function_mode():
+                    return func(*args, **kwargs)
+        if simulation.thread.arguments is _IN_WRAPPER:  # DTensor calls from C++, past the function mode
+            with self._functions.for_callbacks(), self.on_this_thread():
+                return func(*args, **kwargs)
         schema = schema_of(func)
         with no_function_mode():
             if schema.is_composite:  # as in inference mode, where autograd has not taken it apart
@@ -87,6 +102,28 @@ class OperatorMode(TorchDispatchMode):
             result = func(*args, **kwargs)
             _OperatorCall(simulation, schema, args, kwargs, result).report()
             return result
+
+    def _leave_to_wrapper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A wrapper gets the operator once we decline it, but by then torch has lifted the function mode.
+
+        So we turn that on, send the operator again, and decline it when it comes back.
+        """
+        simulation, thread = self._simulation, self._simulation.thread
+        if thread.arguments is _TO_WRAPPER:
+            thread.arguments = _IN_WRAPPER
+            return NotImplemented
+        if (device := kwargs.get("device")) is not None and device.type == "cpu":
+            with no_function_mode():
+                place = thread.target or simulation.shadows.first_device(args)
+            if place is not None and place.space is Space.DEVICE:
+                with (
+                    no_function_mode()
+                ):  # only CUDA's name gets through the dispatcher, and it serves for both
+                    kwargs = {**kwargs, "device": torch.device("cuda", place.device)}
+            elif place is PINNED:
+                kwargs = {**kwargs, "pin_memory": True}
+        with self._functions.for_callbacks(_TO_WRAPPER), self.on_this_thread():
+            return private.call_past_modes(func, (), args, kwargs)
 
 
 def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
@@ -154,7 +191,7 @@ class _OperatorCall:
         places = [shadow.place for _, _, shadow in self.uses if shadow is not None]
         devices = [place for place in places if place.space is Space.DEVICE]
         place = simulation.thread.target or (devices[0] if devices else self._inherited_place())
-        if not places and place is HOST:
+        if (not places and place is HOST) or (self.results and self.results[0].is_meta):
             return
         with simulation:
             if name == "copy_" and devices and (len(devices) == 1 or devices[0] != devices[1]):

@@ -7,11 +7,13 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses import fake_tensor
 from torch.utils import _device, _pytree
 
 # Inside these, our own calls of torch are not taken for the program's.
@@ -21,6 +23,19 @@ no_autocast = torch._C._DisableAutocast
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 push_operator_mode = torch._C._push_on_torch_dispatch_stack
 pop_operator_mode = torch._C._pop_torch_dispatch_stack
+
+subclasses_have_a_say = (
+    torch._C._is_torch_function_enabled
+)  # false while one calls on to torch's own function
+# Takes a function, `()` and its arguments, and calls it past the function modes, which stay on inside it.
+call_past_modes: Callable[..., Any] = torch.overrides.redispatch_function
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+is_below_autograd = partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
+)
+
+FakeTensor = fake_tensor.FakeTensor
+fake_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)  # or None
 
 # Autograd numbers its nodes in the order in which each thread makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -34,6 +49,7 @@ arguments_of: Callable[[Any], Any] = attrgetter("_schema.arguments")
 storage_key: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # the same for each object of one storage
 parse_to = torch._C._nn._parse_to
 to_copy = torch.ops.aten._to_copy
+pinned_copy = torch.ops.aten._pin_memory
 negated_view = torch._neg_view
 map_leaves = _pytree.tree_map
 

@@ -73,7 +73,8 @@ def _installed(simulation: Simulation) -> Iterator[None]:
     with Patches() as patches:
         patches.callback(_ONE_AT_A_TIME.release)
         patches.set(Simulation, "current", simulation)
-        functions, operators = FunctionMode(simulation), OperatorMode(simulation)
+        functions = FunctionMode(simulation)
+        operators = OperatorMode(simulation, functions)
 
         @contextmanager
         def modes() -> Iterator[None]:

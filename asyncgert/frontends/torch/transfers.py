@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncgert.frontends.torch.private import no_operator_mode, storage_of
+from asyncgert.frontends.torch.private import (
+    is_below_autograd,
+    no_operator_mode,
+    pinned_copy,
+    storage_of,
+    to_copy,
+)
 from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Space
 from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.wrappers import is_wrapper
 
 
 def is_there(simulation: Simulation, tensor: Tensor, place: Place) -> bool:
@@ -25,11 +32,11 @@ def move(
     """`tensor` itself if it is there already. `layout` is the copy's `dtype` and `memory_format`."""
     if is_there(simulation, tensor, place):
         return tensor
-    if place == HOST and non_blocking:
-        place = PINNED
 
-    def copy() -> Tensor:
-        target = _empty_like(simulation, tensor, place, layout)
+    def copy() -> Any:
+        if is_wrapper(type(tensor)):
+            return _copy_wrapper(simulation, tensor, place, non_blocking, layout)
+        target = _empty_like(simulation, tensor, PINNED if place == HOST and non_blocking else place, layout)
         return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)
 
     return with_gradient_sent_back(simulation, tensor, copy)
@@ -37,12 +44,26 @@ def move(
 
 def with_gradient_sent_back(simulation: Simulation, tensor: Tensor, copy: Callable[[], Tensor]) -> Tensor:
     """The result of `copy`, whose gradient goes to where `tensor` is."""
-    if not (tensor.requires_grad and torch.is_grad_enabled()):
+    if not (tensor.requires_grad and torch.is_grad_enabled()) or is_below_autograd():
         return copy()
     place = simulation.shadows.place(tensor)
     source = place.device if place.space is Space.DEVICE else "cpu"
     moved: Tensor = Transfer.apply(tensor, source, copy)  # type: ignore[no-untyped-call]
     return moved
+
+
+def _copy_wrapper(
+    simulation: Simulation, wrapper: Tensor, place: Place, non_blocking: bool, layout: dict[str, Any]
+) -> Any:
+    """It moves its inner tensors by itself, when it gets the operator that torch would send."""
+    if place == PINNED:
+        return pinned_copy(wrapper)
+    options = {"dtype": layout.get("dtype") or wrapper.dtype, "memory_format": layout.get("memory_format")}
+    simulation.thread.target = place
+    try:
+        return to_copy(wrapper, layout=wrapper.layout, device="cpu", non_blocking=non_blocking, **options)
+    finally:
+        simulation.thread.target = None
 
 
 def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
