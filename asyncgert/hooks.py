@@ -250,6 +250,42 @@ class Replayed:
     """The `id` of the call that was captured."""
 
 
+@dataclass(frozen=True)
+class CollectivePart:
+    """One rank's part in a collective or in transfers, and how far it has got.
+
+    If the other ranks are in other processes, the part is a launch whose subject is one of these, with the
+    first three fields.
+    """
+
+    communicator: str
+    """The communicator's name."""
+    rank: int
+    """Within that communicator."""
+    meetings: tuple[str, ...]
+    """A name for the collective, or for each transfer of a batch. Only the parts that meet it share one."""
+    arrived: float | None = None
+    """When its stream reached it."""
+    began: float | None = None
+    """When it stopped waiting for the other ranks."""
+    last_rank: int | None = None
+    """The rank that arrived last, once all have."""
+    last_id: int | None = None
+    """The `id` of that rank's operation."""
+    absent: tuple[int, ...] = ()
+    """The ranks that have not arrived."""
+    was_dropped: bool = False
+    """Whether its run was given up, or its device was closed or failed."""
+
+
+class Collective(Protocol):
+    """The subject of an operation of the kind `"collective"`."""
+
+    @property
+    def progress(self) -> CollectivePart:
+        """As it stands now. Any thread may ask."""
+
+
 class DeviceAllocation(Protocol):
     """One `alloc` or `alloc_host`. Live device allocations never overlap in `address`; reused ones do."""
 

@@ -46,7 +46,7 @@ HANDED_OUT = [
     *[snapshot.LiveRun, snapshot.RunningKernel, snapshot.WaitingKernel, snapshot.KeyState],
     *[hooks.NodeInfo, hooks.UserSpan, hooks.KeyRequest],
     *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
-    hooks.Replayed,
+    *[hooks.Replayed, hooks.Collective, hooks.CollectivePart],
     GraphPool,
 ]
 MARKER_INTERNALS = ["captured", "device_state", "latest_record", "quota", "resource", "signal"]

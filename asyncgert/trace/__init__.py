@@ -5,7 +5,8 @@
                                     a saved file -> reading
 
 A `Trace` holds a `Recorder` while it listens, or a `Recording` if it was loaded. Every tool works on a
-`Recording`, so a live trace and a loaded one give the same answers.
+`Recording`, so a live trace and a loaded one give the same answers. `ranks` adds to a `Recorder` what other
+processes have recorded.
 """
 
 from asyncgert.trace.model import Span, TracedRun

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from asyncgert.trace.model import CLOCKS, WAITS, Clock, SpanTable
+from asyncgert.trace.model import CLOCKS, OVERLAYS, WAITS, Clock, SpanTable
 
 
 def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> list[int]:
@@ -23,7 +23,7 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
     kind, start, end = spans.kind, spans.start, spans.end
     if clock is None:
         clock = "virtual" if any(CLOCKS[kind[id]] == "virtual" for id in ids) else "wall"
-    own = [id for id in ids if CLOCKS[kind[id]] == clock and kind[id] != "user"]
+    own = [id for id in ids if CLOCKS[kind[id]] == clock and kind[id] not in OVERLAYS]
     if not own:
         return []
     own_ids, first_start = set(own), start[own[0]]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Clock = Literal["wall", "virtual"]
 CLOCKS: dict[str, Clock] = {
@@ -15,20 +14,13 @@ CLOCKS: dict[str, Clock] = {
     "launch": "virtual",
     "copy": "virtual",
     "callback": "virtual",
+    "collective": "virtual",
+    "replay": "virtual",
     "event-wait": "virtual",
+    "collective-wait": "virtual",
 }
-WAITS = ("key-wait", "event-wait")
-
-
-def on_device(name: str, number: int) -> str:
-    """The name of a stream's track or of a counter, on a trace's first or a later device."""
-    return name if number == 1 else f"{name} (device {number})"
-
-
-def device_of(track: str) -> str:
-    """The reverse of `on_device`. The saved format has no other record of a span's device."""
-    match = re.search(r" \(device (\d+)\)\Z", track)
-    return match[1] if match else "1"
+WAITS = ("key-wait", "event-wait", "collective-wait")
+OVERLAYS = ("user", "replay")  # their time is that of other spans, so they are on no path and are no work
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +65,7 @@ class Span:
     name: str
     """The node, operation or `ag.span` that it shows. `str(span)` adds the position and the attempt."""
     kind: str
-    """One of "kernel", "key-wait", "user", "launch", "copy", "callback" and "event-wait"."""
+    """Such as "kernel", "key-wait", "launch", "collective" or "replay". The guide to tracing lists them."""
     track: str
     """Where it is drawn: the event loop, a thread or a stream, for example."""
     start: float
@@ -97,6 +89,8 @@ class Span:
     """The span whose end let this one start."""
     blocked_by: Span | None = field(default=None, repr=False, compare=False)
     """For a wait, the span whose end let it end."""
+    device: str | None = field(default=None, repr=False)
+    """The group of tracks that it is in, such as "device", "device:1" or "rank 3". None on the host."""
 
     @property
     def duration(self) -> float:
@@ -137,6 +131,7 @@ class SpanTable:
     attempt: list[int] = field(default_factory=list)
     after: list[int | None] = field(default_factory=list)
     blocked_by: list[int | None] = field(default_factory=list)
+    device: list[str] = field(default_factory=list)  # empty on the host
 
     def __len__(self) -> int:
         return len(self.name)
@@ -154,6 +149,7 @@ class SpanTable:
         details: Mapping[str, Any],
         position: tuple[int, ...] = (),
         attempt: int = 1,
+        device: str = "",
     ) -> int:
         """Add a span without links, and return its id."""
         self.name.append(name)
@@ -169,6 +165,7 @@ class SpanTable:
         self.attempt.append(attempt)
         self.after.append(None)
         self.blocked_by.append(None)
+        self.device.append(device)
         return len(self.name) - 1
 
     def duration(self, id: int) -> float:
@@ -178,6 +175,7 @@ class SpanTable:
         return Span(
             *(id, self.name[id], self.kind[id], self.track[id], self.start[id], self.end[id], self.run[id]),
             *(self.outcome[id], self.ready[id], self.details[id], self.position[id], self.attempt[id]),
+            *(None, None, self.device[id] or None),
         )
 
     def linked(self) -> list[Span]:
@@ -188,11 +186,18 @@ class SpanTable:
         return spans
 
 
+class MemorySample(NamedTuple):
+    counter: str
+    time: float
+    in_use: int  # bytes
+    device: str
+
+
 @dataclass(frozen=True, slots=True)
 class Recording:
     """All that a trace holds at one moment. It is what gets saved, loaded and analysed."""
 
     spans: SpanTable  # the wall clock's by start, then the virtual clock's
     runs: list[TracedRun]  # by start, so a parent comes before its nested runs
-    memory: list[tuple[str, float, int]]  # a counter's name, the virtual time, and the bytes in use
+    memory: list[MemorySample]
     findings: list[str]

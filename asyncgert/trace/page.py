@@ -13,7 +13,7 @@ from typing import Any, TextIO, get_args
 
 from asyncgert.text import printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.layout import run_lanes, tracks
+from asyncgert.trace.layout import devices, meetings, run_lanes, tracks
 from asyncgert.trace.model import Clock, Recording, SpanTable
 from asyncgert.trace.runs import spans_by_run
 from asyncgert.trace.summary import summarise
@@ -69,10 +69,17 @@ def _data(recording: Recording) -> dict[str, Any]:
         },
         "runLanes": run_lanes(runs),
         "tracks": [
-            {"name": printable(track.name), "clock": track.clock, "lanes": track.lanes}
+            {
+                "name": printable(track.name),
+                "clock": track.clock,
+                "device": printable(track.device),
+                "lanes": track.replays + track.lanes,
+            }
             for track in tracks(spans)
         ],
-        "memory": recording.memory,
+        "devices": list(map(printable, devices(recording))),
+        "meetings": meetings(spans),
+        "memory": [(name, time, size, printable(device)) for name, time, size, device in recording.memory],
         "path": _paths(spans, range(len(spans))),
         "summary": dataclasses.asdict(summarise(recording)),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Callable
 from operator import attrgetter
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple, get_args
 
 from asyncgert.errors import TraceError
 from asyncgert.hooks import Outcome
-from asyncgert.trace.model import CLOCKS, Recording, SpanTable, TracedRun
-from asyncgert.trace.perfetto import FORMAT, end_of
+from asyncgert.trace.devices import peer_names
+from asyncgert.trace.model import CLOCKS, MemorySample, Recording, SpanTable, TracedRun
+from asyncgert.trace.perfetto import FIRST_DEVICE, FORMAT, end_of
 from asyncgert.trace.storage import read_bytes
 
 _LARGEST = 1e100  # so that no sum of times overflows
@@ -40,6 +42,7 @@ def _list_of(description: str, item: _Check) -> _Check:
 
 
 _TEXT = _Check("text", lambda value: type(value) is str)
+_NAME = _Check("a name", lambda value: type(value) is str and value != "")
 _TEXTS = _list_of("a list of texts", _TEXT)
 _OBJECT = _Check("a JSON object", lambda value: type(value) is dict)
 _EVENTS = _list_of("a list of events", _OBJECT)
@@ -60,6 +63,10 @@ _DETAILS = {
     "holders": _TEXTS,
     "holding": _TEXTS,
     "source": _TEXT,
+    "communicator": _TEXT,
+    "meetings": _TEXTS,
+    "absent": _TEXT,
+    "late_device": _TEXT,
     "loop_blocked": _TIME,
     "released_at": _Check("a time", lambda value: value is None or _TIME.fits(value)),
 }
@@ -90,6 +97,9 @@ class _Fields:
         return _Fields(self.take(key, _OBJECT), self.where)
 
 
+_DeviceOf = Callable[[_Fields, str], str]  # of an event, and the name of its track or counter
+
+
 class _Slice(NamedTuple):
     """A run's or a span's event."""
 
@@ -110,16 +120,19 @@ def read(path: str | os.PathLike[str]) -> Recording:
             "open another tool's trace in Perfetto"
         )
     try:
-        if not _whole(1).fits(version := header.get("format")):
+        version: Any = header.get("format")
+        if not _whole(1).fits(version):
             raise _Damage(f"its format version is {_show(version)}")
-        if version != FORMAT:
+        if version > FORMAT:
             raise TraceError(
-                f"{name} has the format version {version}, and this asyncgert reads version {FORMAT}; "
+                f"{name} has the format version {version}, and this asyncgert reads up to {FORMAT}; "
                 "upgrade asyncgert"
             )
-        return _recording(
-            _Fields(document, "the file").take("traceEvents", _EVENTS), _Fields(header, "its header")
+        events, fields = (
+            _Fields(document, "the file").take("traceEvents", _EVENTS),
+            _Fields(header, "its header"),
         )
+        return _recording(events, fields, _device_by_name if version == 1 else _device_by_process(fields))
     except _Damage as damage:
         raise TraceError(f"{name} is a damaged trace ({damage}); save it again") from None
 
@@ -138,7 +151,20 @@ def _parse(name: str) -> Any:
         ) from None
 
 
-def _recording(events: list[dict[str, Any]], header: _Fields) -> Recording:
+def _device_by_process(header: _Fields) -> _DeviceOf:
+    names = header.take("devices", _list_of("a list of names", _NAME))
+    pids = range(FIRST_DEVICE, FIRST_DEVICE + len(names))
+    a_device = _Check("one of its devices", lambda value: type(value) is int and value in pids)
+    return lambda event, name: str(names[event.take("pid", a_device) - FIRST_DEVICE])
+
+
+def _device_by_name(event: _Fields, name: str) -> str:
+    """Format 1 has one process for all devices, and no peers. Only the names of tracks tell them apart."""
+    match = re.search(r" \(device (\d{1,9})\)\Z", name)
+    return peer_names(int(match[1]) if match else 1, 0).device
+
+
+def _recording(events: list[dict[str, Any]], header: _Fields, device_of: _DeviceOf) -> Recording:
     slices, memory = [], []
     for index, values in enumerate(events):
         event = _Fields(values, f"event {index}")
@@ -147,12 +173,14 @@ def _recording(events: list[dict[str, Any]], header: _Fields) -> Recording:
             slices.append(_slice(event))
         elif phase == "C":
             size = event.part("args").take("bytes", _NUMBER)
-            memory.append((event.take("name", _TEXT), event.take("ts", _TIME), size))
+            name = event.take("name", _TEXT)
+            memory.append(MemorySample(name, event.take("ts", _TIME), size, device_of(event, name)))
     runs = _runs([each for each in slices if each.kind == "run"])
     slices = [each for each in slices if each.kind != "run"]
     if len(slices) != (count := header.take("spans", _NUMBER)):
         raise _Damage(f"it has {len(slices)} of its {count} spans")
-    return Recording(_spans(slices, runs), list(runs.values()), memory, header.take("findings", _TEXTS))
+    spans = _spans(slices, runs, device_of)
+    return Recording(spans, list(runs.values()), memory, header.take("findings", _TEXTS))
 
 
 def _slice(event: _Fields) -> _Slice:
@@ -179,7 +207,7 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
     return runs
 
 
-def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
+def _spans(slices: list[_Slice], runs: dict[int, TracedRun], device_of: _DeviceOf) -> SpanTable:
     spans = SpanTable()
     a_run = _Check("one of its runs", lambda value: type(value) is int and value in runs)
     a_span = _Check("one of its spans", lambda value: type(value) is int and 0 <= value < len(slices))
@@ -199,7 +227,8 @@ def _spans(slices: list[_Slice], runs: dict[int, TracedRun]) -> SpanTable:
         position = tuple(args.optional("position", _POSITION, ()))
         attempt = args.optional("attempt", _ATTEMPT, 1)
         after, blocked_by = args.optional("after", a_span), args.optional("blocked_by", a_span)
-        spans.add(name, kind, track, start, end, run, outcome, ready, _details(kind, args), position, attempt)
+        details, device = _details(kind, args), device_of(event, track) if CLOCKS[kind] == "virtual" else ""
+        spans.add(name, kind, track, start, end, run, outcome, ready, details, position, attempt, device)
         spans.after[id], spans.blocked_by[id] = after, blocked_by
     return spans
 

@@ -15,16 +15,20 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from time import perf_counter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from asyncgert.hooks import (
+    Collective,
+    CollectivePart,
     DeviceOperation,
     Execution,
     KeyRequest,
     Observer,
+    Replayed,
     RunInfo,
     SectionOwner,
     Subscriber,
@@ -35,6 +39,7 @@ from asyncgert.hooks import (
     outcome_of,
 )
 from asyncgert.source import Location
+from asyncgert.trace.devices import DeviceNames, peer_names
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {
@@ -43,8 +48,11 @@ DEVICE_KINDS = {
     "callback": "callback",
     "wait": "event-wait",
     "stall": "event-wait",
+    "collective": "collective",
+    "end_replay": "replay",  # the last to end, so a bounded trace keeps it for as long as its operations
 }
-_MARKERS = ("record", "reset")  # queued like work, but they take no time and get no span
+_MARKERS = ("record", "reset", "replay")  # queued like work, but they take no time and get no span
+HOST_WAIT = "synchronize"  # a marker that only a rank's trace has
 
 
 @dataclass(slots=True)
@@ -66,23 +74,43 @@ class KeyWait:
     released_by: Execution | str | None = None
 
 
+class StreamRecord(NamedTuple):
+    id: int
+    name: str
+    peer: int  # which of the log's devices it is on
+
+
+stream_record = lru_cache(maxsize=4096)(StreamRecord)  # so that a stream's operations share one
+_HOST_STREAM = StreamRecord(-1, "host", 0)
+
+
 @dataclass(slots=True, eq=False)
 class DeviceRecord:
     device: DeviceLog
     id: int
     kind: str
     name: str
-    stream: int
-    stream_name: str
+    stream: StreamRecord
     run: RunInfo | None
     source: str
     nbytes: int | None  # of a copy
     enqueued_after: int  # the operation whose end had brought the clock to `enqueued`
     enqueued: float
+    replayed: Replayed | None = None
+    collective: Collective | CollectivePart | None = None  # the device's own object, until it has ended
     after: tuple[int, ...] = ()
     start: float = 0
     end: float | None = None
     outcome: str = "unfinished"
+
+    @property
+    def part(self) -> CollectivePart | None:
+        collective = self.collective
+        return (
+            collective
+            if collective is None or isinstance(collective, CollectivePart)
+            else collective.progress
+        )
 
 
 Record = Execution | UserSpan | KeyWait | DeviceRecord
@@ -96,14 +124,15 @@ class Recorder(Subscriber):
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
         self.running: set[Execution | UserSpan] = set()  # a set, since a dict is slow with many removals
-        self.open: dict[KeyRequest | DeviceOperation, KeyWait | DeviceRecord] = {}
+        self.open: dict[KeyRequest | DeviceOperation | DeviceRecord, KeyWait | DeviceRecord] = {}
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
         self.kept_runs: dict[RunInfo, None] = {}  # keeps them in `runs`; with a bound, only until they end
         self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
         self.markers: deque[DeviceRecord] = deque(maxlen=bound)
-        self.memory: deque[tuple[DeviceLog, float, int]] = deque(maxlen=bound)
+        self.memory: deque[tuple[DeviceLog, int, float, int]] = deque(maxlen=bound)  # peer, time, bytes
         self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
-        self.devices = 0  # how many it has seen
+        self.devices = 0  # how many it has seen, without their peers
+        self.jobs = 0  # how many sets of ranks have been merged into it
         self._run_ids = itertools.count(1)
         # The scheduler writes a kernel's times into its Execution, so keeping that object is all it takes.
         # Built-in methods stand in for ours here, which saves a Python call for each kernel.
@@ -173,17 +202,21 @@ class DeviceClock:
 
 @dataclass(slots=True, eq=False)
 class DeviceLog:
-    """One device's part of one trace."""
+    """The part of one trace that has one clock: a device and its peers, or the ranks of a job."""
 
     recorder: Recorder | None  # until it is closed
-    number: int
+    number: int  # up from 1 for devices, and down from -1 for jobs
     clock: DeviceClock
-    in_use: int = 0  # bytes
+    in_use: dict[int, int] = field(default_factory=dict)  # bytes, by peer
+    known_names: dict[int, DeviceNames] = field(default_factory=dict)
 
-    def count_bytes(self, change: int, time: float) -> None:
+    def names(self, peer: int) -> DeviceNames:
+        return self.known_names.get(peer) or self.known_names.setdefault(peer, peer_names(self.number, peer))
+
+    def count_bytes(self, peer: int, change: int, time: float) -> None:
         if change and self.recorder is not None:
-            self.in_use += change
-            self.recorder.memory.append((self, time, self.in_use))
+            in_use = self.in_use[peer] = self.in_use.get(peer, 0) + change
+            self.recorder.memory.append((self, peer, time, in_use))
 
     def close(self) -> None:
         """A buffer or a stuck operation may outlive its run. It must not keep the trace, nor add to it."""
@@ -205,41 +238,77 @@ class DeviceRecorder(Observer):
             self._default_logs = [DeviceLog(of_everything, of_everything.add_device(), self.clock)]
         self._queued: dict[DeviceOperation, Sequence[DeviceLog]] = {}
         self._allocated: dict[int, Sequence[DeviceLog]] = {}
+        self._replay_starts: dict[int, float] = {}  # by stream, while one is under way
+        self._is_a_rank = False  # whether it has seen a collective with other processes
 
     def submitted(self, op: DeviceOperation) -> None:
         kind, clock = op.kind, self.clock
         if kind in ("synchronize", "query"):
             # Several operations may end at this instant. The host goes on because of one that it waited for.
             clock.moved_by = next((other.id for other in op.after if other.end == clock.now), clock.moved_by)
+            if self._is_a_rank:
+                self._note_host_wait(op)
         elif kind == "free":
             for log in self._allocated.pop(op.subject.id, ()):
-                log.count_bytes(-op.subject.nbytes, op.enqueued)
+                log.count_bytes(op.subject.pool.device_index, -op.subject.nbytes, op.enqueued)
         elif not (logs := self.logs_by_run.get(op.run, self._default_logs)):
             return
         elif kind == "alloc" and not op.subject.pinned:
             self._allocated[op.subject.id] = logs
             for log in logs:
-                log.count_bytes(op.subject.nbytes, op.enqueued)
+                log.count_bytes(op.subject.pool.device_index, op.subject.nbytes, op.enqueued)
         elif kind in DEVICE_KINDS or kind in _MARKERS:
             self._queued[op] = logs
             nbytes = getattr(op.reads[0], "nbytes", None) if kind == "copy" else None
+            stream, collective = op.stream, op.subject if kind == "collective" else None
+            if isinstance(part := op.subject, CollectivePart):  # copied, as a subclass may hold values
+                collective = CollectivePart(part.communicator, part.rank, tuple(part.meetings))
+                self._is_a_rank = True
             for log in logs:
                 assert log.recorder is not None
                 log.recorder.open[op] = DeviceRecord(
-                    *(log, op.id, kind, str(op.name), op.stream.id, str(op.stream.name), op.run),
-                    *(brief_location(op.site), nbytes, clock.moved_by, op.enqueued),
+                    log,
+                    op.id,
+                    kind,
+                    str(op.name),
+                    stream_record(stream.id, str(stream.name), stream.device_index),
+                    op.run,
+                    brief_location(op.site),
+                    nbytes,
+                    clock.moved_by,
+                    op.enqueued,
+                    op.replayed,
+                    collective,
                 )
 
+    def _note_host_wait(self, op: DeviceOperation) -> None:
+        """A wait that took no time here may take some once the ranks are merged, so all are kept."""
+        now, after = max(self.clock.now, op.enqueued), tuple([other.id for other in op.after])
+        for log in self._default_logs:
+            assert log.recorder is not None
+            wait = DeviceRecord(log, op.id, HOST_WAIT, HOST_WAIT, _HOST_STREAM, None, "", None, 0, now)
+            wait.after, wait.start, wait.end = after, now, now
+            log.recorder.markers.append(wait)
+
     def finished(self, op: DeviceOperation) -> None:
-        assert op.end is not None
-        if op.end > self.clock.now:
-            self.clock.now, self.clock.moved_by = op.end, op.id
+        kind, start, end = op.kind, op.start, op.end
+        assert end is not None
+        if end > self.clock.now:
+            self.clock.now, self.clock.moved_by = end, op.id
+        if kind == "replay":
+            self._replay_starts[op.stream.id] = end
+        elif kind == "end_replay":
+            start = self._replay_starts.pop(op.stream.id, start)
         for log in self._queued.pop(op, ()):
             recorder = log.recorder
             if recorder is not None and isinstance(record := recorder.open.get(op), DeviceRecord):
                 record.after = tuple([other.id for other in op.after])
-                record.start, record.end, record.outcome = op.start, op.end, outcome_of(op.error)
-                (recorder.markers if record.kind in _MARKERS else recorder.records).append(record)
+                outcome = outcome_of(op.error)
+                if kind == "collective":
+                    record.collective = part = op.subject.progress
+                    outcome = "cancelled" if part.was_dropped else outcome
+                record.start, record.end, record.outcome = start, end, outcome
+                (recorder.markers if kind in _MARKERS else recorder.records).append(record)
                 del recorder.open[op]
 
 

@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, product
 from operator import attrgetter
+from typing import TypeVar
 
 from asyncgert.ranges import merged
 from asyncgert.text import columns, counted, printable
 from asyncgert.trace.critical import critical_path
-from asyncgert.trace.model import CLOCKS, WAITS, Clock, Recording, Span, SpanTable, TracedRun, device_of
+from asyncgert.trace.devices import clock_of, in_order
+from asyncgert.trace.model import CLOCKS, OVERLAYS, WAITS, Clock, Recording, Span, SpanTable, TracedRun
 from asyncgert.trace.runs import runs_within, spans_by_run
 
 _MOST_ROWS = 12
+_NO_WORK = (*WAITS, *OVERLAYS)
 Interval = tuple[float, float]
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,10 @@ def summarise(recording: Recording, run: TracedRun | None = None) -> Summary:
     runs = recording.runs if run is None else runs_within(recording, run)
     on_host = [id for id in ids if CLOCKS[spans.kind[id]] == "wall"]
     on_device = ids[len(on_host) :]  # the wall clock's spans come first
-    kinds = _grouped(on_host, spans.kind)
-    kernels = kinds.get("kernel", [])
+    kinds, by_device = _grouped(ids, spans.kind), _grouped(on_device, spans.device)
+    kernels, extents = kinds.get("kernel", []), _clock_extents(spans, by_device)
     tables = [
+        _unmet(spans, kinds.get("collective", [])),
         _slowest_runs(runs),
         _path_table(spans, on_host, "wall"),
         _path_table(spans, on_device, "virtual"),
@@ -62,7 +67,10 @@ def summarise(recording: Recording, run: TracedRun | None = None) -> Summary:
         _time_by_name(
             spans, _work(spans, on_device), "Time by device work (virtual clock)", "work", "queued"
         ),
-        _streams(spans, on_device),
+        _time_by_name(spans, kinds.get("replay", []), "Time by replay (virtual clock)", "replay", "queued"),
+        _collectives(spans, kinds.get("collective", [])),
+        _devices(recording, by_device, extents),
+        _streams(spans, on_device, extents),
     ]
     facts = [f"{counted(len(ids), 'span')} in {counted(len(runs), 'run')}"]
     if on_host or runs:
@@ -70,7 +78,7 @@ def summarise(recording: Recording, run: TracedRun | None = None) -> Summary:
     if on_device:
         facts.append(f"{_time(_extent(spans, on_device))} by the virtual clock")
     if recording.memory and run is None:
-        facts.append(f"at most {max(size for _, _, size in recording.memory):,} bytes of device memory")
+        facts.append(f"at most {max(each.in_use for each in recording.memory):,} bytes of device memory")
     if unfinished := sum(spans.outcome[id] == "unfinished" for id in ids):
         facts.append(f"{unfinished:,} unfinished")
     headline = ("" if run is None else f"{run}: ") + ", ".join(facts)
@@ -184,38 +192,113 @@ def _loop_blockers(spans: SpanTable, kernels: list[int]) -> Table:
     return _ranking(title, ["kernel", "added at"], ["calls", "total", "longest"], groups, row, blocked)
 
 
-def _streams(spans: SpanTable, ids: Sequence[int]) -> Table:
-    groups = _grouped(ids, spans.track)
-    busy = {name: _covered(spans, _work(spans, group)) for name, group in groups.items()}
-    devices: dict[str, list[str]] = {}  # each has a clock of its own, so only its streams can be compared
-    for name in groups:
-        devices.setdefault(device_of(name), []).append(name)
-    shared, extent = {}, {}  # by device: when two of its streams worked at once, and how long it ran
-    for device, names in devices.items():
-        shared[device] = list(_covered_twice(interval for name in names for interval in busy[name]))
-        extent[device] = _extent(spans, [id for name in names for id in groups[name]])
+def _streams(spans: SpanTable, ids: Sequence[int], extents: dict[str, float]) -> Table:
+    groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for id in ids:
+        groups[spans.device[id], spans.track[id]].append(id)
+    busy = {stream: _covered(spans, _work(spans, group)) for stream, group in groups.items()}
+    by_device: defaultdict[str, list[Interval]] = defaultdict(list)
+    for (device, _), intervals in busy.items():
+        by_device[device] += intervals
+    # When two of a device's streams worked at once.
+    shared = {device: list(_covered_twice(intervals)) for device, intervals in by_device.items()}
 
-    def row(name: str, group: list[int]) -> list[str]:
-        used, device = _length(busy[name]), device_of(name)
-        overlapped = _length(_covered_twice([*busy[name], *shared[device]]))
-        waits = [id for id in group if spans.kind[id] in WAITS]
-        shares = _percent(used, extent[device]), _percent(overlapped, used)
-        waiting = _length(_covered(spans, waits))
-        return [name, f"{len(group) - len(waits):,}", _time(used), *shares, _time(waiting)]
+    def row(stream: tuple[str, str], group: list[int]) -> list[str]:
+        (device, name), used = stream, _length(busy[stream])
+        overlapped = _length(_covered_twice([*busy[stream], *shared[device]]))
+        shares = _percent(used, extents[device]), _percent(overlapped, used)
+        waiting = _length(_covered(spans, [id for id in group if spans.kind[id] in WAITS]))
+        return [name, f"{len(_work(spans, group)):,}", _time(used), *shares, _time(waiting)]
 
     def time_at_work(id: int) -> float:
-        return 0 if spans.kind[id] in WAITS else spans.duration(id)
+        return 0 if spans.kind[id] in _NO_WORK else spans.duration(id)
 
     figures = ["work", "busy", "use", "overlap", "waiting"]
     return _ranking("Streams (virtual clock)", ["stream"], figures, groups, row, time_at_work)
+
+
+def _clock_extents(spans: SpanTable, by_device: dict[str, list[int]]) -> dict[str, float]:
+    """For each device, how long its clock ran. Only the times of one clock can be compared."""
+    by_clock: defaultdict[str, list[int]] = defaultdict(list)
+    for device, ids in by_device.items():
+        by_clock[clock_of(device)] += ids
+    extents = {clock: _extent(spans, ids) for clock, ids in by_clock.items()}
+    return {device: extents[clock_of(device)] for device in by_device}
+
+
+def _devices(recording: Recording, groups: dict[str, list[int]], extents: dict[str, float]) -> Table:
+    """Only if some share a clock. Those that held the others up for longest come first."""
+    spans, title = recording.spans, "Devices (virtual clock)"
+    if len(set(map(clock_of, groups))) == len(groups):
+        return Table(title, [], [], [])
+    waits = {
+        device: [id for id in groups[device] if spans.kind[id] == "collective-wait"]
+        for device in in_order(groups)
+    }
+    caused: defaultdict[str, list[int]] = defaultdict(list)
+    for id in chain.from_iterable(waits.values()):
+        caused[spans.details[id].get("late_device", "")].append(id)
+    peaks: Counter[str] = Counter()
+    for sample in recording.memory:
+        peaks[sample.device] = max(peaks[sample.device], sample.in_use)
+
+    def row(device: str, caused: list[int]) -> list[str]:
+        used = _length(_covered(spans, _work(spans, groups[device])))
+        times = [_time(_length(_covered(spans, ids))) for ids in (waits[device], caused)]
+        return [device, _time(used), _percent(used, extents[device]), *times, f"{peaks[device]:,}"]
+
+    figures = ["busy", "use", "waiting for ranks", "waited for", "peak bytes"]
+    return _ranking(title, ["device"], figures, {each: caused[each] for each in waits}, row, spans.duration)
+
+
+def _collectives(spans: SpanTable, parts: list[int]) -> Table:
+    groups: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for id in parts:
+        groups[spans.name[id], spans.details[id].get("communicator", "")].append(id)
+
+    def wait_of(id: int) -> list[int]:
+        after = spans.after[id]
+        return [after] if after is not None and spans.kind[after] == "collective-wait" else []
+
+    def row(names: tuple[str, str], group: list[int]) -> list[str]:
+        waits = [wait for id in group for wait in wait_of(id)]
+        late: defaultdict[str, float] = defaultdict(float)
+        for wait in waits:
+            if "late_device" in spans.details[wait]:
+                late[spans.details[wait]["late_device"]] += spans.duration(wait)
+        times = [_time(sum(map(spans.duration, ids))) for ids in (group, waits)]
+        return [*names, max(late, key=late.__getitem__, default=""), f"{len(group):,}", *times]
+
+    def whole_time(id: int) -> float:
+        return sum(map(spans.duration, [id, *wait_of(id)]))
+
+    names, figures = ["collective", "communicator", "mostly waits for"], ["calls", "moving", "waiting"]
+    return _ranking("Collectives (virtual clock)", names, figures, groups, row, whole_time)
+
+
+def _unmet(spans: SpanTable, parts: list[int]) -> Table:
+    """The first on each track, as later ones follow from that."""
+    unmet = [id for id in parts if "absent" in spans.details[id]]
+    firsts = [ids[0] for ids in _grouped(unmet, spans.track).values()]
+    rows = [
+        [
+            _describe(spans.unlinked(id)),
+            spans.track[id],
+            *(spans.details[id].get(key, "") for key in ("communicator", "absent", "source")),
+        ]
+        for id in firsts[:_MOST_ROWS]
+    ]
+    note = f"And {len(firsts) - len(rows):,} more." if len(firsts) > len(rows) else ""
+    names = ["collective", "stream", "communicator", "lacks", "called at"]
+    return Table("Collectives that lack a rank", names, [], rows, note)
 
 
 def _ranking(
     title: str,
     names: list[str],
     figures: list[str],
-    groups: dict[str, list[int]],
-    row: Callable[[str, list[int]], list[str]],
+    groups: dict[Key, list[int]],
+    row: Callable[[Key, list[int]], list[str]],
     weight: Callable[[int], float],
 ) -> Table:
     """A table with a `row` for each of the groups of spans whose total `weight` is greatest."""
@@ -232,7 +315,7 @@ def _grouped(ids: Sequence[int], column: list[str]) -> dict[str, list[int]]:
 
 
 def _work(spans: SpanTable, ids: Sequence[int]) -> list[int]:
-    return [id for id in ids if spans.kind[id] not in WAITS]
+    return [id for id in ids if spans.kind[id] not in _NO_WORK]
 
 
 def _covered(spans: SpanTable, ids: list[int]) -> list[Interval]:

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
 import asyncgert as ag
 from tests.helpers import Gate, fail, identity, settle
@@ -76,6 +77,43 @@ async def everything():
     return trace
 
 
+async def training(trace, steps=2):
+    """Three ranks replay a graph with a branch, and then sum. Rank 1 is the slowest, and rank 2 the next."""
+    async with ag.Device(trace=trace) as first:
+        devices = [first, first.add_peer(), first.add_peer()]
+        group, ranks = ag.Communicator(devices, name="dp"), []
+        for device, duration in zip(devices, [10, 40, 25], strict=True):
+            main, side = device.stream("main"), device.stream("side")
+            with main.capture(name="step") as graph:
+                main.launch(None, duration=5, name="embed")
+                side.wait_stream(main)
+                side.launch(None, duration=duration, name="attend")
+                main.launch(None, duration=4, name="bias")
+                main.wait_stream(side)
+            ranks.append((main, graph, device.alloc(100_000 * (device.index + 1))[:100_000]))
+        for _ in range(steps):
+            for main, graph, gradient in ranks:
+                main.replay(graph)
+                group.all_reduce(main, gradient)
+                main.launch(None, duration=3, name="update")
+    return trace
+
+
+async def hang(trace):
+    """Rank 2 never calls the collective."""
+    with pytest.raises(ag.DeadlockError):
+        async with ag.Device(trace=trace, wait_timeout=0.001) as first:
+            devices = [first, first.add_peer(), first.add_peer()]
+            group = ag.Communicator(devices, name="dp")
+            for device in devices:
+                device.default_stream.launch(None, duration=10 * (device.index + 1), name="work")
+            for device in devices[:2]:
+                group.all_reduce(device.default_stream, device.alloc(8))
+                device.default_stream.launch(None, name="update")
+            await first.synchronize()
+    return trace
+
+
 async def hostile():
     """Every name that a user can choose is HOSTILE."""
     trace = ag.Trace()
@@ -123,3 +161,38 @@ async def random_program(rng, trace):
                 before += [latest.get(other)]
             follows[step], latest[stream] = set(filter(None, before)), step
     return durations, follows
+
+
+async def random_peers(rng, trace, seed=None):
+    """Returns how long it took."""
+    async with ag.Device(trace=trace, seed=seed) as first:
+        devices = [first, *(first.add_peer() for _ in range(rng.randint(1, 3)))]
+        groups = [ag.Communicator(each, name="same") for each in (devices, devices[:2])]
+        streams = {device: [device.stream(), device.stream()] for device in devices}
+        every = [stream for own in streams.values() for stream in own]
+        for _ in range(rng.randint(1, 20)):
+            action, group = rng.choice("lllwcbrs"), rng.choice(groups)
+            stream = rng.choice(every)
+            if action == "l":
+                stream.launch(None, duration=rng.choice([0, 1, 3, 8]))
+            elif action == "w":
+                stream.wait_stream(rng.choice(every))
+            elif action == "s":
+                await stream.synchronize()
+            elif action == "r":
+                side = stream.device.stream()
+                with stream.capture() as graph:
+                    side.wait_stream(stream)
+                    for each in stream, side:
+                        each.launch(None, duration=rng.choice([1, 5]))
+                    stream.wait_stream(side)
+                stream.replay(graph)
+            for rank, device in enumerate(group.devices if action in "cb" else ()):
+                stream, size = rng.choice(streams[device]), len(group.devices)
+                if action == "c":
+                    group.all_reduce(stream, device.alloc(25_000))
+                    continue
+                with group.batch():
+                    group.send(stream, device.alloc(25_000), (rank + 1) % size)
+                    group.recv(stream, device.alloc(25_000), (rank - 1) % size)
+    return first.now

@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import asyncgert as ag
 from tests.helpers import identity
-from tests.trace.support import everything, hostile, random_program
+from tests.trace.support import everything, hang, hostile, random_peers, random_program, training
 
 SAMPLE = Path(__file__).with_name("format-1.json")
 GUTTER, MARGIN = 128, 12  # left and right of the timeline
@@ -56,7 +56,20 @@ def traces():
                 device.default_stream.launch(None, duration=duration, name="late")
         return trace
 
-    return {make.__name__: asyncio.run(make()) for make in (large, mixed, hostile, late)}
+    async def peers():
+        return await training(ag.Trace())
+
+    async def hung():
+        return await hang(ag.Trace())
+
+    async def many_peers():
+        trace = await hang(await training(ag.Trace()))
+        for seed in range(12):
+            await random_peers(random.Random(seed), trace, seed % 2 or None)
+        return trace
+
+    makers = large, mixed, hostile, late, peers, hung, many_peers
+    return {make.__name__: asyncio.run(make()) for make in makers}
 
 
 @pytest.fixture(scope="module")
@@ -88,10 +101,10 @@ def show(browser, tmp_path):
     assert not problems
 
 
-def hover(page, clock, fraction):
-    """Point at the first row, the critical path."""
+def hover(page, clock, fraction, y=36):
+    """By default at the first row, the critical path."""
     box = page.locator(f"[data-clock={clock}] canvas").bounding_box()
-    page.mouse.move(box["x"] + GUTTER + fraction * (box["width"] - GUTTER - MARGIN), box["y"] + 36)
+    page.mouse.move(box["x"] + GUTTER + fraction * (box["width"] - GUTTER - MARGIN), box["y"] + y)
     return page.get_by_role("tooltip")
 
 
@@ -157,6 +170,28 @@ def test_names_stay_text(show, traces):
 def test_a_short_span_at_a_huge_time_is_drawn(show, traces):
     page = show(traces["late"])
     assert pixel(page, "virtual", 400, 44)[:3] == [234, 106, 18]
+
+
+def test_each_device_is_a_group_of_tracks_that_folds(show, traces):
+    page, heading, replays, work = show(traces["peers"]), 63, 89, 107  # the first device's rows
+    expect(hover(page, "virtual", 0.03, replays)).to_contain_text("replay step")
+    expect(hover(page, "virtual", 0.03, work)).to_contain_text("insidereplay step")
+    expect(hover(page, "virtual", 0.3, work)).to_contain_text("late devicedevice:1")
+    expect(hover(page, "virtual", 0.3, 170)).to_contain_text("memoryin use400,000 bytes")
+    page.mouse.move(0, 0)
+    width = page.locator("canvas").bounding_box()["width"] - GUTTER - MARGIN
+    second_heading = [pixel(page, "virtual", GUTTER + width * time / 108, 203) for time in (35, 47, 57)]
+    assert second_heading[0] == second_heading[2] != second_heading[1]  # the collective's band crosses it
+    hover(page, "virtual", 0.3, heading)
+    page.mouse.down()
+    page.mouse.up()
+    expect(hover(page, "virtual", 0.3, replays + 26)).to_contain_text("replay stepkindreplaytime45 µs")
+
+
+def test_a_hung_collective_is_drawn_past_the_end(show, traces):
+    tip = hover(show(traces["hung"]), "virtual", 0.95, 89)
+    expect(tip).to_contain_text("all_reducekindcollective")
+    expect(tip).to_contain_text("absentrank 2")
 
 
 def test_an_empty_trace_has_a_page(show):
@@ -240,3 +275,33 @@ def test_perfetto_gets_every_slice_and_flow(perfetto, traces, tmp_path):
         assert source in causes
     pairs = {(spans[a].name, spans[b].name) for a, b in flows}
     assert {("holder", "waiter"), ("produce", "consume"), ("use_streams", "nest")} < pairs
+
+
+def test_perfetto_gets_devices_collectives_and_replays(perfetto, traces, tmp_path):
+    trace, path = traces["many_peers"], tmp_path / "run.json"
+    trace.save(path)
+    spans, query = trace.spans, open_in(perfetto, path)
+
+    assert query("select name, value from stats where value > 0 and severity != 'info'") == []
+    slices = query("""
+        select extract_arg(s.arg_set_id, 'args.id') as span, p.name as process, outer_slice.name as around
+        from slice s join thread_track k on s.track_id = k.id join thread using (utid)
+            join process p using (upid) left join slice outer_slice on s.parent_id = outer_slice.id
+        order by 1""")
+    for span, (_, process, around) in zip(spans, slices, strict=True):
+        assert process == f"{span.device} (virtual clock)"
+        if span.duration and not span.track.startswith("branch"):
+            assert around == span.details.get("inside")
+
+    flows = query("""
+        select extract_arg(a.arg_set_id, 'args.id') as source, extract_arg(b.arg_set_id, 'args.id') as target
+        from flow join slice a on slice_out = a.id join slice b on slice_in = b.id""")
+    assert len(flows) == sum(event["ph"] == "s" for event in json.loads(path.read_text())["traceEvents"])
+    meetings = {}
+    for span in spans:
+        if span.kind == "collective" and span.duration:
+            for meeting in span.details["meetings"]:
+                meetings.setdefault((span.device.split(":")[0], meeting), set()).add(span.id)
+    assert len(meetings) > 20
+    for parts in meetings.values():
+        assert len({frozenset(flow) for flow in flows if set(flow) <= parts}) >= len(parts) - 1

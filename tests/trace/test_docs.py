@@ -10,7 +10,9 @@ from tests.trace.support import names
 def test_the_pages_programs_run_as_they_stand(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(samples("docs/tracing.md")), {})
-    assert "Contention by key" in capsys.readouterr().out and Path("run.html").exists()
+    printed = capsys.readouterr().out
+    assert "Contention by key" in printed and Path("run.html").exists()
+    assert "device waited 30 us for backward on device:1" in printed
     assert names(ag.Trace.load("run.json").critical_path("req-42")) == ["profile", "history"]
 
 

@@ -98,7 +98,7 @@ def test_a_trace_that_an_editor_saved_again_loads_the_same(tmp_path, encoding):
         ("[" * 100_000, "is not whole JSON"),
         ('[{"ph": "X", "ts": 0, "dur": 1}]', "another tool's trace"),
         ('{"traceEvents": []}', "another tool's trace"),
-        (TEXT.replace('"format": 1', '"format": 2'), "format version 2.*upgrade"),
+        (TEXT.replace('"format": 1', '"format": 3'), "format version 3.*upgrade"),
         (TEXT.replace('"format": 1', '"format": "1"'), "damaged trace .its format version"),
         (TEXT.replace('"spans": ', '"spans": 1'), "damaged trace .it has"),
         (TEXT.replace('"dur":30.0', '"dur":"long"'), "damaged trace .'long' is not a time"),

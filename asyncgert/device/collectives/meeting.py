@@ -29,7 +29,7 @@ from asyncgert.device.faults import tainted_by
 from asyncgert.device.memory.buffer import Array, Buffer, load, store
 from asyncgert.device.owners.owner import Fault, Owner
 from asyncgert.device.state import DeviceState
-from asyncgert.hooks import RunInfo
+from asyncgert.hooks import CollectivePart, RunInfo
 from asyncgert.ordering.findings import Finding, quote, replay_sites
 from asyncgert.waiting.waitfor import Party
 
@@ -302,6 +302,33 @@ class Part(Joint):
     def met(self) -> list[Operation]:
         arrived = (meeting for meeting, seat in self.seats if seat.has_arrived)
         return [seat.op for meeting in arrived for seat in meeting.taken]
+
+    @property
+    def progress(self) -> CollectivePart:
+        meetings = [meeting for meeting, _ in self.seats]
+        has_arrived = all(seat.has_arrived for _, seat in self.seats)
+        absent = {
+            rank
+            for meeting in meetings
+            if meeting.absent and not (meeting.fault and meeting.fault.finding)  # a mismatch awaits nobody
+            for rank, seat in zip(meeting.ranks, meeting.seats, strict=True)
+            if seat is None or not seat.has_arrived
+        }
+        are_met = not any(meeting.absent or meeting.fault for meeting in meetings)
+        last = max(meetings, key=lambda meeting: meeting.began).last_to_arrive if are_met else None
+        was_dropped = self.awaited < 0
+        is_waiting = bool(absent) if was_dropped else any(meeting.is_awaited for meeting in meetings)
+        return CollectivePart(
+            str(self.group.name),
+            self.rank,
+            tuple([f"{meeting} #{self.group.id}" for meeting in meetings]),  # names need not be unique
+            arrived=self._arrived if has_arrived else None,
+            began=self._began if has_arrived and not is_waiting else None,
+            last_rank=None if last is None else self.group.ranks[last.stream.device],
+            last_id=None if last is None else last.id,
+            absent=tuple(sorted(absent)),
+            was_dropped=was_dropped,
+        )
 
     def arrive(self, op: Operation) -> bool:
         self._arrived = self._began = max(

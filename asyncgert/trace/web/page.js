@@ -136,7 +136,7 @@ function summaryTable({ title, names, figures, rows, note }) {
 
 const panels = [
   ["wall", "Host"],
-  ["virtual", "Device"],
+  ["virtual", data.devices.length > 1 ? "Devices" : "Device"],
 ]
   .filter(([clock]) => data.tracks.some((track) => track.clock === clock))
   .map(([clock, title]) => new Panel(clock, title));

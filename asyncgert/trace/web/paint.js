@@ -64,6 +64,7 @@ class Painter {
     pen.clip();
     const ticks = this.ticks();
     for (const [x] of ticks) this.box(colors.line, x, this.scroll, 1, this.height);
+    this.meetings();
     for (const track of shown) track.samples ? this.memory(track) : this.lanes(track);
     if (panel.hovered?.source === spans) this.causes(panel.hovered.index);
     pen.restore();
@@ -93,6 +94,11 @@ class Painter {
   name(track) {
     const { colors } = this;
     const y = track.top + PADDING + LANE / 2;
+    if (track.isHeading) {
+      this.box(colors.line, 0, track.top, this.width, track.height);
+      const arrow = this.panel.folded.has(track.device) ? "▸" : "▾";
+      return this.text(colors.text, `${arrow} ${track.name}`, 4, y, this.width);
+    }
     if (this.panel.tracks.indexOf(track) % 2) this.box(colors.band, 0, track.top, this.width, track.height);
     const pinned = Math.min(Math.max(y, this.scroll + AXIS + LANE / 2), y + track.height - LANE - PADDING);
     this.text(track.isPath ? colors.critical : colors.text, track.name, 12, pinned, GUTTER - 20);
@@ -127,7 +133,30 @@ class Painter {
         const pixelEnd = view.query ? -Infinity : this.panel.timeAt(Math.floor(right) + 1);
         at = bisect(at + 1, lane.length, (next) => source.end[lane[next]] > pixelEnd);
       }
+      const hung = hungIn(lane, source);
+      const left = Math.max(GUTTER - 4, this.x(source.start[hung]));
+      if (left < this.width) this.bar(track, hung, left, y + (laneHeight > 8), this.width - left, height);
     }
+  }
+
+  /** A band behind the ranks of each collective, where it is wide enough to tell from its neighbours. */
+  meetings() {
+    const { pen, panel } = this;
+    for (const ids of panel.clock === "virtual" ? data.meetings : []) {
+      const left = this.x(spans.start[ids.at(-1)]);
+      const right = this.x(Math.min(spans.end[ids[0]], spans.end[ids.at(-1)]));
+      if (right - left < 2 || right < GUTTER || left > this.width) continue;
+      const middles = ids.flatMap((id) => panel.places.get(id) ?? []);
+      if (middles.length < 2) continue;
+      const [top, bottom] = [Math.min(...middles), Math.max(...middles)];
+      pen.globalAlpha = panel.hovered?.source === spans && ids.includes(panel.hovered.index) ? 0.6 : 0.25;
+      this.box(this.workColor(ids[0]), left, top, right - left - (right - left > 4), bottom - top);
+    }
+    pen.globalAlpha = 1;
+  }
+
+  workColor(id) {
+    return this.palette[hue(spans.name[id]) % this.palette.length];
   }
 
   bar(track, index, x, y, width, height) {
@@ -141,7 +170,7 @@ class Painter {
     const isAside = (isSpan && !isInView(spans.run[index])) || (view.query && !matches(source, index));
     pen.globalAlpha = isAside ? (view.query ? 0.15 : 0.45) : outcome === "unfinished" ? 0.65 : 1;
 
-    let color = isSpan ? this.palette[hue(spans.name[index]) % this.palette.length] : colors.run;
+    let color = isSpan && spans.kind[index] !== "replay" ? this.workColor(index) : colors.run;
     if (isWait) color = width > 4 && height > 4 ? this.hatching : colors.wait;
     if (outcome === "cancelled" && !isWait) color = colors.cancelled;
     if (isBad) color = colors.failed;

@@ -26,6 +26,7 @@ class Panel {
     this.scroller = this.node.querySelector(".scroller");
     this.canvas = this.node.querySelector("canvas");
     this.expanded = new Set();
+    this.folded = new Set(); // devices
     this.hovered = null;
     $("panels").append(this.node);
     this.listen();
@@ -36,17 +37,18 @@ class Panel {
     const awaited = new Set(spans.blockedBy.filter((_, id) => view.run >= 0 && isInView(spans.run[id])));
     const isShown = (id) => isInView(spans.run[id]) || awaited.has(id);
     const kept = (lanes, test) => lanes.map((lane) => lane.filter(test)).filter((lane) => lane.length);
-    this.tracks = data.tracks
+    const used = data.tracks
       .filter((track) => track.clock === this.clock)
-      .map(({ name, lanes }) => ({ name, source: spans, lanes: kept(lanes, isShown) }));
-    const own = this.tracks.flatMap((track) => track.lanes.flat()).filter((id) => isInView(spans.run[id]));
+      .map(({ name, device, lanes }) => ({ name, device, source: spans, lanes: kept(lanes, isShown) }))
+      .filter((track) => track.lanes.length);
+    const own = used.flatMap((track) => track.lanes.flat()).filter((id) => isInView(spans.run[id]));
     const path = own.filter((id) => view.path.has(id)).sort((a, b) => a - b);
-    this.tracks = [
+    this.rows = [
       { name: "critical path", source: spans, lanes: path.length ? [path] : [], isPath: true },
       { name: "runs", source: runs, lanes: this.clock === "wall" ? kept(data.runLanes, isInView) : [] },
-      ...this.tracks,
-    ].filter((track) => track.lanes.length);
-    if (this.clock === "virtual") this.tracks.push(...memoryTracks());
+    ]
+      .filter((track) => track.lanes.length)
+      .concat(this.clock === "wall" ? used : byDevice([...used, ...memoryTracks()]));
 
     this.first = Infinity;
     this.last = -Infinity;
@@ -56,6 +58,7 @@ class Panel {
     };
     for (const id of own) cover(spans, id);
     if (this.clock === "wall") runs.start.forEach((_, run) => isInView(run) && cover(runs, run));
+    if (own.some(isHung)) this.last += Math.max((this.last - this.first) / 6, 1); // room to see it
     this.node.hidden = !own.length;
     this.hovered = null;
     this.stack();
@@ -65,13 +68,15 @@ class Panel {
   stack() {
     this.places = new Map(); // the middle of each span's lane
     this.height = AXIS;
+    this.tracks = this.rows.filter((track) => track.isHeading || !this.folded.has(track.device));
     for (const track of this.tracks) {
       const count = track.lanes.length;
       track.isSqueezed = count > CROWDED && !this.expanded.has(track.name);
       const share = (LANE * CROWDED) / count;
       track.laneHeight = track.isSqueezed ? Math.floor(share) || share : LANE;
       track.top = this.height;
-      track.height = (track.samples ? 2 * LANE : count * track.laneHeight) + 2 * PADDING;
+      const content = track.samples ? 2 * LANE : track.isHeading ? LANE : count * track.laneHeight;
+      track.height = content + 2 * PADDING;
       this.height += track.height;
       if (track.source !== spans || track.isPath) continue;
       track.lanes.forEach((lane, number) => {
@@ -109,6 +114,8 @@ class Panel {
   }
 
   reveal(id) {
+    const track = this.rows.find((row) => row.device && row.lanes.some((lane) => lane.includes(id)));
+    if (this.folded.delete(track?.device)) this.stack();
     if (!this.places.has(id)) return;
     const room = Math.max(spans.end[id] - spans.start[id], (this.last - this.first) / 1e4);
     this.show(spans.start[id] - room, spans.end[id] + room);
@@ -130,11 +137,13 @@ class Panel {
   /** The run or span under the pointer, or within three pixels of it. */
   itemAt(event) {
     const track = this.trackAt(event);
-    if (!track || event.offsetX < GUTTER) return null;
+    if (!track?.source || event.offsetX < GUTTER) return null;
     const y = event.offsetY + this.scroller.scrollTop - track.top - PADDING;
     const lane = track.lanes[Math.floor(y / track.laneHeight)] ?? [];
     const { source } = track;
     const time = this.timeAt(event.offsetX);
+    const hung = hungIn(lane, source);
+    if (time > spans.end[hung]) return { source, index: hung };
     const next = bisect(0, lane.length, (at) => source.end[lane[at]] >= time);
     const distance = (index) => Math.max(source.start[index] - time, time - source.end[index]);
     const [index] = lane.slice(Math.max(0, next - 1), next + 1).sort((a, b) => distance(a) - distance(b));
@@ -145,7 +154,8 @@ class Panel {
     const [track, item] = [this.trackAt(event), this.itemAt(event)];
     const isOnName = event.offsetX < GUTTER;
     this.hovered = item;
-    this.canvas.style.cursor = item || (isOnName && track?.lanes?.length > CROWDED) ? "pointer" : "";
+    const canOpen = track?.isHeading || (isOnName && track?.lanes?.length > CROWDED);
+    this.canvas.style.cursor = item || canOpen ? "pointer" : "";
     if (item) {
       showTip(event, item.source.title[item.index], facts(item.source, item.index));
     } else if (track?.samples && !isOnName) {
@@ -164,6 +174,9 @@ class Panel {
     if (item) {
       const run = item.source === runs ? item.index : spans.run[item.index];
       if (run >= 0 && run !== view.run && runs.title.length > 1) showRun(run);
+    } else if (track?.isHeading) {
+      if (!this.folded.delete(track.device)) this.folded.add(track.device);
+      this.stack();
     } else if (track && event.offsetX < GUTTER) {
       if (!this.expanded.delete(track.name)) this.expanded.add(track.name);
       this.stack();
@@ -225,6 +238,29 @@ function memoryTracks() {
   return [...new Set(data.memory.map(([name]) => name))].map((name) => {
     const samples = data.memory.filter((sample) => sample[0] === name);
     const peak = samples.reduce((most, sample) => Math.max(most, sample[2]), 1);
-    return { name, samples, peak, lanes: [] };
+    return { name, device: samples[0][3], samples, peak, lanes: [] };
   });
+}
+
+/** Each device's tracks together, under a heading if there are several devices. */
+function byDevice(tracks) {
+  const groups = new Map(data.devices.map((device) => [device, []]));
+  for (const track of tracks) groups.get(track.device).push(track);
+  const used = [...groups].filter(([, own]) => own.length);
+  const heading = (device) => (groups.size > 1 ? [{ name: device, device, isHeading: true, lanes: [] }] : []);
+  return used.flatMap(([device, own]) => [...heading(device), ...own]);
+}
+
+/** A collective that lacks a rank. The clock stands still meanwhile, so it is drawn on past the end. */
+function isHung(id) {
+  const isUnfinished = spans.kind[id] === "collective" && spans.outcome[id] === "unfinished";
+  return isUnfinished && "absent" in spans.details[id];
+}
+
+const hungByLane = new WeakMap();
+
+/** The lane's collective of that kind, if it has one. */
+function hungIn(lane, source) {
+  if (source === spans && !hungByLane.has(lane)) hungByLane.set(lane, lane.find(isHung));
+  return hungByLane.get(lane);
 }
