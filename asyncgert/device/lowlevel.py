@@ -85,6 +85,10 @@ class DeviceControls:
     def has_event(self, event: Event) -> bool:
         return event.device_state.engine is self._engine
 
+    def move_event(self, event: Event, stream: Stream) -> None:
+        """Give an event that has never been recorded, and is no flag, to the device of `stream`."""
+        event.device_state = stream.state.device
+
     # Moving the clock
 
     def take_over(self, timing: Timing, loop: asyncio.AbstractEventLoop) -> None:
@@ -292,4 +296,8 @@ class Region(Buffer):
 
     def __init__(self, whole: Buffer, ranges: Ranges) -> None:
         super().__init__(whole.allocation, whole.layout, whole)
+        self._ranges = ranges
+
+    def move_to(self, ranges: Ranges) -> None:
+        """For a captured launch that touches other bytes in each replay."""
         self._ranges = ranges

@@ -27,7 +27,13 @@ from torch.autograd.graph import Node
 
 from asyncgert.device import Event, Stream
 from asyncgert.frontends.torch.accumulators import note_stream, noted_stream
-from asyncgert.frontends.torch.private import no_function_mode, node_number, node_of, running_node
+from asyncgert.frontends.torch.private import (
+    no_function_mode,
+    node_number,
+    node_of,
+    overrides_stale_streams,
+    running_node,
+)
 from asyncgert.frontends.torch.shadows import Place, Shadow, Space, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.threads import Streams
@@ -117,6 +123,7 @@ class BackwardPass:
         return f"{operator} in {self._node.name().rpartition('::')[2]}", stream
 
     def finish(self) -> None:
+        self._simulation.thread.restore(self._callers, self._callers_device)
         self._publish_sum()
         # A node that got a gradient and never ran is one whose gradient `autograd.grad` returns.
         for node in list(self._awaited):
@@ -126,7 +133,6 @@ class BackwardPass:
                 leaf, _ = self._leaves.popitem()
                 if leaf is not (caller := self._callers[leaf.device.index]):
                     self._simulation.enqueue_on(caller).wait(self._simulation.record(leaf, ENGINE_EVENT))
-        self._simulation.thread.restore(self._callers, self._callers_device)
 
     def _forward_streams(self, roots: list[Node]) -> dict[Node, Streams]:
         """Each node's streams, found by its number. A leaf's node has none, so it takes its first user's."""
@@ -177,7 +183,10 @@ class BackwardPass:
             if node not in self._streams:
                 self._streams[node] = self._forward[node][device]
                 note_stream(node, self._streams[node])  # for a later pass through the same graph
-            producer, consumer = stream or self._callers[device], self._streams[node]
+            producer = stream or self._callers[device]
+            if producer.is_capturing and not self._streams[node].is_capturing:
+                self._meet_stale_stream(node, producer)
+            consumer = self._streams[node]
             if (summed_on := self._summed_on.get((node, slot))) is not None:
                 self._sums += [(shadow, node, summed_on) for shadow in shadows]
             else:
@@ -190,6 +199,18 @@ class BackwardPass:
                     awaited.append(simulation.record(producer, ENGINE_EVENT))
                     for shadow in shadows if summed_on is not producer else ():
                         shadow.buffer.record_stream(summed_on)
+
+    def _meet_stale_stream(self, node: Node, captured: Stream) -> None:
+        """A gradient is about to leave a capture, for a node that was made before it."""
+        simulation = self._simulation
+        if overrides_stale_streams():
+            self._streams[node] = captured
+        elif self._streams[node] in simulation.default_streams:
+            name = node.name().rpartition("::")[2]
+            problem = f"a captured backward pass reaches {name}, which was made on the default stream"
+            fix = "drop the earlier losses and outputs before the capture, or warm up on a side stream"
+            with simulation:
+                simulation.controls.refuse_in_capture(captured, "backward", problem, fix)
 
     def _join(self, node: Node, stream: Stream) -> Stream:
         """Let `stream` wait for the node's gradients so far, and return it."""

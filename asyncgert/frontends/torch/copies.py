@@ -45,6 +45,8 @@ class Copy:
         if storage_of(target) is None or storage_of(source) is None:
             simulation.skip(f"a {self._name} of a tensor with the layout {source.layout}")
             return
+        if simulation.thread.in_kernel and self._stream.is_capturing and not self._is_upload:
+            simulation.skip_captured_read(self._name)
         if not target.numel() or simulation.thread.in_kernel:
             return
         if self._stream.is_capturing and not self._is_pinned:
@@ -142,9 +144,14 @@ def copy_between_devices(simulation: Simulation, target: Tensor, source: Tensor)
     if not target.numel() or simulation.thread.in_kernel:
         return
     stream, other = simulation.stream_on(start.place.device), simulation.stream_on(to.place.device)
+    name = f"copy to device {to.place.device}"
+    captured, outside = (stream, other) if stream.is_capturing else (other, stream)
+    if captured.is_capturing and outside in simulation.default_streams:
+        problem = "a captured copy between devices involves a device's default stream"
+        fix = "make a stream that takes part in the capture current on both devices, or copy outside it"
+        simulation.controls.refuse_in_capture(captured, name, problem, fix)
     simulation.order(other, stream)
     duration = target.nbytes / simulation.device.profile.link_bandwidth
-    name = f"copy to device {to.place.device}"
     simulation.launch(stream, name, [start.region(source)], [to.region(target)], duration)
     simulation.order(stream, other)
     if simulation.vendor.peer_copy_waits:

@@ -264,6 +264,8 @@ def _type(
 @_handles(Tensor.__getitem__, Tensor.__setitem__)
 def _index(simulation: Simulation, func: Any, tensor: Tensor, *args: Any) -> Any:
     thread = simulation.thread
+    if args[1:]:  # the value that is assigned
+        args = args[0], _as_source_for(simulation, tensor, args[1])
     outer, thread.is_indexing = thread.is_indexing, simulation.on_device(tensor)
     try:
         return func(tensor, *args)
@@ -273,10 +275,16 @@ def _index(simulation: Simulation, func: Any, tensor: Tensor, *args: Any) -> Any
 
 @_handles(Tensor.copy_)
 def _copy(simulation: Simulation, func: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-    source, device_of = args[0] if args else None, simulation.shadows.first_device
-    if isinstance(source, Tensor) and source.requires_grad and device_of(source) != device_of(target):
-        args = with_gradient_sent_back(simulation, source, source.detach), *args[1:]
+    if args:
+        args = _as_source_for(simulation, target, args[0]), *args[1:]
     return func(target, *args, **kwargs)
+
+
+def _as_source_for(simulation: Simulation, target: Tensor, source: Any) -> Any:
+    device_of = simulation.shadows.first_device
+    if isinstance(source, Tensor) and source.requires_grad and device_of(source) != device_of(target):
+        return with_gradient_sent_back(simulation, source, source.detach)
+    return source
 
 
 @_handles(torch._foreach_copy_)

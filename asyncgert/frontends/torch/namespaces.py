@@ -64,13 +64,14 @@ def _always(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _memory(field: str) -> Callable[..., int]:
-    def measure(device: Any = None) -> int:
-        with active():
-            active().spares.free_all()
-            return int(getattr(active().devices[index_of(active(), device)].usage().memory, field))
+def _memory_figures(device: Any) -> object:
+    with active():
+        active().spares.free_all()
+        return active().devices[index_of(active(), device)].usage().memory
 
-    return measure
+
+def _memory(field: str) -> Callable[..., int]:
+    return lambda device=None: int(getattr(_memory_figures(device), field))
 
 
 def _total_memory() -> int:
@@ -105,8 +106,12 @@ def _empty_cache() -> None:
         streams.synchronize()
 
 
-def _refuse_external_event(*args: Any, **kwargs: Any) -> NoReturn:
-    active().refuse("an `ExternalEvent`, which may be waited for first", "Use an `Event` for the check.")
+def _refuse_graph_update(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    """These let a replay wait for later calls of the host, but we compute its values when it is enqueued."""
+    active().refuse(
+        f"`torch.npu.{name}`, which changes a graph or steers its replay from outside",
+        "For the check, capture a graph for each case, and order its replays with an `Event`.",
+    )
 
 
 def _refuse_real_device() -> NoReturn:
@@ -156,7 +161,7 @@ _STAND_INS: dict[str, Any] = {
         index_of(active(), device) != index_of(active(), peer_device)
     ),
     "get_device_properties": _properties,
-    "get_device_name": lambda device=None: _properties().name,
+    "get_device_name": lambda device=None: _properties(device).name,
     "memory_allocated": _memory("allocated"),
     "max_memory_allocated": _memory("peak_allocated"),
     "memory_reserved": _memory("reserved"),
@@ -167,9 +172,9 @@ _STAND_INS: dict[str, Any] = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
     **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
-    **dict.fromkeys(["init", "ipc_collect", "reset_peak_memory_stats"], _always(None)),
+    **dict.fromkeys(["init", "ipc_collect", "empty_host_cache", "reset_peak_memory_stats"], _always(None)),
     "empty_cache": _empty_cache,
-    "memory_summary": lambda *args, **kwargs: str(active().device.usage().memory),
+    "memory_summary": lambda device=None, abbreviated=False: str(_memory_figures(device)),
     "_sleep": _sleep,
     "ExternalStream": streams.ExternalStream,
     "get_stream_from_external": lambda data_ptr, device=None: streams.ExternalStream(data_ptr, device),
@@ -218,7 +223,8 @@ def _install_npu(patches: Patches, simulation: Simulation) -> None:
         "NPUGraph": graphs.Graph,
         "make_graphed_callables": torch.cuda.make_graphed_callables,
     }
-    captures["ExternalEvent"] = _refuse_external_event
+    updates = [f"graph_task_{kind}_{end}" for kind in ("group", "update") for end in ("begin", "end")]
+    captures |= {name: partial(_refuse_graph_update, name) for name in ("ExternalEvent", *updates)}
     questions = dict.fromkeys(["is_available", "is_initialized"], partial(_is_in_use, "npu"))
     contents = {**_STAND_INS, **captures, **questions, "amp": amp}
 

@@ -26,9 +26,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch import private
 from asyncgert.frontends.torch.copies import Copy, copy_between_devices
+from asyncgert.frontends.torch.draws import Mark
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.private import no_function_mode, storage_key, storage_of
-from asyncgert.frontends.torch.recording import Recording
+from asyncgert.frontends.torch.recording import Picked, Recording
 from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
 from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
@@ -36,6 +37,8 @@ from asyncgert.frontends.torch.waits import Arguments, Wait
 from asyncgert.frontends.torch.wrappers import is_wrapper
 
 Use = tuple[Operand, Tensor, Shadow | None]  # one tensor among an operator's arguments
+# torch takes the first kind one tensor at a time, and the others fetch a value from wherever it is.
+_MAY_MIX_DEVICES = "_foreach", "fill_", "masked_fill", "index_fill", "index_put", "_index_put"
 # `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
 _TO_WRAPPER: list[Tensor] = []
 _IN_WRAPPER: list[Tensor] = []
@@ -141,8 +144,7 @@ def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args:
         shadows = list(filter(None, map(simulation.shadows.of, tensors_in(value))))
         used += shadows if operand.reads or operand.writes else []
         written += shadows if operand.writes or operand.writes_in_training else []
-    generator = kwargs.get("generator") or torch.default_generator
-    random_state = generator.get_state() if schema.is_random else None
+    drew_from = Mark.of(*args, *kwargs.values()) if schema.is_random else None
     if (recording := recording_of(used)) is not None:
         result = recording.run(func, args, kwargs, written)
     else:
@@ -152,27 +154,20 @@ def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args:
     call = _OperatorCall(simulation, schema, args, kwargs, result)
     new = [tensor for tensor in call.results if simulation.shadows.of(tensor) is None]
     call.report()
-    made = {shadow: tensor.dtype for tensor in new if is_on_device(shadow := simulation.shadows.of(tensor))}
-    if recording := recording or recording_of(made):
-        for shadow, dtype in made.items():
-            recording.note_made(shadow, dtype)
-        if random_state is not None:
-            generator.set_state(random_state)
+    if recording := recording or recording_of(map(simulation.shadows.of, new)):
         if schema.name == "lift_fresh":
             recording.add_constant(result)
-        elif schema.needs_values:  # which only a kernel's body gets away with
-            simulation.skip(
-                f"the result of `{schema.name}` in a captured kernel, which replays take as fixed"
-            )
+        elif schema.needs_values and call.waits:  # which only a kernel's body gets away with
+            simulation.skip_captured_read(schema.name)
         elif schema.fills_results:
-            recording.add(func, args, kwargs, result)
+            recording.add(func, args, kwargs, result, drew_from, call.picked)
     return result
 
 
 class _OperatorCall:
     """One operator that has run."""
 
-    __slots__ = ("args", "kwargs", "results", "schema", "simulation", "uses")
+    __slots__ = ("args", "kwargs", "picked", "results", "schema", "simulation", "uses")
 
     def __init__(
         self, simulation: Simulation, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -180,6 +175,7 @@ class _OperatorCall:
         self.simulation, self.schema, self.args, self.kwargs = simulation, schema, args, kwargs
         self.results = tensors_in(result)
         self.uses: list[Use] = []
+        self.picked: Picked | None = None
         positional = len(args)
         for operand in schema.operands:
             value = args[operand.position] if operand.position < positional else kwargs.get(operand.name)
@@ -246,10 +242,9 @@ class _OperatorCall:
         for operand, _, shadow in self.uses:
             if (operand.reads or operand.writes) and is_on_device(shadow) and shadow.place.device != device:
                 first, second = (f"{simulation.device_type}:{each}" for each in (device, shadow.place.device))
-                # torch takes these one tensor at a time, and a custom operator may do anything.
                 if (
                     self.schema.is_built_in
-                    and not name.startswith("_foreach")
+                    and not name.startswith(_MAY_MIX_DEVICES)
                     and not simulation.thread.in_kernel
                 ):
                     raise RuntimeError(
@@ -291,8 +286,12 @@ class _OperatorCall:
             if shadow is not None and (shadow.space is Space.DEVICE) == on_device:
                 is_written = operand.writes or (operand.writes_in_training and self._is_training())
                 if is_written or operand.reads:
-                    selection = select(*self.args) if select and operand.position == 0 else None
-                    (writes if is_written else reads).append(shadow.region(tensor, selection))
+                    if select and operand.position == 0 and (selection := select(*self.args)):
+                        region: Buffer = (picked := shadow.selected(tensor, selection))
+                        self.picked = picked, select
+                    else:
+                        region = shadow.region(tensor)
+                    (writes if is_written else reads).append(region)
         return reads, writes
 
     def _is_training(self) -> bool:
@@ -319,6 +318,10 @@ class _OperatorCall:
             simulation.launch(stream, name, reads, writes, simulation.kernel_duration(nbytes))
         if wait is not None and wait.is_last:
             simulation.synchronize(stream)
+
+    @property
+    def waits(self) -> bool:
+        return self._wait() is not None
 
     def _wait(self) -> Wait | None:
         """How the operator makes the host wait, if it does."""

@@ -20,10 +20,12 @@ def scatter(
     dim: int,
     streams: Sequence[Any] | None,
 ) -> list[Tensor]:
+    if sizes and len(sizes) != len(devices):
+        raise RuntimeError(f"Expected as many chunk sizes as devices, not {len(sizes)} and {len(devices)}")
     chunks = torch.split(tensor, list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
     moved = []
     for chunk, device, stream in zip(chunks, devices, streams or [None] * len(devices), strict=False):
-        with nullcontext() if stream is None else stream:
+        with _on(stream, device):
             moved.append(chunk.to(device, non_blocking=True))
     return moved
 
@@ -31,9 +33,15 @@ def scatter(
 def scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Sequence[Any] | None) -> Any:
     chunks = torch.split(tensor, [target.size(dim) for target in out], dim)
     for chunk, target, stream in zip(chunks, out, streams or [None] * len(out), strict=True):
-        with nullcontext() if stream is None else stream:
+        with _on(stream, target.get_device()):
             target.copy_(chunk, non_blocking=True)
     return out
+
+
+def _on(stream: Any, device: int) -> Any:
+    if stream is not None and stream.device_index != device:
+        raise RuntimeError(f"Expected a stream of device {device}, not of device {stream.device_index}")
+    return nullcontext() if stream is None else stream
 
 
 def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
@@ -44,9 +52,10 @@ def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
 
 
 def gather_out(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
-    for tensor, target in zip(
-        tensors, torch.split(out, [each.size(dim) for each in tensors], dim), strict=True
-    ):
+    targets = torch.split(out, [each.size(dim) for each in tensors], dim)
+    for tensor, target in zip(tensors, targets, strict=True):
+        if tensor.shape != target.shape:  # `copy_` would broadcast
+            raise RuntimeError(f"Expected to gather the shape {list(target.shape)}, not {list(tensor.shape)}")
         target.copy_(tensor, non_blocking=not out.is_cpu)
     return out
 

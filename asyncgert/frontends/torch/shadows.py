@@ -55,9 +55,10 @@ class Shadow:
     is_captured: bool = False  # some graph has its address
     remains: UntypedStorage | None = None  # what replays use in place of a storage that has died
 
-    def region(self, tensor: Tensor, selection: Selection | None = None) -> Buffer:
-        if selection:
-            return Region(self.buffer, selected_ranges(tensor, selection))
+    def selected(self, tensor: Tensor, selection: Selection) -> Region:
+        return Region(self.buffer, selected_ranges(tensor, selection))
+
+    def region(self, tensor: Tensor) -> Buffer:
         if tensor.nbytes == self.nbytes and tensor.is_contiguous():
             return self.buffer
         return Region(self.buffer, view_ranges(tensor))

@@ -74,7 +74,7 @@ class Simulation:
         self.by_handle = {self.controls.stream_id(stream): stream for stream in self.default_streams}
         self.handle_notes: dict[int, str] = {}  # the entry of `unchecked` for each handle's latest reading
         self.recordings: dict[object, Recording] = {}  # by their captures, while those are under way
-        self.graph_pools: dict[tuple[int, int], GraphPool | None] = {}  # by handle; None until first used
+        self.graph_pools: dict[tuple[int, int], GraphPool] = {}  # by handle
         self.dead_graphs: deque[CapturedGraph] = deque()
         self.other_ranks: OtherRanks | None = None
         self.awaited: dict[Shadow, Any] = {}  # the memory that is yet to get values from other ranks
@@ -188,6 +188,8 @@ class Simulation:
         new = self.adopt(storage, shadow.place)
         if shadow.space is Space.DEVICE and shadow.nbytes and new.nbytes:
             self.launch(self.stream_on(shadow.place.device), "resize_", [shadow.buffer], [new.buffer])
+            if recording := self.recording_on(shadow.place.device):
+                recording.add_resize(shadow, new)
         self._release(shadow, self.site)
         return new
 
@@ -257,7 +259,9 @@ class Simulation:
     def query(self, what: Stream | Event) -> bool:
         with self:
             self.look_at_aliases()
-            if self.other_ranks is not None and not self.recordings:
+            if self.recordings:
+                self._wait_during_capture(what)
+            elif self.other_ranks is not None:
                 latest = self.controls.latest_checked_op(what)
                 if latest is not None and not self.other_ranks.has_ended(latest):
                     return False
@@ -270,7 +274,7 @@ class Simulation:
         with self:
             self.look_at_aliases()
             if self.recordings:
-                self.controls.refuse_wait_in_capture(what)
+                self._wait_during_capture(what)
             is_device = isinstance(what, Device)
             awaited: list[Any] = (
                 [each for each in self._unsynchronized if each.device is what] if is_device else [what]
@@ -286,6 +290,11 @@ class Simulation:
                 if isinstance(each, Stream):
                     self._unsynchronized.pop(each, None)
 
+    def _wait_during_capture(self, what: Stream | Event | Device) -> None:
+        self.controls.refuse_wait_in_capture(what)
+        if any(recording.restricts_this_thread for recording in self.recordings.values()):
+            self.skip('a wait or query during a capture, which may be refused unless its mode is "relaxed"')
+
     def host_reads(self, name: str, shadow: Shadow, region: Buffer) -> None:
         """The host needs these values now. From the device that takes a blocking copy."""
         with self:
@@ -293,6 +302,8 @@ class Simulation:
                 self.host_touches(name, [region], writes=False)
             elif region.byte_ranges():
                 stream = self.stream_on(shadow.place.device)
+                if self.thread.in_kernel and stream.is_capturing:
+                    self.skip_captured_read(name)
                 self.launch(stream, name, [region], [])
                 self.synchronize(stream)
                 self.await_values(shadow)
@@ -318,6 +329,9 @@ class Simulation:
     def skip_raw_use(self, what: str) -> str:
         """The program has got hold of an address or a handle, which it may pass to a kernel of its own."""
         return "" if self.thread.in_kernel else self.skip(f"{what}; describe it with ag.torch_launch")
+
+    def skip_captured_read(self, name: str) -> None:
+        self.skip(f"the result of `{name}` in a captured kernel, which replays take as fixed")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
         self.skip(what)  # in case the program catches the error

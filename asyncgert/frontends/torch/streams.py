@@ -41,9 +41,7 @@ class GenericStream(_StandIn, _TorchStream):
     """For `torch.Stream`. It derives from that, so that torch's argument parser accepts it."""
 
     _simulated: Stream
-    _outer: list[
-        tuple[Stream, int]
-    ]  # the stream that each `with` block on it replaced, and the current device
+    _outer: list[tuple[Stream, Stream]]  # for each `with` block: the one it replaced, and the current one
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: Any) -> Any:
@@ -111,14 +109,13 @@ class GenericStream(_StandIn, _TorchStream):
         return self.simulated.is_capturing
 
     def __enter__(self) -> Self:
-        self._outer.append((active().stream_on(self.device_index), active().current_device))
+        self._outer.append((active().stream_on(self.device_index), active().stream))
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        thread, (stream, device) = active().thread, self._outer.pop()
-        thread.switch_to(stream)
-        thread.device = device
+        for stream in self._outer.pop():
+            active().thread.switch_to(stream)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GenericStream) and self.simulated is other.simulated
@@ -151,7 +148,7 @@ def _with_handle(simulation: Simulation, handle: Any, device: Any) -> Stream:
     if handle not in simulation.by_handle:
         simulation.refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
     simulation.unchecked.pop(simulation.handle_notes.pop(handle, ""), None)  # so it was not for a kernel
-    if handle == 0 and device is not None:  # on hardware that is each device's default stream
+    if handle == 0:  # on hardware that is each device's default stream
         return simulation.default_streams[index_of(simulation, device)]
     return simulation.by_handle[handle]
 
@@ -161,7 +158,6 @@ class GenericEvent(_StandIn, _TorchEvent):
 
     _simulated: Event
     is_timed: bool
-    latest_record: CheckedOp | None = None
     _recorded_on: int | None = None  # a device
 
     def __new__(cls, device: Any = None, **options: Any) -> Any:
@@ -182,18 +178,22 @@ class GenericEvent(_StandIn, _TorchEvent):
     def device(self) -> Any:  # type: ignore[override]
         return accelerator(active(), self._recorded_on or 0)
 
+    @property
+    def latest_record(self) -> CheckedOp | None:
+        return active().controls.latest_checked_op(self.simulated)
+
     def record(self, stream: Any = None) -> None:
         with active():
             target, event = active().enqueue_on(simulated_stream(stream)), self.simulated
             index = target.device.index
-            if self._recorded_on is None and index:
-                event = self._simulated = target.device.event(event.name, kind=event.kind)
-            elif self._recorded_on not in (None, index):
+            if self._recorded_on is None:
+                active().controls.move_event(event, target)
+            elif self._recorded_on != index:
                 raise RuntimeError(
                     f"Event device {self._recorded_on} does not match recording stream's device {index}."
                 )
             target.record(event)
-            self._recorded_on, self.latest_record = index, active().controls.latest_checked_op(target)
+            self._recorded_on = index
 
     def wait(self, stream: Any = None) -> None:
         with active():
@@ -204,8 +204,8 @@ class GenericEvent(_StandIn, _TorchEvent):
         simulation = active()
         with simulation:
             start, end = self.simulated, end_event.simulated
-            if simulation.recordings:
-                simulation.controls.refuse_wait_in_capture(start)
+            for event in start, end:
+                simulation.controls.refuse_wait_in_capture(event)
             self._prepare_timing(end_event)
             if self._recorded_on != end_event._recorded_on:  # noqa: SLF001
                 raise RuntimeError("Both events must be recorded on one device to calculate elapsed time.")
@@ -232,7 +232,7 @@ class GenericEvent(_StandIn, _TorchEvent):
             with active():
                 kind: Any = self._simulated.kind
                 self._simulated = active().device.event(self._simulated.name, kind=kind)
-                self.latest_record = self._recorded_on = None
+                self._recorded_on = None
         return self._simulated
 
 
