@@ -5,6 +5,7 @@ Each wrapper gets the simulation, then torch's original, and then the arguments 
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -23,8 +24,9 @@ from asyncgert.frontends.torch.devices import accelerator, place_of
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import next_node_number, no_function_mode, storage_key
-from asyncgert.frontends.torch.shadows import Place, Shadow, is_on_device
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Place, Shadow, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.source import users_line
 
 Original = Callable[..., Any]
 
@@ -56,8 +58,9 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     for owner, name, around in wrappers:
         patches.wrap(owner, name, around)
     patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
-    make_wrapper = partial(_make_wrapper, simulation, torch.Tensor._make_wrapper_subclass)
-    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
+    for name, answer in ("device", lambda device: device), ("is_cuda", lambda device: device.type == "cuda"):
+        original = getattr(UntypedStorage, name).__get__
+        patches.set(UntypedStorage, name, property(partial(_locate_storage, simulation, original, answer)))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     for name, stand_in in parallel.STAND_INS.items():
         patches.set(torch._C, name, stand_in)
@@ -71,16 +74,6 @@ def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any)
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     note_new_nodes(simulation, result, first_node, is_custom=True)
     return result
-
-
-def _make_wrapper(simulation: Simulation, make: Original, *args: Any, **kwargs: Any) -> Any:
-    """Autograd would abort the process over a wrapper on a device that this build of torch lacks."""
-    if kwargs.get("device") is None or (place := place_of(simulation, kwargs["device"])) is None:
-        return make(*args, **kwargs)
-    with no_function_mode():
-        wrapper = make(*args, **{**kwargs, "device": "cpu"})
-        simulation.shadows.claimed[wrapper.untyped_storage()] = place
-    return wrapper
 
 
 def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> None:
@@ -130,6 +123,15 @@ def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cud
 
 def _shadow(simulation: Simulation, storage: Any) -> Shadow | None:
     return simulation.shadows.live.get(storage_key(getattr(storage, "_untyped_storage", storage)))
+
+
+def _locate_storage(simulation: Simulation, original: Original, answer: Original, storage: Any) -> Any:
+    """torch's own code is told the truth, as it would go on to make storages on the real device."""
+    if is_on_device(shadow := _shadow(simulation, storage)):
+        file = users_line().file
+        if not file.startswith(TORCH_FOLDER) or file.startswith(os.path.join(*TORCH_FOLDER, "distributed")):
+            return answer(accelerator(simulation, shadow.place.device))
+    return original(storage)
 
 
 def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:

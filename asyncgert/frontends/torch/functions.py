@@ -38,7 +38,7 @@ from asyncgert.frontends.torch.shadows import (
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.streams import simulated_stream
 from asyncgert.frontends.torch.transfers import is_there, move, with_gradient_sent_back
-from asyncgert.frontends.torch.wrappers import plain_tensors
+from asyncgert.frontends.torch.wrappers import has_own_dispatch, plain_tensors
 from asyncgert.source import users_line
 
 # Each takes the simulation, torch's own function, and the call's arguments. One that returns
@@ -75,7 +75,7 @@ class FunctionMode(TorchFunctionMode):
                 result = handler(simulation, func, *args, **kwargs)
                 if result is NotImplemented:
                     result = self._follow_into(func, args, kwargs)
-            elif type(func) is FunctionType and _minds_places(func.__code__):
+            elif type(func) is FunctionType and _minds_places(func.__code__) and outer[1] is not func:
                 result = self._follow_into(func, args, kwargs)
             else:
                 if kwargs:
@@ -88,7 +88,8 @@ class FunctionMode(TorchFunctionMode):
             thread.target, thread.arguments = outer
 
     def _follow_into(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self.for_callbacks():
+        """If it hands itself over a second time, we know it by `thread.arguments`, and lift the mode."""
+        with self.for_callbacks(func):
             return private.call_past_modes(func, (), args, kwargs)
 
     def is_on(self) -> bool:
@@ -122,8 +123,6 @@ def _minds_places(code: CodeType) -> bool:
 def _take_target(simulation: Simulation, kwargs: dict[str, Any]) -> Place | None:
     """Where the arguments ask for the result to be. They are left asking for plain CPU memory."""
     if kwargs.get("device") is not None and (place := place_of(simulation, kwargs["device"])):
-        if private.fake_mode():  # which needs no real device
-            return None
         kwargs["device"] = "cpu"
         return place
     if kwargs.get("pin_memory"):
@@ -193,8 +192,6 @@ def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> A
 
 @_handles(Tensor.to, Tensor.type_as)
 def _to(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if private.fake_mode() or isinstance(tensor, private.FakeTensor):
-        return func(tensor, *args, **kwargs)
     rest = list(args)
     place = _take_destination(simulation, rest, kwargs)
     if place is None or is_there(simulation, tensor, place):
@@ -357,7 +354,7 @@ def _is_pinned(simulation: Simulation, func: Any, tensor: Tensor, device: Any = 
 
 @_handles(Tensor.record_stream, torch.ops.aten.record_stream, torch.ops.aten.record_stream.default)
 def _record_stream(simulation: Simulation, func: Any, tensor: Tensor, s: Any) -> None:
-    if not simulation.on_device(tensor) and tensor.is_cpu:
+    if not simulation.on_device(tensor):
         raise NotImplementedError("`record_stream` is for device tensors, and this one is on the CPU.")
     with simulation:
         for shadow in filter(is_on_device, simulation.shadows.inside(tensor)):
@@ -365,14 +362,14 @@ def _record_stream(simulation: Simulation, func: Any, tensor: Tensor, s: Any) ->
 
 
 def _read(simulation: Simulation, name: str, tensor: Tensor) -> None:
-    for plain in plain_tensors(tensor):
+    for plain in plain_tensors([tensor]):
         if shadow := simulation.shadows.of(plain):
             simulation.host_reads(name, shadow, shadow.region(plain))
 
 
 @_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__)
 def _show(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_plain = not has_own_dispatch(type(tensor))
     if not is_plain and func is not Tensor.__repr__:  # which alone turns the operator mode off
         return NotImplemented
     _read(simulation, func.__name__.strip("_"), tensor)

@@ -11,6 +11,7 @@ from asyncgert.errors import DeviceArgumentError
 from asyncgert.frontends.torch.private import no_function_mode
 from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.wrappers import plain_tensors
 
 
 def tensor_list(tensors: Iterable[Tensor], role: str) -> list[Tensor]:
@@ -26,6 +27,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
     if simulation is None:
         return work()
     with simulation, no_function_mode():
+        reads, writes = plain_tensors(reads), plain_tensors(writes)
         shadows = [_reachable(simulation, tensor, name) for tensor in (*reads, *writes)]
         regions = list(map(Shadow.region, shadows, (*reads, *writes)))
         read, written = regions[: len(reads)], regions[len(reads) :]
@@ -39,7 +41,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         thread.in_kernel = outer
     with simulation, no_function_mode():
         simulation.aliases.accept(shadows)
-        for shadow in map(simulation.shadows.of, tensors_in(result)):
+        for shadow in map(simulation.shadows.of, plain_tensors(tensors_in(result))):
             if is_on_device(shadow) and shadow.buffer.allocation.made.id > first_new:
                 written.append(shadow.buffer)
         stream = simulation.stream

@@ -100,6 +100,11 @@ def _is_in_use(device_type: str) -> bool:
     return Simulation.current is not None and Simulation.current.device_type == device_type
 
 
+def _manual_seed(seed: int) -> None:
+    if Simulation.current is not None:  # a DataLoader's worker seeds every device too
+        Simulation.current.random.manual_seed(seed)
+
+
 def _empty_cache() -> None:
     """CUDA waits only if it happens to have a whole segment to give back, which no program can count on."""
     if active().vendor.empty_cache_waits:
@@ -168,11 +173,11 @@ _STAND_INS: dict[str, Any] = {
     "max_memory_reserved": _memory("peak_reserved"),
     "mem_get_info": _free_and_total_memory,
     "get_memory_info": _free_and_total_memory,
-    # Random numbers come from the CPU's generator, which `torch.manual_seed` seeds.
-    "get_rng_state": lambda device=None: torch.get_rng_state(),
-    "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
-    **dict.fromkeys(["manual_seed", "manual_seed_all", "seed", "seed_all"], _always(None)),
     **dict.fromkeys(["init", "ipc_collect", "empty_host_cache", "reset_peak_memory_stats"], _always(None)),
+    "get_rng_state": lambda device=None: active().random.get(),
+    "set_rng_state": lambda new_state, device=None: active().random.set(new_state),
+    **dict.fromkeys(["manual_seed", "manual_seed_all"], _manual_seed),
+    **dict.fromkeys(["seed", "seed_all"], _always(None)),
     "empty_cache": _empty_cache,
     "memory_summary": lambda device=None, abbreviated=False: str(_memory_figures(device)),
     "_sleep": _sleep,
@@ -211,6 +216,9 @@ def install(patches: Patches, simulation: Simulation) -> None:
     for module in torch.cuda.memory, torch.cuda.random:
         patches.set(module, "is_initialized", really_initialized)
     patches.set(torch.nn.parallel._functions, "_streams", None)  # DataParallel keeps one for each device
+    patches.set(torch.cuda, "default_generators", (torch.default_generator,) * len(simulation.devices))
+    if torch.distributed.is_available():
+        simulation.random.serve_dtensor(patches)
     markers = ["rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"]
     patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**dict.fromkeys(markers, _always(0))))
     if simulation.offers_npu:

@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch import private
 from asyncgert.frontends.torch.copies import Copy, copy_between_devices
+from asyncgert.frontends.torch.devices import place_of
 from asyncgert.frontends.torch.draws import Mark
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.private import no_function_mode, storage_key, storage_of
@@ -34,7 +35,7 @@ from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
 from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.waits import Arguments, Wait
-from asyncgert.frontends.torch.wrappers import is_wrapper
+from asyncgert.frontends.torch.wrappers import is_wrapper, plain_tensors
 
 Use = tuple[Operand, Tensor, Shadow | None]  # one tensor among an operator's arguments
 # torch takes the first kind one tensor at a time, and the others fetch a value from wherever it is.
@@ -42,6 +43,7 @@ _MAY_MIX_DEVICES = "_foreach", "fill_", "masked_fill", "index_fill", "index_put"
 # `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
 _TO_WRAPPER: list[Tensor] = []
 _IN_WRAPPER: list[Tensor] = []
+_CPU = torch.device("cpu")
 
 
 class OperatorMode(TorchDispatchMode):
@@ -66,18 +68,20 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         simulation, kwargs = self._simulation, kwargs or {}
-        if Simulation.current is not simulation or private.fake_mode():
-            with no_function_mode():
-                return func(*args, **kwargs)
+        if Simulation.current is not simulation:
+            return func(*args, **kwargs)
+        if private.fake_mode():
+            return _run_fake(simulation, func, args, kwargs)
         if not isinstance(func, private.Operator):
+            if func.name() == "run_dtensor_rng_op":
+                return self._draw_for_dtensor(*args, **kwargs)
             simulation.skip(f"the operators inside `{func.name()}`")
             return func(*args, **kwargs)
         if types:
             if any(map(is_wrapper, types)):
                 return self._leave_to_wrapper(func, args, kwargs)
             if any(issubclass(kind, private.FakeTensor) for kind in types):
-                with no_function_mode():
-                    return func(*args, **kwargs)
+                return _run_fake(simulation, func, args, kwargs)
         if simulation.thread.arguments is _IN_WRAPPER:  # DTensor calls from C++, past the function mode
             with self._functions.for_callbacks(), self.on_this_thread():
                 return func(*args, **kwargs)
@@ -106,6 +110,13 @@ class OperatorMode(TorchDispatchMode):
             _OperatorCall(simulation, schema, args, kwargs, result).report()
             return result
 
+    def _draw_for_dtensor(self, start: int, size: int, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        simulation = self._simulation
+        if simulation.recordings:
+            simulation.skip("a DTensor's random values in a replay, which may differ between the ranks")
+        with simulation.random.drawing(start, size), self._functions.for_callbacks(), self.on_this_thread():
+            return operator(*args, **kwargs)
+
     def _leave_to_wrapper(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A wrapper gets the operator once we decline it, but by then torch has lifted the function mode.
 
@@ -126,7 +137,24 @@ class OperatorMode(TorchDispatchMode):
             elif place is PINNED:
                 kwargs = {**kwargs, "pin_memory": True}
         with self._functions.for_callbacks(_TO_WRAPPER), self.on_this_thread():
-            return private.call_past_modes(func, (), args, kwargs)
+            result = private.call_past_modes(func, (), args, kwargs)
+        return _CPU if func is private.device_query and place_of(simulation, result) else result
+
+
+def _run_fake(simulation: Simulation, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Nothing is computed, so all that there is to note is where the new tensors claim to be."""
+    thread, shadows = simulation.thread, simulation.shadows
+    with no_function_mode():
+        result = func(*args, **kwargs)
+        if results := tensors_in(result):
+            given = tensors_in((args, *kwargs.values()))
+            place = thread.target or shadows.first_device(given or thread.arguments)
+            if place is not None and place is not HOST:
+                old = list(map(storage_of, plain_tensors(given)))
+                for plain in plain_tensors(results):
+                    if plain.is_cpu and storage_of(plain) not in old:
+                        shadows.claim(plain, place)
+    return result
 
 
 def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args: Any, kwargs: Any) -> Any:

@@ -1,5 +1,5 @@
-"""The private parts of torch that we call, under plain names. Those that we replace are in `bypasses.py`
-and `namespaces.py`. A new version of torch is most likely to break these three modules.
+"""The private parts of torch that we call, under plain names. Those that we replace are in `bypasses.py`,
+`namespaces.py`, `randomness.py` and `subclasses.py`. A new version of torch is most likely to break these.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ no_function_mode = torch._C.DisableTorchFunction
 no_operator_mode = torch._C._DisableTorchDispatch
 no_autocast = torch._C._DisableAutocast
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+has_function_mode = torch._C._is_torch_function_mode_enabled
 push_operator_mode = torch._C._push_on_torch_dispatch_stack
 pop_operator_mode = torch._C._pop_torch_dispatch_stack
 
@@ -28,7 +29,7 @@ subclasses_have_a_say = (
     torch._C._is_torch_function_enabled
 )  # false while one calls on to torch's own function
 # Takes a function, `()` and its arguments, and calls it past the function modes, which stay on inside it.
-call_past_modes: Callable[..., Any] = torch.overrides.redispatch_function
+call_past_modes: Callable[..., Any] = torch._C._skip_one_hop_torch_function
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 is_below_autograd = partial(
     torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
@@ -52,6 +53,7 @@ overrides_stale_streams = torch._C._override_stale_capture_stream
 parse_to = torch._C._nn._parse_to
 to_copy = torch.ops.aten._to_copy
 pinned_copy = torch.ops.aten._pin_memory
+device_query = torch.ops.prim.device.default  # how C++ asks a subclass where it is
 negated_view = torch._neg_view
 map_leaves = _pytree.tree_map
 

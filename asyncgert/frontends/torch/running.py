@@ -16,7 +16,7 @@ import torch
 
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
-from asyncgert.frontends.torch import bypasses, namespaces
+from asyncgert.frontends.torch import bypasses, namespaces, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.operators import OperatorMode
@@ -87,6 +87,7 @@ def _installed(simulation: Simulation) -> Iterator[None]:
         try:
             namespaces.install(patches, simulation)
             bypasses.install(patches, simulation, functions)
+            subclasses.install(patches, simulation, functions)
         except AttributeError as error:
             raise UnsupportedError(
                 f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."

@@ -20,7 +20,7 @@ from asyncgert.device import Buffer, Stream
 from asyncgert.device.lowlevel import Region
 from asyncgert.frontends.torch.private import negated_view, storage_key, storage_of
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
-from asyncgert.frontends.torch.wrappers import is_wrapper, plain_tensors
+from asyncgert.frontends.torch.wrappers import has_own_dispatch, is_wrapper, plain_tensors
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.source import users_frame
@@ -80,8 +80,8 @@ class Shadows:
         self.live: dict[int, Shadow] = {}  # by `storage_key`
         # A storage may die in the middle of a device call, so its free waits here until the next call begins.
         self.dead: deque[tuple[Shadow, Site]] = deque()
-        # The devices that wrappers were made for, by the storage without bytes that each of them has.
-        self.claimed: weakref.WeakKeyDictionary[UntypedStorage, Place] = weakref.WeakKeyDictionary()
+        # Where wrappers and fake tensors were made to be, by their storages, which have no bytes.
+        self._claims: weakref.WeakKeyDictionary[UntypedStorage, Place] = weakref.WeakKeyDictionary()
 
     def add(self, storage: UntypedStorage, place: Place, buffer: Buffer) -> Shadow:
         key = storage_key(storage)
@@ -91,6 +91,10 @@ class Shadows:
         self.live[key] = shadow
         return shadow
 
+    def claim(self, tensor: Tensor, place: Place) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._claims[storage] = place
+
     def of(self, tensor: Tensor) -> Shadow | None:
         storage = storage_of(tensor)
         return None if storage is None else self.live.get(storage_key(storage))
@@ -99,7 +103,7 @@ class Shadows:
         """Its own, or those of the tensors in a wrapper."""
         if (shadow := self.of(tensor)) is not None:
             return [shadow]
-        return list(filter(None, map(self.of, plain_tensors(tensor))))
+        return list(filter(None, map(self.of, plain_tensors([tensor]))))
 
     def storage_with(self, shadow: Shadow) -> UntypedStorage | None:
         """None once it has died, or has been resized and so got other memory."""
@@ -128,13 +132,13 @@ class Shadows:
     def place(self, tensor: Tensor) -> Place:
         if (shadow := self.of(tensor)) is not None:
             return shadow.place
-        if not is_wrapper(type(tensor)):
+        if not has_own_dispatch(type(tensor)):
             return HOST
-        inner = plain_tensors(tensor)
+        inner = plain_tensors([tensor]) if is_wrapper(type(tensor)) else []
         if place := self.first_device(inner):
             return place
-        if (storage := storage_of(tensor)) is not None and storage in self.claimed:
-            return self.claimed[storage]
+        if (storage := storage_of(tensor)) is not None and storage in self._claims:
+            return self._claims[storage]
         return self.place(inner[0]) if inner else HOST
 
     def first_device(self, values: Any) -> Place | None:

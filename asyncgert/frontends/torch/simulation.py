@@ -31,6 +31,7 @@ from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.names import assigned_name
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
 from asyncgert.frontends.torch.private import fills_new_memory, no_function_mode
+from asyncgert.frontends.torch.randomness import RandomState
 from asyncgert.frontends.torch.recording import Recording
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Address, Place, Shadow, Shadows, Space
 from asyncgert.frontends.torch.spares import Spares
@@ -69,6 +70,7 @@ class Simulation:
         self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
         self.shadows = Shadows()
         self.aliases = Aliases()
+        self.random = RandomState()
         self.spares = Spares(self.controls, self._free)
         self.thread = HostThread(self.default_streams)
         self.by_handle = {self.controls.stream_id(stream): stream for stream in self.default_streams}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncgert.frontends.torch.private import (
+    fake_mode,
     is_below_autograd,
     no_operator_mode,
     pinned_copy,
@@ -67,7 +68,12 @@ def _copy_wrapper(
 
 
 def _empty_like(simulation: Simulation, tensor: Tensor, place: Place, layout: dict[str, Any]) -> Tensor:
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or simulation.fills_empty:
+    if (
+        type(tensor) is not Tensor
+        or tensor.layout is not torch.strided
+        or simulation.fills_empty
+        or fake_mode()
+    ):
         simulation.thread.target = place
         try:
             return torch.empty_like(tensor, device="cpu", **layout)

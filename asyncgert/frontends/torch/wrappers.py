@@ -6,7 +6,7 @@ Only those have shadows and are launches. The wrapper is where they are, and to 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import MemberDescriptorType
 from typing import Any
 
@@ -17,17 +17,22 @@ from asyncgert.frontends.torch.private import FakeTensor
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
 def is_wrapper(kind: type[Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not _PLAIN_DISPATCH and not issubclass(kind, FakeTensor)
+    return has_own_dispatch(kind) and not issubclass(kind, FakeTensor)
 
 
-def plain_tensors(tensor: Tensor, outer: tuple[int, ...] = ()) -> list[Tensor]:
-    """The innermost tensors of a wrapper. Any other tensor stands for itself."""
-    if not is_wrapper(type(tensor)):
-        return [tensor]
-    outer += (id(tensor),)  # a view may refer to its base, and the base to it
-    inner = [each for each in _held_by(tensor) if isinstance(each, Tensor) and id(each) not in outer]
-    return [plain for each in inner for plain in plain_tensors(each, outer)]
+def plain_tensors(values: Iterable[object], outer: tuple[int, ...] = ()) -> list[Tensor]:
+    """The tensors among `values`, with its innermost ones in place of each wrapper."""
+    plain: list[Tensor] = []
+    for value in values:
+        if not isinstance(value, Tensor) or id(value) in outer:  # wrappers may refer to each other
+            continue
+        plain += plain_tensors(_held_by(value), (*outer, id(value))) if is_wrapper(type(value)) else [value]
+    return plain
 
 
 def _held_by(wrapper: Any) -> list[object]:

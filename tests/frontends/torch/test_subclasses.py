@@ -2,21 +2,32 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor as dtensor
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.two_tensor import TwoTensor
 
+import asyncgert as ag
 from tests.frontends.torch.support import clean, kinds
+
+
+def join(rank, ranks):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
 
 
 @pytest.fixture(scope="module", autouse=True)
 def group():
-    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    join(0, 1)
     yield
     dist.destroy_process_group()
 
@@ -34,6 +45,10 @@ def inner(wrapper):
 
 
 wrappers = pytest.mark.parametrize("wrap", [pair, sharded])
+
+
+def launches(trace):
+    return [span.name for span in trace.spans if span.kind == "launch"]
 
 
 def saved_and_loaded(value, **options):
@@ -100,3 +115,277 @@ def test_training_gives_the_values_of_the_cpu(wrap, foreach):
         return [inner(weight).tolist() for weight in weights]
 
     assert clean(program, "cuda") == program("cpu")
+
+
+@wrappers
+def test_only_the_inner_operators_are_launched(wrap):
+    trace = ag.Trace()
+    ag.check_torch(lambda: wrap(torch.ones(4, 7, device="cuda")).sin(), trace=trace)
+    assert launches(trace) == (["ones", "mul", "sin", "sin"] if wrap is pair else ["ones", "sin"])
+
+
+@wrappers
+@pytest.mark.parametrize("records", [False, True])
+def test_record_stream_holds_back_the_inner_tensors(wrap, records):
+    def program():
+        x, side = wrap(torch.ones(4, device="cuda")), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            y = x.sin()
+        if records:
+            x.record_stream(side)
+        del x
+        return y, [torch.zeros(4, device="cuda") for _ in range(2)]
+
+    assert bool(kinds(program)) != records
+
+
+@wrappers
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_backward_pass_orders_the_streams_of_wrapped_gradients(wrap, waits):
+    def program():
+        main, side, reader = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+        weight = wrap(torch.ones(4, device="cuda")).requires_grad_()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            first = weight.sin()
+        second = weight.cos()
+        main.wait_stream(side)
+        (first * second).sum().backward()
+        if waits:
+            reader.wait_stream(main)
+        with torch.cuda.stream(reader):
+            weight.grad.abs()
+        torch.cuda.synchronize()
+
+    assert set(kinds(program)) == (set() if waits else {"race"})
+
+
+@wrappers
+def test_a_gradient_goes_back_to_where_its_wrapper_came_from(wrap):
+    def program():
+        weight = wrap(torch.ones(4, device="cuda")).cpu().requires_grad_()
+        (weight.cuda().half() * 3).sum().cpu().backward()
+        return inner(weight.grad).device.type, inner(weight.grad).tolist()
+
+    assert clean(program) == ("cpu", [3] * 4)
+
+
+@wrappers
+def test_modules_and_swaps_move_wrappers(wrap):
+    def program():
+        module = nn.ParameterList([wrap(torch.ones(4, device="cuda"))])
+        seen = [inner(move()[0]).device.type for move in (module.cpu, module.cuda, module.half)]
+        first, second = wrap(torch.ones(4, device="cuda")), wrap(torch.ones(4, device="cuda")).cpu()
+        torch.utils.swap_tensors(first, second)
+        return [*seen, first.device.type, second.device.type]
+
+    assert clean(program) == ["cpu", "cuda", "cuda", "cpu", "cuda"]
+
+
+def test_a_wrapper_can_be_pinned_and_given_to_a_kernel():
+    def program():
+        pinned = pair(torch.ones(2)).pin_memory()
+        assert pinned.is_pinned() and pinned.b.is_pinned()
+        x = pinned.cuda(non_blocking=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            ag.torch_launch(None, reads=[x])
+
+    assert set(kinds(program)) == {"race"}
+
+
+class Scaled(torch.Tensor):
+    """It does not say what it holds, answers C++ about its device, and names devices by itself."""
+
+    @staticmethod
+    def __new__(cls, values):
+        options = {"device": values.device, "dispatch_device": True}
+        self = torch.Tensor._make_wrapper_subclass(cls, values.shape, **options)
+        self.parts = {"values": values}
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        plain = [each.parts["values"] if isinstance(each, cls) else each for each in args]
+        assert plain[0].is_cuda
+        result = func(*plain, **kwargs)
+        if func is torch.ops.aten.sin.default:
+            result = result * torch.full((), 2.0, device="cuda") + torch.zeros(1).to(result.device)
+        return cls(result) if isinstance(result, torch.Tensor) else result
+
+
+def test_code_in_torch_dispatch_sees_and_names_the_device():
+    def program():
+        x = Scaled(torch.ones(2, device="cuda")).requires_grad_()
+        y = x.sin()
+        y.sum().backward()
+        return str(x.grad.device), y.parts["values"].tolist()
+
+    assert clean(program) == ("cuda:0", (torch.ones(2).sin() * 2).tolist())
+
+
+def test_a_jagged_tensor_has_gradients():
+    def program():
+        rows = [torch.ones(length, 3, device="cuda") for length in (1, 2)]
+        x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)
+        (x * 2).values().sum().backward()
+        return x.grad.is_cuda, x.grad.values().tolist()
+
+    assert clean(program) == (True, [[2] * 3] * 3)
+
+
+class Plain(torch.Tensor):
+    pass
+
+
+class Silent(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class Redispatching(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("kind", [Plain, Silent, Redispatching])
+def test_a_plain_subclass_moves_as_a_tensor_does(kind):
+    def program():
+        x = torch.ones(2).as_subclass(kind).requires_grad_()
+        y = x.cuda()
+        (y * 2).sum().backward()
+        return type(y), y.device.type, x.grad.device.type, x.grad.tolist()
+
+    copied = type(torch.ones(2).as_subclass(kind).double())
+    assert clean(program) == (copied, "cuda", "cpu", [2, 2])
+
+
+def test_torch_function_sees_the_programs_calls_and_the_device():
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append((func.__name__, kwargs, torch.ones(1, device="cuda").is_cuda))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    clean(lambda: torch.ones(2).as_subclass(Watched).to(device="cuda").sin())
+    assert seen == [("to", {"device": "cuda"}, True), ("sin", None, True)]
+
+
+@pytest.mark.parametrize("looks_first", [False, True])
+def test_a_function_that_hands_itself_to_the_modes_runs_on_the_device(looks_first):
+    def shifted(x):
+        if looks_first:
+            x.dim()
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(shifted, (x,), x)
+        return x + torch.ones(2, device=x.device), x.is_cuda
+
+    def program():
+        result, saw_device = shifted(torch.ones(2, device="cuda"))
+        return result.is_cuda and (saw_device or looks_first)
+
+    assert clean(program)
+
+
+def test_fake_tensors_claim_the_device_and_launch_nothing():
+    def program():
+        real = torch.ones(4, device="cuda")
+        with FakeTensorMode() as mode:
+            layer = nn.Linear(4, 4).cuda()
+            x = torch.tensor([1.0] * 4, device="cuda")
+            layer(x + mode.from_tensor(real)).sum().backward()
+            results = [x, x[0], layer.weight.grad, x.cpu(), torch.ones(4)]
+        assert [each.device.type for each in (*results, x * 2)] == ["cuda"] * 3 + ["cpu"] * 2 + ["cuda"]
+
+    trace = ag.Trace()
+    assert ag.check_torch(program, trace=trace).unchecked == []
+    assert launches(trace) == ["ones"]
+
+
+def test_a_model_from_the_meta_device_is_filled_on_the_device():
+    def program():
+        with torch.device("meta"):
+            layer = nn.Linear(4, 4, bias=False)
+        layer.weight = nn.Parameter(
+            distribute_tensor(layer.weight, init_device_mesh("cuda", (1,)), [Shard(0)])
+        )
+        assert layer.weight.is_meta
+        nn.init.ones_(layer.to_empty(device="cuda").weight)
+        assert inner(layer.weight).untyped_storage().is_cuda
+        return inner(layer.weight).sum().item(), layer.to("meta").weight.is_meta
+
+    trace, results = ag.Trace(), []
+    ag.check_torch(lambda: results.append(program()), trace=trace)
+    assert results == [(16, True)]
+    assert launches(trace) == ["fill_", "sum", "_local_scalar_dense"]
+
+
+def ran(program):
+    """The result of a program whose collectives, on the fake backend, are listed as unchecked."""
+    results = []
+    report = ag.check_torch(lambda: results.append(program()))
+    assert not report.findings, str(report)
+    assert all("collective" in entry for entry in report.unchecked), report.unchecked
+    return results[0]
+
+
+def test_tensor_parallel_layers_give_the_values_of_plain_ones():
+    def program(is_parallel=True):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(2, 4)
+        if is_parallel:
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            model, x = parallelize_module(model.cuda(), init_device_mesh("cuda", (1,)), plan), x.cuda()
+        model(x).sum().backward()
+        gradient = model[0].weight.grad
+        return (
+            gradient.redistribute(placements=[Replicate()]).full_tensor().cpu() if is_parallel else gradient
+        )
+
+    torch.testing.assert_close(ran(program), program(is_parallel=False))
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_dtensors_draws_depend_on_the_seed_and_not_on_the_hosts_draws(has_generator):
+    def program(seed, on_host):
+        torch.manual_seed(seed)
+        torch.rand(on_host)
+        generator = torch.Generator("cuda").manual_seed(seed) if has_generator else None
+        x = sharded(torch.empty(4, device="cuda"))
+        return [inner(x.normal_(generator=generator)).tolist() for _ in range(2)]
+
+    first, again, other = (ran(partial(program, *each)) for each in [(0, 1), (0, 9), (1, 1)])
+    assert first == again != other
+    assert first[0] != first[1]
+
+
+def test_each_rank_draws_its_own_shard_and_the_same_replica():
+    def program():
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cuda", (2,))
+        return [inner(dtensor.rand(4, device_mesh=mesh, placements=[each])).tolist() for each in layouts]
+
+    layouts, drawn = (Shard(0), Replicate()), []
+    try:
+        for rank in range(2):
+            join(rank, 2)
+            drawn.append(ran(program))
+    finally:
+        join(0, 1)
+    (shard, replica), (other_shard, other_replica) = drawn
+    assert shard != other_shard and replica == other_replica
+
+
+def test_the_devices_random_state_restores_plain_and_distributed_draws():
+    def program():
+        x = sharded(torch.ones(8, device="cuda"))
+        state, drawn = torch.cuda.get_rng_state(), []
+        for _ in range(2):
+            drawn.append((inner(torch.rand_like(x)).tolist(), torch.rand(2, device="cuda").tolist()))
+            torch.cuda.set_rng_state(state)
+        return drawn
+
+    first, second = ran(program)
+    assert first == second
