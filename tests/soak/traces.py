@@ -15,13 +15,14 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import typer
 
 import asyncgert as ag
 from asyncgert.cli import app
-from tests.trace.support import HOSTILE, assert_same, random_program
+from tests.trace.support import HOSTILE, assert_same, hang, random_program, training
 
 # Kept as files, since a new recording has other times and would make a seed mean something else.
 RECORDED = [Path(__file__).parents[1] / "trace" / "format-1.json", Path(__file__).with_name("troubled.json")]
@@ -36,14 +37,14 @@ ODD_VALUES = [
 ODD_BYTES = [b"\0", b"\xff", b"\xed\xa0\xbd\xed\xb8\x80", rb"\ud800", b"\\", b'"', b"-", b"e300", b"0" * 30]
 PYTHONS_WORDS = "' object |operand|supported between|indices must|index out|to unpack|recursion"
 OPTIONAL_ARGS = ["after", "blocked_by", "run", "parent", "label", "ready", "position", "attempt", "exact"]
-DETAILS = ["holding", "loop_blocked", "released_at", "unknown", HOSTILE]
+DETAILS = ["holding", "loop_blocked", "released_at", "meetings", "absent", "late_device", "unknown", HOSTILE]
 
 
 def originals(folder):
     texts = [path.read_text() for path in RECORDED] * 4
-    for seed in range(3):
-        trace = ag.Trace()
-        asyncio.run(random_program(random.Random(seed), trace))
+    programs = [partial(random_program, random.Random(seed)) for seed in range(3)]
+    for program in *programs, partial(training, steps=1), hang:
+        asyncio.run(program(trace := ag.Trace()))
         trace.save(folder / "original.json")
         texts.append((folder / "original.json").read_text())
     return texts
