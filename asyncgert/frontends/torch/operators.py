@@ -78,7 +78,10 @@ class OperatorMode(TorchDispatchMode):
             simulation.skip(f"the operators inside `{func.name()}`")
             return func(*args, **kwargs)
         if types:
-            if any(map(is_wrapper, types)):
+            if simulation.thread.arguments is _TO_WRAPPER:  # see `_leave_to_wrapper`
+                simulation.thread.arguments = _IN_WRAPPER
+                return NotImplemented
+            if any(map(is_wrapper, tensors_in((args, *kwargs.values())))):
                 return self._leave_to_wrapper(func, args, kwargs)
             if any(issubclass(kind, private.FakeTensor) for kind in types):
                 return _run_fake(simulation, func, args, kwargs)
@@ -123,9 +126,6 @@ class OperatorMode(TorchDispatchMode):
         So we turn that on, send the operator again, and decline it when it comes back.
         """
         simulation, thread = self._simulation, self._simulation.thread
-        if thread.arguments is _TO_WRAPPER:
-            thread.arguments = _IN_WRAPPER
-            return NotImplemented
         if (device := kwargs.get("device")) is not None and device.type == "cpu":
             with no_function_mode():
                 place = thread.target or simulation.shadows.first_device(args)
@@ -136,9 +136,25 @@ class OperatorMode(TorchDispatchMode):
                     kwargs = {**kwargs, "device": torch.device("cuda", place.device)}
             elif place is PINNED:
                 kwargs = {**kwargs, "pin_memory": True}
+        calls = simulation.controls.call_count
         with self._functions.for_callbacks(_TO_WRAPPER), self.on_this_thread():
             result = private.call_past_modes(func, (), args, kwargs)
+        if simulation.controls.call_count == calls:
+            _list_unseen_work(simulation, func, args, result)
         return _CPU if func is private.device_query and place_of(simulation, result) else result
+
+
+def _list_unseen_work(simulation: Simulation, func: Any, args: Any, result: Any) -> None:
+    """A wrapper has launched nothing. If it has new values all the same, it went round the dispatcher."""
+    if simulation.thread.target is not None or func.is_view or simulation.thread.in_kernel:
+        return
+    with no_function_mode():
+        made = plain_tensors(tensors_in(result))
+        is_lost = made and all(private.has_bytes(each) and not simulation.shadows.of(each) for each in made)
+        if is_lost and simulation.shadows.first_device(args):
+            simulation.skip(
+                f"`{schema_of(func).name}` on a tensor subclass that hides its work from torch's modes"
+            )
 
 
 def _run_fake(simulation: Simulation, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

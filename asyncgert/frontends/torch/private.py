@@ -115,6 +115,14 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         return storage_of(functorch.get_unwrapped(tensor)) if is_wrapped else None
 
 
+def has_bytes(tensor: Tensor) -> bool:
+    with no_function_mode():
+        try:
+            return tensor.data_ptr() != 0
+        except RuntimeError:
+            return False
+
+
 def input_shape(node: Any) -> Any:
     """That of the first input of an autograd node's forward operator."""
     producer, slot = node.next_functions[0]

@@ -134,7 +134,7 @@ class Shadows:
             return shadow.place
         if not has_own_dispatch(type(tensor)):
             return HOST
-        inner = plain_tensors([tensor]) if is_wrapper(type(tensor)) else []
+        inner = plain_tensors([tensor]) if is_wrapper(tensor) else []
         if place := self.first_device(inner):
             return place
         if (storage := storage_of(tensor)) is not None and storage in self._claims:

@@ -35,7 +35,7 @@ def move(
         return tensor
 
     def copy() -> Any:
-        if is_wrapper(type(tensor)):
+        if is_wrapper(tensor):
             return _copy_wrapper(simulation, tensor, place, non_blocking, layout)
         target = _empty_like(simulation, tensor, PINNED if place == HOST and non_blocking else place, layout)
         return target.copy_(tensor.resolve_conj().resolve_neg(), non_blocking)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asyncgert.frontends.torch.private import FakeTensor
+from asyncgert.frontends.torch.private import FakeTensor, has_bytes
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
@@ -21,8 +21,11 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not _PLAIN_DISPATCH
 
 
-def is_wrapper(kind: type[Tensor]) -> bool:
-    return has_own_dispatch(kind) and not issubclass(kind, FakeTensor)
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that has values of its own and holds no tensor counts as a plain tensor."""
+    if not has_own_dispatch(type(tensor)) or isinstance(tensor, FakeTensor):
+        return False
+    return not has_bytes(tensor) or any(isinstance(each, Tensor) for each in _held_by(tensor))
 
 
 def plain_tensors(values: Iterable[object], outer: tuple[int, ...] = ()) -> list[Tensor]:
@@ -31,7 +34,7 @@ def plain_tensors(values: Iterable[object], outer: tuple[int, ...] = ()) -> list
     for value in values:
         if not isinstance(value, Tensor) or id(value) in outer:  # wrappers may refer to each other
             continue
-        plain += plain_tensors(_held_by(value), (*outer, id(value))) if is_wrapper(type(value)) else [value]
+        plain += plain_tensors(_held_by(value), (*outer, id(value))) if is_wrapper(value) else [value]
     return plain
 
 

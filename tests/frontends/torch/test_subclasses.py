@@ -248,7 +248,38 @@ class Redispatching(torch.Tensor):
         return torch.overrides.redispatch_function(func, types, args, kwargs)
 
 
-@pytest.mark.parametrize("kind", [Plain, Silent, Redispatching])
+class Dispatching(torch.Tensor):
+    """It has values of its own, and no mode sees the operators that it runs."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_race_on_a_subclass_with_its_own_values_is_found(waits):
+    def program():
+        x, side = torch.ones(2, device="cuda").as_subclass(Dispatching), torch.cuda.Stream()
+        if waits:
+            side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            assert x.sin().is_cuda
+        torch.cuda.synchronize()
+
+    assert kinds(program) == ([] if waits else ["race"])
+
+
+def test_work_that_a_wrapper_hides_is_listed_as_unchecked():
+    def program():
+        x = torch.ones(2, device="cuda").as_subclass(Dispatching)
+        x.scale = torch.ones(2, device="cuda")
+        x.sin()
+
+    [entry] = ag.check_torch(program).unchecked
+    assert entry.startswith("`sin` on a tensor subclass that hides its work")
+
+
+@pytest.mark.parametrize("kind", [Plain, Silent, Redispatching, Dispatching])
 def test_a_plain_subclass_moves_as_a_tensor_does(kind):
     def program():
         x = torch.ones(2).as_subclass(kind).requires_grad_()
