@@ -9,11 +9,13 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch._dynamo.eval_frame  # now: imported during a check, it would keep our stand-ins for good
 import torch.cuda.nccl
+import torch.utils.checkpoint
 from torch import UntypedStorage
 from torch.autograd.function import _SingleLevelFunction
 
@@ -48,6 +50,7 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         (torch.autocast, "__init__", partial(_autocast, simulation)),
         (torch, "is_autocast_enabled", partial(_ask_autocast, simulation)),
         (torch, "get_autocast_dtype", partial(_ask_autocast, simulation)),
+        (torch.utils.checkpoint, "_get_device_module", partial(_module_for_checkpoint, simulation)),
         (torch.serialization, "location_tag", partial(_save_storage, simulation)),
         (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
         (UntypedStorage, "clone", partial(_clone_storage, simulation)),
@@ -74,6 +77,16 @@ def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any)
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
     note_new_nodes(simulation, result, first_node, is_custom=True)
     return result
+
+
+def _module_for_checkpoint(simulation: Simulation, find: Original, device: str = "cuda") -> Any:
+    """It saves a device's random state only if the device has started, which torch must not believe."""
+    module = find(device)
+    if device != simulation.device_type:
+        return module
+    started = ModuleType(module.__name__)
+    vars(started).update(_initialized=True, __getattr__=partial(getattr, module))
+    return started
 
 
 def _ask_for_fills(simulation: Simulation, set_fills: Original, fills: bool) -> None:

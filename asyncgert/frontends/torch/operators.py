@@ -34,6 +34,7 @@ from asyncgert.frontends.torch.recording import Picked, Recording
 from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
 from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Shadow, Space, is_on_device, tensors_in
 from asyncgert.frontends.torch.simulation import Simulation
+from asyncgert.frontends.torch.transfers import is_there, move
 from asyncgert.frontends.torch.waits import Arguments, Wait
 from asyncgert.frontends.torch.wrappers import is_wrapper, plain_tensors
 
@@ -43,6 +44,7 @@ _MAY_MIX_DEVICES = "_foreach", "fill_", "masked_fill", "index_fill", "index_put"
 # `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
 _TO_WRAPPER: list[Tensor] = []
 _IN_WRAPPER: list[Tensor] = []
+_TO_COPY = private.to_copy.default
 _CPU = torch.device("cpu")
 
 
@@ -95,6 +97,16 @@ class OperatorMode(TorchDispatchMode):
                     return private.run_parts(func, args, kwargs)
             if schema.is_view:
                 return func(*args, **kwargs)
+            if (
+                func is _TO_COPY
+                and kwargs.get("device") == _CPU
+                and (place := simulation.thread.target)
+                and not is_there(simulation, args[0], place)
+            ):
+                # One of the program's modes has let a wrapper go ahead of ours, so no handler saw this move.
+                layout = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
+                with self._functions.for_callbacks(), self.on_this_thread():
+                    return move(simulation, args[0], place, bool(kwargs.get("non_blocking")), **layout)
             if simulation.aliases:
                 with simulation:
                     simulation.look_at_aliases(

@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import asyncgert as ag
 from tests.frontends.torch.support import clean, kinds
@@ -420,3 +422,54 @@ def test_the_devices_random_state_restores_plain_and_distributed_draws():
 
     first, second = ran(program)
     assert first == second
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_a_dtensors_dropout_mask_again(reentrant):
+    def program():
+        x = sharded(torch.ones(32, device="cuda")).requires_grad_()
+        y = checkpoint(nn.functional.dropout, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return inner(y).tolist(), inner(x.grad).tolist()
+
+    values, gradient = ran(program)
+    assert values == gradient and set(values) == {0, 2}
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_attention_is_split_by_its_heads(has_mask):
+    def attend(x, mask):
+        y = nn.functional.scaled_dot_product_attention(x, x, x, mask if has_mask else None)
+        return y, *torch.autograd.grad(y, x, y)
+
+    def program():
+        mesh = init_device_mesh("cuda", (2,))
+        x = DTensor.from_local(heads.cuda(), mesh, [Shard(1)]).requires_grad_()
+        results = attend(x, DTensor.from_local(mask.cuda(), mesh))
+        assert [each.placements for each in results] == [(Shard(1),)] * 2
+        return [inner(each).cpu() for each in results]
+
+    heads, mask = torch.randn(2, 2, 4, 8), torch.randn(2, 1, 4, 4)
+    join(0, 2)
+    try:
+        results = clean(program)
+    finally:
+        join(0, 1)
+    torch.testing.assert_close(results, list(attend(heads.requires_grad_(), mask)))
+
+
+@wrappers
+def test_a_wrapper_moves_under_a_mode_that_lets_it_go_first(wrap):
+    class Declining(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return NotImplemented if types else func(*args, **kwargs)
+
+    def program():
+        x = wrap(torch.ones(2, device="cuda"))
+        with Declining():
+            on_host = x.cpu()  # which waits, so the other stream may go ahead
+            with torch.cuda.stream(torch.cuda.Stream()):
+                x.mul_(2)
+            return on_host.device.type, on_host.cuda().device.type
+
+    assert clean(program) == ("cpu", "cuda")
