@@ -26,7 +26,10 @@ _MARKS = {
         ("schedules", "seed", "strategy", "profile", "max_steps", "expect"),
         (*_DEVICE_FINDINGS, "lost-signal", "exception"),
     ),
-    "check_torch": (("profile", "devices", "expect", "allow_unchecked"), _DEVICE_FINDINGS),
+    "check_torch": (
+        ("profile", "devices", "ranks", "timeout", "expect", "allow_unchecked"),
+        _DEVICE_FINDINGS,
+    ),
 }
 
 
@@ -46,8 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.addinivalue_line(
         "markers",
-        "check_torch(profile='cuda', devices=1, expect=None, allow_unchecked=False): "
-        "run the test's PyTorch stream code on the CPU, and fail on a finding",
+        "check_torch(profile='cuda', devices=1, ranks=None, timeout=None, expect=None, "
+        "allow_unchecked=False): run the test's PyTorch stream code on the CPU, and fail on a finding",
     )
 
 

@@ -129,6 +129,14 @@ def warn(warning: Warning) -> None:
     warnings.warn(warning, stacklevel=1 + callers.index(user))
 
 
+def users_traceback(error: BaseException) -> str:
+    """Without the frames that led to the user's code."""
+    entry = error.__traceback__
+    while entry is not None and not is_users(entry.tb_frame.f_code):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+
+
 def calls(innermost: FrameType | None = None) -> list[FrameType]:
     """A thread's frames since the boundary, the innermost last. By default, those of the caller."""
     outwards = (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))

@@ -1,11 +1,8 @@
 """`asyncgert check`."""
 
 import json
-import runpy
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +12,9 @@ import asyncgert as ag
 from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.terminal import BadInput, say, stdout_to_stderr, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
-from asyncgert.source import is_users
+from asyncgert.frontends.torch import outcome_of
+from asyncgert.frontends.torch.scripts import run_script
+from asyncgert.source import users_traceback
 
 # Everything after the script's name is the script's own, as with `python`.
 SETTINGS = {"allow_interspersed_args": False}
@@ -26,6 +25,12 @@ def check(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's.")] = None,
     profile: Annotated[str, typer.Option(help="cuda, or ascend for torch.npu.")] = "cuda",
     devices: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs or NPUs it sees.")] = 1,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run it in N processes, as torchrun would.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Then stop the ranks, and say where each is.")
+    ] = None,
     allow_unchecked: Annotated[
         bool, typer.Option("--allow-unchecked", help="Exit with 0 even if a part could not be modelled.")
     ] = False,
@@ -37,30 +42,18 @@ def check(
     """Find the stream bugs of a PyTorch script, without a GPU. Options go before the script."""
     _require_python(script)
     script = script.absolute()  # as `python` makes `__file__`
-    failures: list[str] = []
-
-    def run_script() -> None:
-        try:
-            runpy.run_path(str(script), run_name="__main__")
-        except SystemExit as ending:
-            if ending.code not in (None, 0):
-                failures.append(f"The script called sys.exit({ending.code!r}).")
-        except ag.UnsupportedError:
-            raise
-        except Exception as error:
-            failures.append(f"The script failed:\n{_users_traceback(error)}")
-
-    output = stdout_to_stderr() if as_json else nullcontext()
-    with tracing_to(trace_file) as trace, _as_main(script, arguments or []), output:
-        report = ag.check_torch(run_script, profile, trace=trace, devices=devices)
-    if failures:
-        report.unchecked.append("the rest of the script, which did not reach its end")
+    program = partial(run_script, script, arguments or [])
+    with tracing_to(trace_file) as trace, stdout_to_stderr() if as_json else nullcontext():
+        outcome = outcome_of(program, profile, trace, devices, ranks, timeout)
+        if isinstance(outcome.error, ag.UnsupportedError):
+            raise outcome.error
+    report = outcome.report
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
         say(str(report))
-    if failures:
-        stop(1, failures[0])
+    if outcome.error is not None:
+        stop(130 if isinstance(outcome.error, KeyboardInterrupt) else 1, _failure(outcome.error))
     if report.findings:
         raise typer.Exit(1)
     if report.unchecked and not allow_unchecked:
@@ -84,21 +77,9 @@ def _require_python(script: Path) -> None:
         ) from None
 
 
-@contextmanager
-def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
-    argv, path = sys.argv, sys.path[:]
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        with chdir(Path.cwd()):  # the script may move, and --trace is relative to where we began
-            yield
-    finally:
-        sys.argv, sys.path[:] = argv, path
-
-
-def _users_traceback(error: Exception) -> str:
-    """Without the frames that led to the script."""
-    entry = error.__traceback__
-    while entry is not None and not is_users(entry.tb_frame.f_code):
-        entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+def _failure(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"The script called sys.exit({error.code!r})."
+    if isinstance(error, KeyboardInterrupt) or error.__traceback__ is None:  # the latter is from the ranks
+        return "\n".join([str(error) or "The script was interrupted.", *getattr(error, "__notes__", ())])
+    return f"The script failed:\n{users_traceback(error)}"

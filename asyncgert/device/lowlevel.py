@@ -17,6 +17,8 @@ from typing import Literal
 
 from asyncgert.device.capture import refuse_host_wait
 from asyncgert.device.checking import Checking
+from asyncgert.device.collectives.calls import Call
+from asyncgert.device.collectives.communicator import Communicator, enqueue_part, refuse_repeats
 from asyncgert.device.core.operation import Joint, Operation, StreamState
 from asyncgert.device.core.signal import signal_of
 from asyncgert.device.core.timing import Timing
@@ -31,15 +33,18 @@ from asyncgert.device.owners.owner import Fault, Owner, current_owner, owner_con
 from asyncgert.device.stream import Stream
 from asyncgert.device.sync import drain_owner
 from asyncgert.errors import DeadlockError
-from asyncgert.hooks import Observer
+from asyncgert.hooks import Observer, Replayed
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
+from asyncgert.ordering.edits import Site
 from asyncgert.ordering.reuse import CheckedMemory
 from asyncgert.ranges import Ranges
+from asyncgert.waiting.waitfor import Party, deadlock_error
 
 __all__ = [
     "ALIGNMENT",
     "Blame",
+    "Call",
     "Described",
     "DeviceControls",
     "Fault",
@@ -53,6 +58,7 @@ __all__ = [
     "current_owner",
     "device_of",
     "owner_context",
+    "refuse_repeats",
     "round_up",
 ]
 
@@ -232,6 +238,42 @@ class DeviceControls:
         device, subject = (what.state, None) if isinstance(what, Device) else (self._state, what)
         refuse_host_wait("synchronize", device.host_call("synchronize").site, device, subject)
 
+    # Standing in for ranks that run elsewhere
+
+    def set_caller(self, device: Device, host: Party) -> None:
+        """A collective that lacks a call of `device` waits for `host`."""
+        device.state.caller = host
+
+    def numbered_by_device(self, communicator: Communicator) -> Communicator:
+        """Let its messages give each rank's device index, and not its place in the list."""
+        communicator.group.numbers = [device.index for device in communicator.devices]
+        return communicator
+
+    def declare_part(
+        self,
+        communicator: Communicator,
+        stream: Stream,
+        calls: Sequence[Call],
+        site: Site,
+        replayed: Replayed | None,
+    ) -> Operation:
+        """Enqueue a rank's collective, or its batch of transfers, without any bytes."""
+        return enqueue_part(communicator.group, stream, calls, site, replayed)
+
+    def declare_wait(self, stream: Stream, earlier: Operation, site: Site) -> None:
+        def prepare(op: Operation) -> None:
+            op.after = (earlier,)
+
+        stream.state.device.submit(
+            stream.state, "wait", site, None, prepare, label=f"wait for {earlier.name}"
+        )
+
+    def report_deadlock(self, parties: Sequence[Party], why: str) -> DeadlockError:
+        """For one that the caller has found. The checker lists it."""
+        error = deadlock_error(parties, "", why)
+        self._engine.observers.tell("deadlock_was_found", error, parties)
+        return error
+
     # The checker
 
     @cached_property
@@ -257,13 +299,27 @@ class DeviceControls:
         last = what.state.last if isinstance(what, Stream) else what.latest_record
         return None if last is None else self._checking.ops[id(last)]
 
+    def checked_op(self, op: Operation) -> CheckedOp:
+        return self._checking.ops[id(op)]
+
     def declare_launch(
-        self, stream: Stream, name: str, reads: Sequence[Buffer], writes: Sequence[Buffer], duration: float
+        self,
+        stream: Stream,
+        name: str,
+        reads: Sequence[Buffer],
+        writes: Sequence[Buffer],
+        duration: float,
+        subject: object = None,
+        prepare: Callable[[Operation], None] | None = None,
     ) -> None:
         """`stream.launch(None, ...)` under a `Blame`, for a caller whose arguments need no checking."""
         stream.state.device.submit(
-            stream.state, "launch", ("", 0), None, None, None, name, duration, (*reads,), (*writes,)
+            stream.state, "launch", ("", 0), subject, prepare, None, name, duration, (*reads,), (*writes,)
         )
+
+    def erase_mark(self, buffer: Buffer, stream: Stream) -> None:
+        """Undo `buffer.record_stream(stream)`."""
+        buffer.allocation.used_on.pop(stream.state, None)
 
     def host_access(self, buffer: Buffer, kind: Literal["read", "write"]) -> None:
         """Tell observers that the host touches these bytes now."""

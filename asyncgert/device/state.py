@@ -29,6 +29,7 @@ from asyncgert.device.owners.quota import EventSlots, Quota
 from asyncgert.device.profile import DeviceProfile
 from asyncgert.errors import DeviceArgumentError, StateError
 from asyncgert.source import users_line
+from asyncgert.waiting.waitfor import Party
 
 
 class DeviceState:
@@ -42,6 +43,7 @@ class DeviceState:
         self.driver = driver
         self.engine = engine = driver.engine
         self.closed = False
+        self.caller: Party | None = None  # who makes all its calls, if that is known
         self.host: Owner = Owner(peers[0].host if peers else None)
         peers.append(self)
         self.host_stream = StreamState(self, -1, "host")

@@ -22,7 +22,7 @@ The same question, `op.follows(earlier)`, decides reuse of memory (`reuse.py`) a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from asyncgert.ordering import wording
@@ -64,6 +64,10 @@ class Checker:
     @property
     def warnings(self) -> list[Finding]:
         return [warning for warning in self._warnings.entries.values() if not self.needed.refute(warning)]
+
+    def on_finding(self, tell: Callable[[Finding], object]) -> None:
+        """Call `tell` with each new finding, from now on."""
+        self._findings.on_new = tell
 
     def touch(self, op: CheckedOp, memory: CheckedMemory, ranges: Ranges, writes: bool) -> None:
         """Add an access to an op that is about to be enqueued, or to a callback that is running."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,8 @@ class Finding:
     """The device's id of each operation."""
     edit: Edit | None = None
     """The fix as data, for a tool that words it differently."""
+    ranks: tuple[int, ...] = ()
+    """The ranks that it concerns, if the program ran in several processes."""
 
     @property
     def key(self) -> FindingKey:
@@ -53,10 +55,13 @@ class Finding:
             "message": self.message,
             "fix": self.fix,
             "schedule": self.schedule,
+            "ranks": list(self.ranks),
         }
 
     def __str__(self) -> str:
         lines = f"{self.kind}: {self.message or ', '.join(self.ops)}".split("\n")
+        if self.ranks:
+            lines.append(f"on {named_ranks(self.ranks)}")
         if self.fix:
             lines += f"fix: {self.fix}".split("\n")
         if self.schedule:
@@ -104,6 +109,11 @@ class Report:
                 summary,
             ]
         )
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    *others, last = ranks
+    return f"ranks {', '.join(map(str, others))} and {last}" if others else f"rank {last}"
 
 
 def replay_sites(ops: Iterable[Any]) -> list[Site]:

@@ -15,6 +15,7 @@ MOST_PER_PLACE = 50  # of one kind at the same source lines, which then differ o
 class Ledger:
     def __init__(self) -> None:
         self.entries: dict[FindingKey, Finding] = {}
+        self.on_new: Callable[[Finding], object] = lambda finding: None
         self._per_place: Counter[tuple[str, frozenset[Site]]] = Counter()
 
     def add(self, kind: str, ops: Sequence[CheckedOp], describe: Callable[[], Finding]) -> None:
@@ -31,7 +32,8 @@ class Ledger:
         place = kind, frozenset(sites)
         if key not in self.entries and self._per_place[place] < MOST_PER_PLACE:
             self._per_place[place] += 1
-            self.entries[key] = describe()
+            self.entries[key] = finding = describe()
+            self.on_new(finding)
 
 
 class NeededWaits:

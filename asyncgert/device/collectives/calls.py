@@ -44,7 +44,8 @@ class Call:
         if self.peer is not None:
             terms = {{"send": "to", "recv": "source"}.get(self.kind, "root"): self.peer, **terms}
         if self.splits is not None:
-            terms |= {"sends": list(self.splits[0]), "receives": list(self.splits[1])}
+            sent, received = (sizes[0] if len(set(sizes)) == 1 else list(sizes) for sizes in self.splits)
+            terms |= {"to_each": sent, "from_each": received}
         return f"{self.kind}({', '.join(f'{name}={value}' for name, value in terms.items())})"
 
 

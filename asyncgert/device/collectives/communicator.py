@@ -15,11 +15,13 @@ import numpy as np
 from asyncgert.arguments import is_count
 from asyncgert.device.collectives.calls import Call
 from asyncgert.device.collectives.meeting import Group, Request, prepare_part
+from asyncgert.device.core.operation import Operation
 from asyncgert.device.launch import checked_operands, sized
 from asyncgert.device.memory.buffer import Array, Operand
 from asyncgert.device.state import DeviceHandle, DeviceState
 from asyncgert.device.stream import Stream, enqueue_wait_stream
 from asyncgert.errors import DeviceArgumentError
+from asyncgert.hooks import Replayed
 from asyncgert.source import users_line
 
 Reduction = Literal["sum", "prod", "min", "max", "avg"]
@@ -187,15 +189,21 @@ class Communicator:
         return f"<Communicator {self.name!r}>"
 
 
-def enqueue_part(group: Group, stream: Stream, calls: Sequence[Call], site: tuple[str, int]) -> None:
+def enqueue_part(
+    group: Group,
+    stream: Stream,
+    calls: Sequence[Call],
+    site: tuple[str, int],
+    replayed: Replayed | None = None,
+) -> Operation:
     device: DeviceState = stream.state.device
     reads = tuple([call.src for call in calls if call.src is not None])
     writes = tuple([call.dst for call in calls if call.dst is not None])
     nbytes = max([operand.nbytes for operand in reads + writes], default=0)
     duration = device.profile.launch_overhead + nbytes / device.profile.link_bandwidth
-    request = Request(group, group.ranks[device], calls)
+    request = Request(group, group.ranks[device], calls, replayed)
     name = calls[0].kind if len(calls) == 1 else "batch"
-    device.submit(
+    return device.submit(
         stream.state, "collective", site, request, prepare_part, None, name, duration, reads, writes
     )
 

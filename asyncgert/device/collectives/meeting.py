@@ -29,7 +29,7 @@ from asyncgert.device.faults import tainted_by
 from asyncgert.device.memory.buffer import Array, Buffer, load, store
 from asyncgert.device.owners.owner import Fault, Owner
 from asyncgert.device.state import DeviceState
-from asyncgert.hooks import CollectivePart, RunInfo
+from asyncgert.hooks import CollectivePart, Replayed, RunInfo
 from asyncgert.ordering.findings import Finding, quote, replay_sites
 from asyncgert.waiting.waitfor import Party
 
@@ -48,6 +48,7 @@ class Group:
         self.engine = devices[0].engine
         self.id = next(self.engine.stream_ids)  # the checker gives it a stream
         self.engine.has_groups = True
+        self.numbers: Sequence[int] = range(len(devices))  # what messages call each rank
         self.last: list[Operation | None] = [None] * len(devices)  # each rank's latest part
         self._series: dict[tuple[int, int] | None, _Series] = {}
 
@@ -199,7 +200,7 @@ class Meeting:
         # Among many ranks, the odd one out must not be the one that is left off.
         firsts = {str(seat.call): seat for seat in reversed(seats)}.values()
         for seat in [each for each in seats if each.place < _MOST_LISTED or each in firsts]:
-            lines += f"rank {seat.rank} calls {seat.call}", f"  {quote(seat.op.site)}"
+            lines += f"rank {self.group.numbers[seat.rank]} calls {seat.call}", f"  {quote(seat.op.site)}"
             if seat.op.replayed is not None:
                 lines.append(f"  in the replay at {quote(seat.op.replayed.site)}")
         ops = [seat.op for seat in seats]
@@ -227,11 +228,18 @@ class Meeting:
                 message = f"{self} cannot end, as the device of rank {rank} has failed:\n{fatal.message}"
                 self.fail(Fault(message, fatal.cause, fatal.owner))
 
+    def yet_to_call(self) -> list[int]:
+        return [rank for rank, seat in zip(self.ranks, self.seats, strict=True) if seat is None]
+
     def missing(self) -> str:
         """Who has yet to arrive, in words."""
-        uncalled = [str(rank) for rank, seat in zip(self.ranks, self.seats, strict=True) if seat is None]
+        numbers = self.group.numbers
+        uncalled = [str(numbers[rank]) for rank in self.yet_to_call()]
         queued = [seat for seat in self.taken if not seat.has_arrived][:_MOST_LISTED]
-        texts = [f"rank {seat.rank}, whose {seat.call.kind} is queued ({seat.op.where})" for seat in queued]
+        texts = [
+            f"rank {numbers[seat.rank]}, whose {seat.call.kind} is queued ({seat.op.where})"
+            for seat in queued
+        ]
         if len(uncalled) == 1:
             texts.append(f"rank {uncalled[0]}, which has not called it")
         elif uncalled:
@@ -241,9 +249,8 @@ class Meeting:
     def __str__(self) -> str:
         if not self.is_transfer:
             return f"collective {self.number} of {self.group.name!r}"
-        return (
-            f"transfer {self.number} from rank {self.ranks[0]} to rank {self.ranks[1]} of {self.group.name!r}"
-        )
+        sender, receiver = (self.group.numbers[rank] for rank in self.ranks)
+        return f"transfer {self.number} from rank {sender} to rank {receiver} of {self.group.name!r}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,6 +260,7 @@ class Request:
     group: Group
     rank: int
     calls: Sequence[Call]
+    replayed: Replayed | None = None  # for a call that stands in for one of a replay elsewhere
 
 
 def prepare_part(op: Operation) -> None:
@@ -261,6 +269,7 @@ def prepare_part(op: Operation) -> None:
     # On a rank, one communicator's operations run in the order of the calls, whatever their streams.
     previous, group.last[rank] = group.last[rank], op
     op.after = () if previous is None or previous.stream is op.stream else (previous,)
+    op.replayed = op.replayed or request.replayed
     op.subject = part = Part(op, request)
     op.action, op.duration = part.arrive, 0
     for call in request.calls:
@@ -382,9 +391,12 @@ class Part(Joint):
         return True
 
     def blockers(self) -> Sequence[Collection[Party]]:
-        # A call that has not been made may still come: that is no cycle.
         awaited = [meeting for meeting, _ in self.seats if meeting.is_awaited]
-        return [(seat.op.stream,) for meeting in awaited for seat in meeting.taken if not seat.has_arrived]
+        streams = [seat.op.stream for meeting in awaited for seat in meeting.taken if not seat.has_arrived]
+        # A call that has not been made may still come from any task, unless its device has just one caller.
+        uncalled = (rank for meeting in awaited if meeting.uncalled for rank in meeting.yet_to_call())
+        callers = filter(None, (self.group.devices[rank].caller for rank in uncalled))
+        return [(party,) for party in (*streams, *callers)]
 
     def __str__(self) -> str:
         waits = [
@@ -392,4 +404,4 @@ class Part(Joint):
             for meeting, seat in self.seats
             if meeting.is_awaited
         ]
-        return f"rank {self.rank}'s {'; and its '.join(waits)}"
+        return f"rank {self.group.numbers[self.rank]}'s {'; and its '.join(waits)}"

@@ -13,8 +13,10 @@ device's checker does the rest. For `y = x * 2`:
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from asyncgert.arguments import checked_count
@@ -27,6 +29,8 @@ from asyncgert.trace import Trace
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from asyncgert.frontends.torch.ranks.outcome import Outcome
+
 _SPANS_KEPT = 2000
 
 
@@ -36,23 +40,63 @@ def check_torch(
     *,
     trace: Trace | None = None,
     devices: int = 1,
+    ranks: int | None = None,
+    timeout: float | None = None,
 ) -> Report:
     """Call `fn()`, ordinary `torch.cuda` or `torch.npu` code, on the CPU, and judge the order of its work.
 
+    `device_count()` is `devices`. With `ranks`, so many processes each call `fn`, as under torchrun. They are
+    stopped after `timeout` seconds, as are processes that `fn` starts, and TimeoutError says where each was.
+
     The report's `unchecked` lists what could not be modelled. Its `trace` is the one given, or else has the
     newest few thousand spans. An exception of `fn` passes through, with the findings so far as notes, unless
-    it is itself a finding, as an illegal capture is. `device_count()` is `devices`.
+    it is itself a finding, as a deadlock is.
 
     Raises:
         UnsupportedError: `fn` needs something that it cannot go on without, such as one more device.
     """
+    outcome = outcome_of(fn, profile, trace, devices, ranks, timeout)
+    if outcome.error is None:
+        return outcome.report
+    for finding in outcome.report.findings:
+        outcome.error.add_note(f"Before this, check_torch found a {finding}")
+    raise outcome.error
+
+
+def outcome_of(
+    fn: Callable[[], object],
+    profile: str | DeviceProfile,
+    trace: Trace | None,
+    devices: int,
+    ranks: int | None,
+    timeout: float | None,
+) -> Outcome:
+    """`check_torch`, for a caller that wants the report even if the program fails."""
     if not callable(fn):
         raise DeviceArgumentError(f"`check_torch` needs a function, not {fn!r}; pass it without calling it")
-    devices = checked_count(devices, "`devices`", DeviceArgumentError)
-    require_extra("torch", "Checking PyTorch code")
-    from asyncgert.frontends.torch.running import run_checked
+    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        raise DeviceArgumentError(f"`timeout` must be seconds, more than 0, or None, not {timeout!r}")
+    size = None if ranks is None else checked_count(ranks, "`ranks`", DeviceArgumentError)
+    devices = max(checked_count(devices, "`devices`", DeviceArgumentError), size or 1)
+    profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
+    trace = Trace(_SPANS_KEPT) if trace is None else trace
+    if size is None or importlib.util.find_spec("torch") is None:  # with ranks, only they import it
+        require_extra("torch", "Checking PyTorch code")
+    from asyncgert.frontends.torch.ranks import launch, messages, outcome
 
-    return run_checked(fn, profile, Trace(_SPANS_KEPT) if trace is None else trace, devices)
+    options = messages.Options(profile, devices, trace.recorder().bound)
+    if size is None:
+        from asyncgert.frontends.torch.running import run_here
+
+        result, job = run_here(fn, options, trace, timeout)
+    else:
+        result, job = launch.run_ranks(fn, size, options, timeout)
+    result.report.trace = trace
+    outcome.add_ranks(result, job)
+    if not result.has_launched:
+        kind = "npu" if profile.vendor == "ascend" else "cuda"
+        result.report.unchecked.append(f"everything, as the program never put work on the {kind!r} device")
+    return result
 
 
 def torch_launch(

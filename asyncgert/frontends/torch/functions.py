@@ -47,7 +47,7 @@ Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
 # These parts of torch only compare addresses.
 _COMPARE_ADDRESSES = tuple(
-    os.path.join(*TORCH_FOLDER, part) for part in ("nn/", "cuda/graphs", "distributed/")
+    os.path.join(TORCH_FOLDER[0], part) for part in ("nn/", "cuda/graphs", "distributed/")
 )
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 _ABOUT_PLACES = {"device", "is_cuda", "is_cpu", "get_device", "is_pinned", "cpu", "cuda"}

@@ -131,3 +131,41 @@ def input_shape(node: Any) -> Any:
 
 def saved_dim(node: Any) -> int:
     return ctypes.c_int64(node._saved_dim).value  # a negative one is shown unsigned
+
+
+# For process groups
+
+no_torch_function = torch._C._disabled_torch_function_impl
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of them, in order."""
+    defaults = {argument.name: argument.default_value for argument in arguments_of(operator)}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def result_count(operator: Any) -> int:
+    return len(operator._schema.returns)
+
+
+def own_kernel(operator: Any) -> Callable[..., Any] | None:
+    """What runs it on the CPU, without passing through our mode again."""
+    for key in torch.DispatchKey.CPU, torch.DispatchKey.CompositeExplicitAutograd:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+            return partial(operator._op_dk, key)
+    return None
+
+
+def idle_backend(rank: int, size: int) -> Any:
+    return torch._C._distributed_c10d.FakeProcessGroup._create_internal(rank, size)
+
+
+def set_up_group(group: Any, name: str, description: str, kind: Any) -> None:
+    group._set_default_backend(kind)
+    group._set_group_name(name)
+    group._set_group_desc(description)
+
+
+def register_backend(group: Any, device: Any, kind: Any, backend: Any) -> None:
+    group._register_backend(device, kind, backend)

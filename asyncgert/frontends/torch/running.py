@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import inspect
+import multiprocessing
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,67 +12,78 @@ from contextlib import contextmanager
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
+from unittest import mock
 
 import torch
 
 from asyncgert.device import DeviceProfile
-from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
+from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
 from asyncgert.frontends.torch import bypasses, namespaces, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
+from asyncgert.frontends.torch.distributed.install import install as install_backends
+from asyncgert.frontends.torch.distributed.world import World
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.operators import OperatorMode
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import default_device, no_function_mode
+from asyncgert.frontends.torch.ranks.job import Job
+from asyncgert.frontends.torch.ranks.launch import ranks_side, start_with_ticket
+from asyncgert.frontends.torch.ranks.messages import Link, Options, Ticket
+from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER
 from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
 from asyncgert.frontends.torch.wording import reworded
-from asyncgert.ordering.findings import Report
+from asyncgert.ordering.findings import Finding, Report
 from asyncgert.source import calls, frames_of_threads, is_users
 from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
+_NOT_RANKS = "torch.utils.data.", "multiprocessing.managers"
 _DATA_PARALLEL = "torch.nn.parallel.parallel_apply"
 
 
-def run_checked(fn: Callable[[], object], profile: str | DeviceProfile, trace: Trace, devices: int) -> Report:
-    simulation = Simulation(profile, trace, devices)
-    try:
-        with _installed(simulation):
-            result = fn()
-    except BaseException as error:
-        if Simulation.current is None:
-            report = _report(simulation, trace)
-            if is_finding(error):
-                report.unchecked.append("the rest of the program, which that finding ended")
-                return report
-            for finding in report.findings:
-                error.add_note(f"Before this, check_torch found a {finding}")
-        raise
-    if inspect.iscoroutine(result) or inspect.isgenerator(result):
-        result.close()
-        raise DeviceArgumentError(
-            "`check_torch` needs a plain function; for a coroutine, pass `lambda: asyncio.run(main())`"
-        )
-    return _report(simulation, trace)
+class Check:
+    """With a `link` it is a rank's. Without, it checks the processes that the program starts as well."""
 
+    def __init__(
+        self,
+        profile: str | DeviceProfile,
+        trace: Trace,
+        devices: int,
+        timeout: float | None = None,
+        link: Link | None = None,
+    ) -> None:
+        self.simulation = Simulation(profile, trace, devices)
+        self.world = World(self.simulation, link)
+        self.job = Job(Options(profile, devices, trace.recorder().bound), timeout) if link is None else None
+        self._trace, self._patches = trace, Patches()
 
-def is_finding(error: BaseException | None) -> bool:
-    """Whether it is the error that goes with a finding, or was raised while one such was being handled."""
-    while isinstance(error, Exception):
-        if isinstance(error, DeviceError | DeadlockError) and error.finding is not None:
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    def begin(self) -> None:
+        if not _ONE_AT_A_TIME.acquire(blocking=False):
+            raise StateError(
+                "a check is already running, and there is only one torch; run them one after another"
+            )
+        with Patches() as patches:
+            patches.callback(_ONE_AT_A_TIME.release)
+            self._install(patches)
+            self._patches = patches.pop_all()
 
+    def end_after(self, fn: Callable[[], object]) -> Outcome:
+        """Call `fn`, put torch back, and give the verdict on this process."""
+        error = None
+        try:
+            with self._patches:
+                _refuse_unstarted(fn())
+                self.world.finish()
+        except BaseException as raised:
+            error = raised
+        return Outcome(self._report(), error, self.simulation.has_launched)
 
-@contextmanager
-def _installed(simulation: Simulation) -> Iterator[None]:
-    if not _ONE_AT_A_TIME.acquire(blocking=False):
-        raise StateError(
-            "a check is already running, and there is only one torch; run them one after another"
-        )
-    with Patches() as patches:
-        patches.callback(_ONE_AT_A_TIME.release)
+    def on_finding(self, tell: Callable[[Finding], object]) -> None:
+        self.simulation.controls.checker.on_finding(lambda finding: tell(self._reworded(finding)))
+
+    def _install(self, patches: Patches) -> None:
+        simulation = self.simulation
         patches.set(Simulation, "current", simulation)
         functions = FunctionMode(simulation)
         operators = OperatorMode(simulation, functions)
@@ -88,14 +100,81 @@ def _installed(simulation: Simulation) -> Iterator[None]:
             namespaces.install(patches, simulation)
             bypasses.install(patches, simulation, functions)
             subclasses.install(patches, simulation, functions)
+            install_backends(patches, simulation, self.world, functions.for_callbacks)
         except AttributeError as error:
             raise UnsupportedError(
                 f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."
             ) from error
         _follow_threads(patches, simulation, lambda work: modes()(work))
+        patches.wrap(BaseProcess, "start", self._start_process)
         patches.callback(_restore_default_device, default_device())
         patches.enter_context(modes())
-        yield
+
+    def _start_process(self, start: Callable[..., None], process: Any) -> None:
+        if str(getattr(process._target, "__module__", "")).startswith(_NOT_RANKS):
+            start(process)
+        elif self.job is None or Simulation.current is None:
+            self.simulation.skip("what a process does that a rank has started")
+            start(process)
+        elif (process._start_method or multiprocessing.get_start_method()) == "fork":
+            self.job.start(process, partial(self._fork, start, process))
+        else:
+            self.job.start(process, partial(start_with_ticket, partial(start, process)))
+
+    def _fork(self, start: Callable[..., None], process: Any, ticket: Ticket) -> None:
+        run = process.run
+
+        def run_as_rank() -> None:
+            self._patches.close()  # the copy of this check gives way to one of the rank's own
+            ranks_side("run_forked_rank")(ticket, run)
+
+        with mock.patch.object(process, "run", run_as_rank):
+            start(process)
+
+    def _report(self) -> Report:
+        simulation, device = self.simulation, self.simulation.device
+        with simulation, no_function_mode():
+            for recording in simulation.recordings.values():
+                recording.end()
+                simulation.skip("a capture that never ended", with_line=False)
+            simulation.look_at_aliases()
+            simulation.catch_up()
+            simulation.aliases.clear()
+            simulation.shadows.live.clear()
+        findings = list(map(self._reworded, device.findings))
+        # The user cannot remove a needless wait of torch's own.
+        warnings = [each for each in device.warnings if not each.ops[0].endswith((ENGINE_EVENT, OWN_EVENT))]
+        for finding in findings:
+            self._trace.add_finding(finding.op_ids, str(finding))
+        if self.world.lone is not None:
+            findings += self.world.lone.findings
+        unchecked = list(simulation.unchecked)
+        return Report(findings, list(map(self._reworded, warnings)), trace=self._trace, unchecked=unchecked)
+
+    def _reworded(self, finding: Finding) -> Finding:
+        simulation = self.simulation
+        return reworded(
+            finding, simulation.device_type, len(simulation.devices) > 1, simulation.hidden_streams
+        )
+
+
+def run_here(
+    fn: Callable[[], object], options: Options, trace: Trace, timeout: float | None
+) -> tuple[Outcome, Job]:
+    check = Check(options.profile, trace, options.devices, timeout)
+    assert check.job is not None
+    check.begin()
+    outcome = check.end_after(fn)
+    check.job.end(wait=outcome.error is None)
+    return outcome, check.job
+
+
+def _refuse_unstarted(result: object) -> None:
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise DeviceArgumentError(
+            "`check_torch` needs a plain function; for a coroutine, pass `lambda: asyncio.run(main())`"
+        )
 
 
 def _restore_default_device(device: torch.device | None) -> None:
@@ -124,18 +203,11 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
     def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit(pool, in_modes(work), *args, **kwargs)
 
-    def start_process(start: Callable[..., None], process: Any) -> None:
-        is_loaders_worker = str(getattr(process._target, "__module__", "")).startswith("torch.utils.data.")
-        if not is_loaders_worker:
-            simulation.skip("what another process does")
-        start(process)
-
     for thread in _older_threads_of_torch_code():
         simulation.skip(f"what the thread {thread.name!r} does, as it is older than the check", False)
     patches.wrap(threading.Thread, "start", start_thread)
     patches.wrap(_thread, "start_new_thread", start_bare_thread)
     patches.wrap(ThreadPoolExecutor, "submit", submit)
-    patches.wrap(BaseProcess, "start", start_process)
 
 
 def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
@@ -148,27 +220,3 @@ def _older_threads_of_torch_code() -> Iterator[threading.Thread]:
             for caller in calls(frame)
         ):
             yield thread
-
-
-def _report(simulation: Simulation, trace: Trace) -> Report:
-    device, kind = simulation.device, simulation.device_type
-    with simulation, no_function_mode():
-        for recording in simulation.recordings.values():
-            recording.end()
-            simulation.skip("a capture that never ended", with_line=False)
-        simulation.look_at_aliases()
-        simulation.catch_up()
-        simulation.aliases.clear()
-        simulation.shadows.live.clear()
-    reword = partial(reworded, device_type=kind, has_peers=len(simulation.devices) > 1)
-    findings = list(map(reword, device.findings))
-    # The user cannot remove a needless wait of torch's own.
-    warnings = [
-        reword(each) for each in device.warnings if not each.ops[0].endswith((ENGINE_EVENT, OWN_EVENT))
-    ]
-    for finding in findings:
-        trace.add_finding(finding.op_ids, str(finding))
-    unchecked = list(simulation.unchecked)
-    if not simulation.has_launched:
-        unchecked.append(f"everything, as the program never put work on the {kind!r} device")
-    return Report(findings, warnings, trace=trace, unchecked=unchecked)

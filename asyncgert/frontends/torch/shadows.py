@@ -14,6 +14,7 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
+import typing_extensions
 from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, Stream
@@ -25,7 +26,8 @@ from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.source import users_frame
 
-TORCH_FOLDER = (os.path.dirname(torch.__file__) + os.sep,)  # its lines are not the user's
+# Its lines are not the user's, and nor are those of the wrapper around its deprecated functions.
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep, typing_extensions.__file__
 
 
 class Space(Enum):

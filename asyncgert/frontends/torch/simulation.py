@@ -78,6 +78,8 @@ class Simulation:
         self.recordings: dict[object, Recording] = {}  # by their captures, while those are under way
         self.graph_pools: dict[tuple[int, int], GraphPool] = {}  # by handle
         self.dead_graphs: deque[CapturedGraph] = deque()
+        self.hidden_streams: set[str] = set()  # the names of those that the program cannot reach
+        self.working_threads: set[threading.Thread] = set()  # besides the first, those that have enqueued
         self.other_ranks: OtherRanks | None = None
         self.awaited: dict[Shadow, Any] = {}  # the memory that is yet to get values from other ranks
         # By namespace. Each takes the operator and its arguments, and may return NotImplemented.
@@ -232,6 +234,7 @@ class Simulation:
         """Return `stream`, which is about to get work."""
         self._unsynchronized[stream] = None
         if threading.get_ident() != self._first_thread and not self.thread.is_sole_user:
+            self.working_threads.add(threading.current_thread())
             self.skip("device work on another thread is judged only in the order that the threads ran", False)
         return stream
 
@@ -343,6 +346,10 @@ class Simulation:
         stream = self.devices[device].stream(name)
         self.by_handle[self.controls.stream_id(stream)] = stream
         return stream
+
+    def open_hidden_stream(self, device: int, name: str) -> Stream:
+        self.hidden_streams.add(name)
+        return self.devices[device].stream(name)
 
     def _new_stream(self, device: int) -> Stream:
         """Named `side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""

@@ -2,11 +2,9 @@
 
 import asyncio
 import gc
-import multiprocessing
 import subprocess
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -232,13 +230,6 @@ def on_a_thread():
     thread.join()
 
 
-def in_a_process():
-    process = multiprocessing.Process(target=int)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking
-        process.start()
-    process.join()
-
-
 def download_under_an_array():
     pinned = torch.zeros(4, pin_memory=True)
     array = pinned.numpy()
@@ -258,7 +249,6 @@ def download_under_an_array():
         (lambda: ones() + torch.ones(4), "mixes device tensors"),
         (all_reduce, "collective"),
         (lambda: torch.cond(ones().sum() > 0, torch.sin, torch.cos, (ones(),)), "inside `cond`"),
-        (in_a_process, "another process"),
         (on_a_thread, "another thread"),
         (download_under_an_array, "NumPy"),
     ],
