@@ -39,7 +39,7 @@ class MeetingId(NamedTuple):
         return self.pair or self.communicator.members
 
     def __str__(self) -> str:
-        name, members, key = self.communicator
+        name, _, key = self.communicator
         what = "collective" if self.pair is None else "transfer"
         return f"{what} {self.number} of {name!r} (group {key}, ranks {list(self.ranks)})"
 

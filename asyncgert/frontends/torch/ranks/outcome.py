@@ -75,7 +75,7 @@ def _merge_traces(trace: Trace, job: Job) -> None:
             together[judge, turn][rank.number] = rank.ended.trace
     for (judge, _), records in together.items():
         findings = [(str(finding), judge.marks(finding)) for finding in judge.findings] if judge else []
-        merge_ranks(trace, records, findings, judge and judge.hung())
+        merge_ranks(trace, records, findings, judge.hung() if judge else None)
 
 
 def _merged(findings: Iterable[tuple[Rank, list[Finding]]]) -> list[Finding]:
