@@ -88,7 +88,8 @@ class BackwardPass:
             return
         self._node = node
         self._sums.clear()
-        self._publish_sum()
+        if self._summing is not None:
+            self._publish_sum()
         simulation = self._simulation
         if node not in self._forward:
             self.finish()  # all that is left are the engine's final callbacks
@@ -99,8 +100,7 @@ class BackwardPass:
             if not node.next_functions:
                 self._leaves[stream] = None
             # On hardware it runs on a thread of the engine's, where the other devices have their defaults.
-            simulation.thread.restore(simulation.default_streams, 0)
-            simulation.thread.switch_to(stream)
+            simulation.thread.switch_to(stream, simulation.default_streams)
             if derivative_waits(node):
                 simulation.synchronize(stream)
 
@@ -174,24 +174,24 @@ class BackwardPass:
         """Pass each gradient along its edge, to an input of the next node. Without `stream`, the caller's."""
         simulation = self._simulation
         for gradient, (node, slot) in zip(gradients, edges, strict=True):
-            shadows = (
-                [] if gradient is None else list(filter(is_on_device, simulation.shadows.inside(gradient)))
-            )
-            if node is None or not shadows:
+            if node is None or gradient is None:
+                continue
+            if not (shadows := [each for each in simulation.shadows.inside(gradient) if is_on_device(each)]):
                 continue
             device = shadows[0].place.device
             if node not in self._streams:
                 self._streams[node] = self._forward[node][device]
                 note_stream(node, self._streams[node])  # for a later pass through the same graph
             producer = stream or self._callers[device]
-            if producer.is_capturing and not self._streams[node].is_capturing:
+            if simulation.recordings and producer.is_capturing and not self._streams[node].is_capturing:
                 self._meet_stale_stream(node, producer)
             consumer = self._streams[node]
             if (summed_on := self._summed_on.get((node, slot))) is not None:
                 self._sums += [(shadow, node, summed_on) for shadow in shadows]
             else:
-                candidates = consumer, producer, simulation.thread.streams[device]
-                summed_on = next(each for each in candidates if each.device.index == device)
+                summed_on = consumer if consumer.device.index == device else producer
+                if summed_on.device.index != device:
+                    summed_on = simulation.thread.streams[device]
                 self._summed_on[node, slot] = summed_on
             awaited = self._awaited[node]
             if consumer is not producer or summed_on is not producer:

@@ -45,9 +45,10 @@ from asyncgert.source import users_line
 # NotImplemented leaves the call to that function, with the mode on inside it.
 Handler = Callable[..., Any]
 _HANDLERS: dict[Any, Handler] = {}
-# These parts of torch only compare addresses.
-_COMPARE_ADDRESSES = tuple(
-    os.path.join(TORCH_FOLDER[0], part) for part in ("nn/", "cuda/graphs", "distributed/")
+# These parts of torch only compare addresses, as accelerate does to find tied weights.
+_COMPARE_ADDRESSES = (
+    *(os.path.join(TORCH_FOLDER[0], part) for part in ("nn/", "cuda/graphs", "distributed/")),
+    os.path.normpath(os.path.join(TORCH_FOLDER[0], "../accelerate")) + os.sep,
 )
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 _ABOUT_PLACES = {"device", "is_cuda", "is_cpu", "get_device", "is_pinned", "cpu", "cuda"}

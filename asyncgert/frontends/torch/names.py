@@ -13,19 +13,26 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 _Position = tuple[int, int]
+_MOST_REMEMBERED = 4096
+# By the code's id and the instruction, since hashing code is slow. An entry keeps its code, and so that id.
+_names: dict[tuple[int, int], tuple[str | None, CodeType]] = {}
 
 
 def assigned_name(frame: FrameType) -> str | None:
     """The target of the assignment that `frame` is evaluating. That of a list ends in `[]`."""
-    return _assigned_name(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+    code = frame.f_code
+    if (known := _names.get(key := (id(code), frame.f_lasti))) is None:
+        if len(_names) > _MOST_REMEMBERED:
+            _names.clear()
+        known = _names[key] = _assigned_name(code, frame.f_lasti), code
+    return known[0]
 
 
-@lru_cache(maxsize=4096)
-def _assigned_name(file: str, code: CodeType, instruction: int) -> str | None:
+def _assigned_name(code: CodeType, instruction: int) -> str | None:
     line, _, column, _ = next(itertools.islice(code.co_positions(), instruction // 2, None))
     if line is None or column is None:
         return None
-    assignments = _assignments("".join(linecache.getlines(file)))
+    assignments = _assignments("".join(linecache.getlines(code.co_filename)))
     return next((name for start, end, name in assignments if start <= (line, column) < end), None)
 
 

@@ -39,6 +39,7 @@ from asyncgert.frontends.torch.waits import Arguments, Wait
 from asyncgert.frontends.torch.wrappers import is_wrapper, plain_tensors
 
 Use = tuple[Operand, Tensor, Shadow | None]  # one tensor among an operator's arguments
+_DEVICE = Space.DEVICE  # looking a member up is slow enough to show in each operator
 # torch takes the first kind one tensor at a time, and the others fetch a value from wherever it is.
 _MAY_MIX_DEVICES = "_foreach", "fill_", "masked_fill", "index_fill", "index_put", "_index_put"
 # `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
@@ -240,10 +241,14 @@ class _OperatorCall:
 
     def report(self) -> None:
         simulation, name = self.simulation, self.schema.name
-        places = [shadow.place for _, _, shadow in self.uses if shadow is not None]
-        devices = [place for place in places if place.space is Space.DEVICE]
+        devices, is_shadowed = [], False
+        for _, _, shadow in self.uses:
+            if shadow is not None:
+                is_shadowed = True
+                if shadow.space is _DEVICE:
+                    devices.append(shadow.place)
         place = simulation.thread.target or (devices[0] if devices else self._inherited_place())
-        if (not places and place is HOST) or (self.results and self.results[0].is_meta):
+        if (not is_shadowed and place is HOST) or (self.results and self.results[0].is_meta):
             return
         with simulation:
             if name == "copy_" and devices and (len(devices) == 1 or devices[0] != devices[1]):
@@ -253,8 +258,8 @@ class _OperatorCall:
                     Copy(simulation, target, source, bool(non_blocking)).report()
                 else:
                     copy_between_devices(simulation, target, source)
-            elif place.space is Space.DEVICE or (devices and not self.schema.is_template):
-                device = (place if place.space is Space.DEVICE else devices[0]).device
+            elif (is_on_a_device := place.space is _DEVICE) or (devices and not self.schema.is_template):
+                device = (place if is_on_a_device else devices[0]).device
                 if len(simulation.devices) > 1 and any(other.device != device for other in devices):
                     self._mixes_devices(device)
                 self._launch(place, device)
@@ -339,7 +344,7 @@ class _OperatorCall:
         writes: list[Buffer] = []
         select = self.schema.select
         for operand, tensor, shadow in self.uses:
-            if shadow is not None and (shadow.space is Space.DEVICE) == on_device:
+            if shadow is not None and (shadow.space is _DEVICE) == on_device:
                 is_written = operand.writes or (operand.writes_in_training and self._is_training())
                 if is_written or operand.reads:
                     if select and operand.position == 0 and (selection := select(*self.args)):
@@ -367,7 +372,7 @@ class _OperatorCall:
         if wait is not None and not wait.is_last:  # one kernel finds what the host needs, and more follow
             simulation.launch(stream, name, reads, ())
             simulation.synchronize(stream)
-        if place.space is not Space.HOST:
+        if place != HOST:
             writes += self._new_results(place, stream)
         if reads or writes:
             nbytes = sum([tensor.nbytes for _, tensor, shadow in self.uses if shadow is not None])

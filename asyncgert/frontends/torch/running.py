@@ -39,7 +39,9 @@ from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
 _NOT_RANKS = "torch.utils.data.", "multiprocessing.managers"
-_DATA_PARALLEL = "torch.nn.parallel.parallel_apply"
+# The order of these modules' threads cannot matter. DataParallel gives each a device and joins them all, and
+# those that load a model only make blocking uploads to new memory.
+_INDEPENDENT_WORKERS = "torch.nn.parallel.parallel_apply", "transformers.core_model_loading"
 
 
 class Check:
@@ -185,23 +187,22 @@ def _restore_default_device(device: torch.device | None) -> None:
 def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable[[Any], Any]) -> None:
     """torch's modes hold for one thread, so each new thread enters them, and each job of a thread pool."""
 
+    def as_worker(run: Any, target: object) -> Any:
+        def run_checked(*args: Any, **kwargs: Any) -> Any:
+            simulation.thread.is_sole_user = getattr(target, "__module__", "") in _INDEPENDENT_WORKERS
+            return run(*args, **kwargs)
+
+        return in_modes(run_checked)
+
     def start_thread(start: Callable[..., None], thread: Any) -> None:
-        run = thread.run
-        # DataParallel gives each of its threads a device, and joins them all, so their order cannot matter.
-        is_sole_user = getattr(getattr(thread, "_target", None), "__module__", "") == _DATA_PARALLEL
-
-        def run_checked() -> None:
-            simulation.thread.is_sole_user = is_sole_user
-            run()
-
-        thread.run = in_modes(run_checked)
+        thread.run = as_worker(thread.run, getattr(thread, "_target", None))
         start(thread)
 
     def start_bare_thread(start: Callable[..., int], work: Any, *args: Any) -> int:
         return start(in_modes(work), *args)
 
     def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, in_modes(work), *args, **kwargs)
+        return submit(pool, as_worker(work, work), *args, **kwargs)
 
     for thread in _older_threads_of_torch_code():
         simulation.skip(f"what the thread {thread.name!r} does, as it is older than the check", False)

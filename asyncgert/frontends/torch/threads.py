@@ -40,13 +40,18 @@ class HostThread(threading.local):
         # The streams that have been current, with the number of the first autograd node made under them.
         self._switches = [(0, streams)]
 
-    def switch_to(self, stream: Stream) -> None:
-        """Make `stream` current on its device, and that the current device."""
-        index, streams = stream.device.index, self.streams
-        self.restore((*streams[:index], stream, *streams[index + 1 :]), index)
+    def switch_to(self, stream: Stream, others: Streams | None = None) -> None:
+        """Make `stream` current on its device, and that the current device. `others` are for the rest."""
+        index, streams = stream.device.index, others or self.streams
+        if streams[index] is not stream:
+            streams = (*streams[:index], stream, *streams[index + 1 :])
+        self.restore(streams, index)
 
     def restore(self, streams: Streams, device: int) -> None:
-        self.streams, self.device = streams, device
+        self.device = device
+        if streams == self.streams:
+            return
+        self.streams = streams
         switches, next_node = self._switches, next_node_number()
         if switches[-1][0] == next_node:  # no node was made under the last ones
             switches.pop()

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import asyncgert as ag
 from tests.frontends.torch import support
-from tests.frontends.torch.support import lines
+from tests.frontends.torch.support import lines, small_llama
 
 checked, clean, findings, kinds = (
     partial(each, devices=2) for each in (support.checked, support.clean, support.findings, support.kinds)
@@ -406,3 +406,32 @@ def test_the_copies_of_torch_cuda_comm():
         comm.scatter(x, [0, 1], chunk_sizes=[2, 2, 2])
     with pytest.raises(RuntimeError, match="stream"):
         comm.scatter(x, [0, 1], streams=[torch.cuda.Stream(0)] * 2)
+
+
+BY_LAYER = {f"model.{name}": 0 for name in ("embed_tokens", "rotary_emb", "layers.0")}
+BY_LAYER |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"device_map": BY_LAYER}, {"device_map": "auto", "max_memory": {0: 15_000, 1: 40_000}}]
+)
+def test_a_device_map_over_two_devices_gives_the_cpus_values(tmp_path, options):
+    pytest.importorskip("accelerate")
+    original = small_llama()
+    original.save_pretrained(tmp_path)
+
+    def use(model):
+        tokens = torch.tensor([[1, 5, 9]], device=model.device)
+        text = model.generate(tokens, max_new_tokens=2, do_sample=False)
+        output = model.train()(tokens, labels=tokens)
+        output.loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return [each.detach().cpu() for each in (text, output.logits, *model.parameters())]
+
+    def program():
+        # With a GPU in sight, transformers would download kernels for it.
+        model = type(original).from_pretrained(tmp_path, use_kernels=False, **options)
+        assert {str(each.device) for each in model.parameters()} == {"cuda:0", "cuda:1"}
+        return use(model)
+
+    assert_close(clean(program), use(original))

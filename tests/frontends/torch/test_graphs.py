@@ -24,10 +24,6 @@ def captured(work, **options):
     return graph, result
 
 
-def with_context(work):
-    return captured(work)
-
-
 def with_bare_calls(work):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -52,7 +48,7 @@ def on_the_npu(work):
 
 
 @pytest.mark.parametrize("device", [0, 1])
-@pytest.mark.parametrize("capture", [with_context, with_bare_calls, with_the_accelerator, on_the_npu])
+@pytest.mark.parametrize("capture", [captured, with_bare_calls, with_the_accelerator, on_the_npu])
 def test_a_capture_runs_nothing_and_a_replay_reads_what_is_there_by_then(capture, device):
     def program():
         module = torch.get_device_module()
