@@ -49,10 +49,12 @@ mutants: $(VENV)/.has-test
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# Long versions of what `make test` samples: the checker against brute force, a million troubled runs,
-# the example service under overload, and damaged traces and schedule strings.
+# Long versions of what `make test` samples: the checker against brute force, on one device and with peers
+# and graphs, a million troubled runs, the example service under overload, and damaged traces and
+# schedule strings.
 soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.ordering.soak 200000
+	$(BIN)/python -m tests.ordering.peer_soak 200000
 	$(BIN)/python -m tests.soak.runs 1000000
 	$(BIN)/python -m tests.soak.service 2000
 	$(BIN)/python -m tests.soak.traces 12000

@@ -54,7 +54,7 @@ class Checker:
         self.bits = Bits(self.order, partial(self._findings.add, "lost-signal"))
         self.needed = NeededWaits()
         self._undecided_reuses: list[tuple[FreedUse, CheckedMemory, CheckedOp]] = []
-        self.saw_bits = False  # if so, a fix must not wait for a whole stream, which could deadlock
+        self.saw_bits = self.saw_collectives = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -153,9 +153,12 @@ class Checker:
         for conflict in conflicts:
             by_op[conflict.other].append(conflict)
         for other, overlap in by_op.items():
-            self._findings.add(
-                "race", (other, op), partial(wording.race, memory, op, writes, overlap, self.saw_bits)
-            )
+            describe = partial(wording.race, memory, op, writes, overlap, self._needs_event(other, op))
+            self._findings.add("race", (other, op), describe)
+
+    def _needs_event(self, one: CheckedOp, other: CheckedOp) -> bool:
+        """Whether a fix must wait for one op alone, since a wait for its whole stream could deadlock."""
+        return self.saw_bits or (self.saw_collectives and one.stream.device != other.stream.device)
 
     def _judge_interval(self, end: CheckedOp, interval: Interval) -> None:
         """Finds a write that is ordered after the start and before the end, and so races with neither."""
@@ -189,7 +192,7 @@ class Checker:
         if old.may_yet_be_covered:  # by an op that is not placed yet
             self._undecided_reuses.append((old, new, op))
         else:
-            describe = partial(wording.early_reuse, old, new, op, self.saw_bits)
+            describe = partial(wording.early_reuse, old, new, op, self._needs_event(old.use, op))
             self._findings.add("use-after-free", (old.use, old.free, op), describe)
 
 

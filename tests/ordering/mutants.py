@@ -2,15 +2,26 @@
 
 import pytest
 
+from asyncgert.device import capture
 from asyncgert.device.checking import Checking
+from asyncgert.device.checking.collectives import CollectiveChecking
+from asyncgert.device.collectives import meeting
+from asyncgert.device.collectives.calls import Call, disagreement
+from asyncgert.device.collectives.communicator import Communicator
+from asyncgert.device.memory.manager import DeviceMemory
+from asyncgert.device.replay import CapturedGraph
+from asyncgert.device.state import DeviceState
 from asyncgert.ordering import clocks, wording
 from asyncgert.ordering.bits import Bit, FlagBit, NotifyBit
 from asyncgert.ordering.checker import Checker
+from asyncgert.ordering.collectives import CallOrder
+from asyncgert.ordering.graph_pools import CheckedPool, Replay
 from asyncgert.ordering.happens_before import HappensBefore
 from asyncgert.ordering.history import History
 from asyncgert.ordering.reuse import FreedUse, Pool, Pools
 from asyncgert.ranges import RangeMap
 from tests.helpers import plant
+from tests.ordering import test_peer_oracle
 from tests.ordering.support import on_new_loop
 from tests.ordering.test_brute_force import assert_caught
 from tests.ordering.test_signals import compare_with_every_interleaving
@@ -64,6 +75,83 @@ PLANTED = {
 def test_the_comparison_catches_a_planted_bug(bug, monkeypatch):
     plant(monkeypatch, *PLANTED[bug])
     assert_caught()
+
+
+WITH_PEERS = {
+    "a broadcast orders all ranks": (Call.sources, "if self.kind in _FROM_ROOT:", "if False:"),
+    "a reduce's root needs nobody": (Call.sources, "range(size) if", "[] if"),
+    "a send follows its receive": (
+        Call.sources,
+        "else []\n    if self.kind in _FROM",
+        "else [1]\n    if self.kind in _FROM",
+    ),
+    "a collective reads only at its end": (
+        CollectiveChecking.called,
+        "touch(start, op.reads, ())",
+        "touch(start, (), ())",
+    ),
+    "a collective writes at its start": (CollectiveChecking.called, "op.reads, ())", "op.reads, op.writes)"),
+    "a collective reads only at its start": (CollectiveChecking.called, "(end, op.reads,", "(end, (),"),
+    "a write inside a batch is safe": (Checker._judge, "if op.interval is not None:", "if False:"),
+    "a batch orders its transfers": (CollectiveChecking.called, "len(part.seats) > 1", "False"),
+    "a mismatch gives order": (CollectiveChecking.starts_needed, "if meeting.fault is None:", "if True:"),
+    "a rank's parts have no order": (meeting.prepare_part, "previous is None or", "True or"),
+    "transfers count for the order of calls": (
+        CollectiveChecking.called,
+        "if not meeting.is_transfer:",
+        "if True:",
+    ),
+    "a cycle of calls is passed over": (CallOrder._advance, "self._report_cycle(cycle)", "pass"),
+    "roots may differ": (disagreement, "call.peer != first.peer", "False"),
+    "a captured call may meet a direct one": (meeting.Meeting.mismatch, "in seats}) > 1", "in seats}) > 2"),
+    "all ranks get the first share": (Communicator.reduce_scatter, "rank * part, (rank + 1) * part", "part"),
+    "a synchronise waits for the peers": (
+        DeviceState.last_operations,
+        "*self.streams,",
+        "*(s for peer in self.peers for s in peer.streams),",
+    ),
+    "a closed pool goes to the peers": (
+        Pools.allocate,
+        "self._shared[memory.pool.device]",
+        "self._shared[0]",
+    ),
+    "a replay runs on one stream": (
+        CapturedGraph.replay_on,
+        "on = streams[step.branch]",
+        "on = streams[step.branch] if streams[step.branch].device is not device else stream",
+    ),
+    "replays of a graph may overlap": (CapturedGraph._mark, "op.after = (self._last,)", "pass"),
+    "a capture need not be joined": (capture.Capture.end, "if work is not None and", "if False and"),
+    "a marked block is reused in its capture": (
+        DeviceMemory._release_to_graphs,
+        "and allocation.used_on",
+        "and False",
+    ),
+    "a replay's frees are forgotten": (Replay.allocate, "len(freed_uses)", "0"),
+    "a replay's uses outlast it": (
+        CheckedPool.end_replay,
+        "memory.last_uses, memory.inherited = {}, ()",
+        "pass",
+    ),
+    "a graph overwrites only itself": (CheckedPool._overwrite, "!= memory.capture", "== memory.capture"),
+    "a replay does not restore its output": (
+        CheckedPool.access,
+        "memory.overwritten.assign(ranges, None)",
+        "pass",
+    ),
+    "an update in place reads nothing": (Checker._judge_in_graph_pools, ": access[2]", ": not access[2]"),
+    "a block has one name": (
+        Checker._judge_in_graph_pools,
+        "memory.graph_pool.access(memory, ranges, op, writes)",
+        "memory.graph_pool.access(memory, ranges, op, writes)[:0]",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", WITH_PEERS)
+def test_the_comparison_with_peers_catches_a_planted_bug(bug, monkeypatch):
+    plant(monkeypatch, *WITH_PEERS[bug])
+    test_peer_oracle.assert_caught(programs=1500)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 
 - every finding is real, and for each buffer each kind of bug that it has is found;
 - a hang, a mismatch or an illegal capture is reported if, and only if, there is one;
+- a fix that adds order removes its bug, and the waits that are called needless can go;
 - if it is clean, each launch reads what it does in a serial run;
 - if it has replays, the same work enqueued directly gets the same verdict and values.
 """
@@ -20,7 +21,7 @@ from tests.ordering.pool_rules import POOL_KINDS, TruthWithGraphs
 from tests.ordering.programs import device_of
 from tests.ordering.running import run
 from tests.ordering.serial import inputs_of_launches
-from tests.ordering.soak import campaign, for_each_program
+from tests.ordering.soak import apply, campaign, for_each_program
 from tests.ordering.unrolling import Unrolled
 
 
@@ -47,6 +48,9 @@ async def compare_one(program, seen, seed=0):
     seen.update(programs=1, clean=not outcome.findings)
     if not has_hung:  # what is behind a hang never ran, and is not judged
         require_all_found(truth, reported)
+    if not has_hung and not stopped_at:
+        apply_a_wait(program, outcome, reported, seen)
+        seen["needless waits removed"] += remove_needless_waits(program, outcome, truth)
     if not outcome.findings:
         verbs = {call.verb for call in unrolled.program.calls}
         seen.update(f"clean, with a {verb}" for verb in verbs & {"collective", "replay"})
@@ -85,11 +89,39 @@ def require_all_found(truth, reported):
     listed = {lines(*each) for each in reported}
     found = {(kind, where) for kind, where, calls in truth.bugs if lines(kind, calls) in listed}
     # The checker forgets an access once a later one has replaced it, and reports those two if they race.
-    pool_races = {"race", "race for a block", "unordered replays", "reuse in a replay"}
-    has_race = any(kind in pool_races for kind, _ in found)
+    has_race = any(
+        kind == "unordered replays"
+        or (kind not in ("late use", "overwritten") and where in truth.unrolled.graph_of)
+        for kind, where in found
+    )
     for kind, where, calls in truth.bugs:
         may_be_hidden = has_race and kind in ("race for a block", "overwritten")
         assert (kind, where) in found or may_be_hidden, f"missed: {kind} on {where}, {calls}"
+
+
+def apply_a_wait(program, outcome, reported, seen):
+    """Of the fixes that add order. One may hang, if another rank needs what it holds back."""
+    for (kind, calls), finding in reported.items():
+        if finding.edit.action in ("wait_stream", "wait_event", "record_stream"):
+            unrolled = Unrolled(fixed := apply(finding.edit, program, outcome))
+            if unrolled.illegal:  # as for work that runs at once, while another stream is being captured
+                seen["fix that a capture refuses"] += 1
+                return
+            assert (kind, calls) not in TruthWithGraphs(fixed, unrolled, outcome).pairs, (
+                f"not fixed: {finding}"
+            )
+            seen["fix that would hang" if hangs(unrolled.program) else "fix that works"] += 1
+            return
+
+
+def remove_needless_waits(program, outcome, truth):
+    needless = {outcome.calls(w)[0] for w in outcome.warnings if w.kind == "needless-wait"}
+    if needless:
+        leaner = replace(program, calls=[call for call in program.calls if call not in needless])
+        assert TruthWithGraphs(leaner, Unrolled(leaner), outcome).bugs == truth.bugs, (
+            f"needed after all: {needless}"
+        )
+    return len(needless)
 
 
 def compare_hangs(outcome, truth, whole, stopped_at, seen):

@@ -40,6 +40,10 @@ class Outcome(ag.Observer):
         if op.kind == "wait" and call.verb == "wait" and is_bit(call.target):
             self.released_by[call] = self.call_of[op.after[0].id] if op.after else None
 
+    def written_call(self, cited):
+        """The call of the program that a fix points to. For an operation of a replay, the captured one."""
+        return self.program.calls[cited.site[1] - 1] if self.program.has_lines else self.call_of[cited.op_id]
+
     def calls(self, finding):
         return tuple(self.call_of[op_id] for op_id in finding.op_ids)
 

@@ -118,7 +118,7 @@ def classify(outcome):
 def apply(edit, program, outcome):
     """Change the program as the fix says."""
     calls = list(program.calls)
-    before, after = outcome.call_of[edit.before.op_id], edit.after and outcome.call_of[edit.after.op_id]
+    before, after = outcome.written_call(edit.before), edit.after and outcome.written_call(edit.after)
     ahead, behind = {
         "wait_stream": (Call("wait_stream", edit.stream, edit.target), None),
         "wait_event": (Call("wait", edit.stream, "done"), Call("record", edit.target, "done")),

@@ -27,6 +27,23 @@ async def test_a_batch_reads_until_its_end_even_if_a_write_is_ordered_inside_it(
     assert found == ([] if waits_for_the_batch else [("race", "batch", "refill")])
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+async def test_the_fix_for_a_peers_copy_does_not_wait_for_the_collective_behind_it(is_fixed):
+    async def scenario(first):
+        second = first.add_peer()
+        group, a, b = ag.Communicator([first, second]), first.default_stream, second.default_stream
+        x, y, done = first.alloc(4), second.alloc(4), first.event()
+        a.copy(x, y)
+        a.record(done)
+        group.all_reduce(a, x)
+        if is_fixed:
+            b.wait(done)  # `b.wait_stream(a)` would hang
+        group.all_reduce(b, y)
+
+    actions = [finding.edit.action for finding in (await checked(scenario)).findings]
+    assert actions == ([] if is_fixed else ["wait_event"])
+
+
 async def test_a_replay_that_is_ordered_inside_another_of_its_pool_is_a_race():
     async def scenario(device):
         a, b, started, done = device.stream(), device.stream(), device.notify(), device.notify()

@@ -23,6 +23,7 @@ class CollectiveChecking:
         """Later work waits for the end, so that is the counterpart of `op`."""
         checker, counterparts = self._checker, self._counterparts
         part: Part = op.subject
+        checker.saw_collectives = True
         start, end = counterparts.new_op(op), counterparts.ops.put(op, counterparts.new_op(op))
         counterparts.touch(start, op.reads, ())
         end.interval = Interval(start, [*start.accesses])  # before the start is judged, which clears them
