@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from asyncgert.device import Event, Stream
-from asyncgert.frontends.torch.accumulators import note_stream, noted_stream
+from asyncgert.frontends.torch.accumulators import note_stream, noted_places, noted_stream
 from asyncgert.frontends.torch.private import (
     no_function_mode,
     node_number,
@@ -66,7 +66,8 @@ class BackwardPass:
         self._node: Node | None = None  # the one that we last saw running
         self._streams: dict[Node, Stream] = {}  # of the nodes that get a gradient on a device
         self._awaited: defaultdict[Node, list[Event]] = defaultdict(list)  # before each node
-        self._summed_on: dict[tuple[Node, int], Stream] = {}  # the inputs that have a gradient already
+        self._filled: set[tuple[Node, int]] = set()  # the inputs that have a gradient already
+        self._summed_on: dict[tuple[Node, int], Stream] = {}  # for those of them that are on a device
         self._sums: list[tuple[Shadow, Node, Stream]] = []  # gradients about to be added to others
         self._summing: tuple[Node, Stream] | None = None  # the latest sum, if the node has yet to wait for it
         self._leaves: dict[Stream, None] = {}
@@ -105,8 +106,17 @@ class BackwardPass:
                 simulation.synchronize(stream)
 
     def place(self) -> Place | None:
-        """The device of the node that is running, if it has one."""
-        stream = self._streams.get(running_node())
+        """Where a tensor belongs that torch makes for the node that is running.
+
+        A custom function gets zeros for each result that has had no gradient, in the order of the results.
+        """
+        if (node := running_node()) is None:
+            return None
+        for slot, place in noted_places(node).items():
+            if (node, slot) not in self._filled:
+                self._filled.add((node, slot))
+                return place
+        stream = self._streams.get(node)
         return None if stream is None else Place(Space.DEVICE, stream.device.index)
 
     def describe(self, operator: str, shadows: Sequence[Shadow | None], device: int) -> tuple[str, Stream]:
@@ -176,6 +186,7 @@ class BackwardPass:
         for gradient, (node, slot) in zip(gradients, edges, strict=True):
             if node is None or gradient is None:
                 continue
+            self._filled.add((node, slot))
             if not (shadows := [each for each in simulation.shadows.inside(gradient) if is_on_device(each)]):
                 continue
             device = shadows[0].place.device

@@ -299,6 +299,8 @@ def _copy_each(simulation: Simulation, func: Any, self: Any, src: Any, non_block
 def _one_hot(simulation: Simulation, func: Any, input: Tensor, num_classes: Any = -1) -> Any:
     """Only on the CPU does torch fetch the labels to check their range, which would count as a wait."""
     if simulation.on_device(input) and (num_classes := int(num_classes)) != -1:
+        if simulation.recordings:  # captured labels may not be filled in yet
+            return input.new_zeros(*input.shape, num_classes).scatter_(-1, input[..., None], 1)
         return launch_kernel(lambda: func(input, num_classes), [input], [], "one_hot")
     return func(input, num_classes)
 

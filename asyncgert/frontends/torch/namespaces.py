@@ -119,6 +119,12 @@ def _refuse_graph_update(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _refuse_memory_pool(*args: Any, **kwargs: Any) -> NoReturn:
+    active().refuse(
+        "a `MemPool`", "For the check, let graphs share a `graph_pool_handle()`, or leave it out."
+    )
+
+
 def _refuse_real_device() -> NoReturn:
     """Whatever has no stand-in ends up here, as torch first tries to start CUDA."""
     active().refuse(
@@ -183,6 +189,7 @@ _STAND_INS: dict[str, Any] = {
     "_sleep": _sleep,
     "ExternalStream": streams.ExternalStream,
     "get_stream_from_external": lambda data_ptr, device=None: streams.ExternalStream(data_ptr, device),
+    "MemPool": type("MemPool", (), {"__init__": _refuse_memory_pool}),
     "CUDAGraph": graphs.Graph,
     "graph": graphs.Capturing,
     "graph_pool_handle": graphs.graph_pool_handle,

@@ -355,26 +355,36 @@ def test_a_model_on_two_devices_trains_as_on_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("profile", "devices", "place", "options"),
+    ("devices", "place", "options"),
     [
-        ("cuda", 2, torch.clone, {}),
-        ("cuda", 2, lambda x: x.pin_memory(), {"output_device": 1}),
-        ("cuda", 3, lambda x: x.cuda().requires_grad_(), {}),
-        ("cuda", 3, torch.clone, {"device_ids": [2, 1]}),
-        ("cuda", 1, torch.clone, {}),
+        (2, torch.clone, {}),
+        (2, lambda x: x.pin_memory(), {"output_device": 1}),
+        (3, lambda x: x.cuda().requires_grad_(), {}),
+        (3, torch.clone, {"device_ids": [2, 1]}),
+        (1, torch.clone, {}),
     ],
 )
-def test_data_parallel_trains_as_the_cpu_does(profile, devices, place, options):
+def test_data_parallel_trains_as_the_cpu_does(devices, place, options):
     def program():
         model, inputs = network()
         model.to(options.get("device_ids", [0])[0])
         return train(nn.DataParallel(model, **options), inputs, place)
 
-    report, parameters = support.checked(program, profile=profile, devices=devices)
+    report, parameters = support.checked(program, devices=devices)
     assert not report.findings, str(report)
     assert_close(parameters, train(*network()))
     products = {span.track for span in report.trace.spans if span.name == "mm in AddmmBackward0"}
     assert len(products) == len(options.get("device_ids", range(devices)))
+
+
+def test_data_parallel_gives_zeros_to_a_parameter_that_is_not_used():
+    def program():
+        model, inputs = network()
+        model.spare = nn.Parameter(torch.ones(3))
+        nn.DataParallel(model.cuda())(inputs).sum().backward()
+        return model.spare.grad.tolist(), model[2].bias.grad.tolist()
+
+    assert clean(program) == ([0] * 3, [7] * 2)
 
 
 def test_data_parallel_without_the_wait_for_its_uploads_has_a_race(monkeypatch):

@@ -3,7 +3,7 @@ import runpy
 from pathlib import Path
 
 import asyncgert as ag
-from tests.frontends.torch.support import clean
+from tests.frontends.torch.support import clean, findings
 
 PAGE = (Path(__file__).parents[3] / "docs" / "pytorch.md").read_text()
 
@@ -18,3 +18,4 @@ def test_the_pages_programs_do_what_it_says(tmp_path, capsys):
         finding.kind for finding in ag.check_torch(names["test_the_download_is_read_too_early"]).findings
     ] == ["race"]
     clean(names["program"])
+    assert [finding.kind for finding in findings(names["serve"])] == ["use-after-free"]

@@ -137,6 +137,7 @@ def grown(x):
         lambda x: lambda: (x.T[::2].sort(), x.max(0), x.double().cumsum(1), x.cfloat().conj() * 1j),
         lambda x: lambda: x.masked_fill(x > 0, 2) * torch.tensor(3.0) + torch.arange(4, device=x.device),
         lambda x: lambda: x.clone().index_put_((x[:, 0].argsort()[:2],), x[:2] * 2),
+        lambda x: lambda: nn.functional.one_hot(x.argmax(1), 4),
         gradients(dropping),
         gradients(dropping, lambda model, x: model(checkpoint(model, x, use_reentrant=False))),
         gradients(lambda: nn.LSTM(4, 4), lambda model, x: model(x)[0]),

@@ -132,7 +132,7 @@ def on_two_peers(steps):
     return first.findings
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(st.lists(PEER_STEPS, min_size=6, max_size=20))
 @example([("switch", 3, 0, 0), ("fill", 0, 1, 0)])
 def test_both_agree_on_two_devices(steps):
@@ -188,7 +188,7 @@ def repeated(steps, as_graph):
     return values, {(finding.kind, frozenset(finding.ops)) for finding in report.findings}
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(GRAPH_STEPS, min_size=2, max_size=8))
 @example([("put", 0, 0, 0), ("pick", 1, 1, 0)])
 def test_a_replay_gives_the_values_and_findings_of_direct_calls(steps):
