@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+FIELD ?= .venv-field
 BIN := $(VENV)/bin
 PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS := frontends ops lowering cli/test_bad_files.py cli/test_check.py cli/test_made_up.py \
@@ -8,7 +9,7 @@ NEED_EXTRAS := frontends ops lowering cli/test_bad_files.py cli/test_check.py cl
 	runtime/test_clusters.py trace/test_browser.py trace/test_otel.py
 CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/test_explore.py::test_a_cluster
 
-.PHONY: demo test test-core test-lowest coverage lint bench models mutants soak installs
+.PHONY: demo test test-core test-lowest coverage lint bench models mutants soak installs field
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
@@ -63,6 +64,19 @@ soak: $(VENV)/.has-test
 # The demo, installed outside the checkout from a wheel and from the git URL of the last commit.
 installs:
 	$(PYTHON) -m tests.installs
+
+# Real libraries under the checker. `make field ONLY="FILE FILE.CASE -v"` runs some, and prints their reports.
+field: $(FIELD)/.has-libraries $(addprefix $(FIELD)/beside/,$(shell grep '^[a-z]' tests/field/requirements/beside.txt))
+	$(FIELD)/bin/python -m tests.field $(ONLY)
+
+$(FIELD)/.has-libraries: tests/field/requirements/base.txt tests/field/requirements/libraries.txt
+	test -d $(FIELD) || $(PYTHON) -m venv $(FIELD)
+	$(FIELD)/bin/python -m pip install -q -e . -r tests/field/requirements/base.txt
+	$(FIELD)/bin/python -m pip install -q --no-deps -r tests/field/requirements/libraries.txt
+	touch $@
+
+$(FIELD)/beside/%: | $(FIELD)/.has-libraries
+	$(FIELD)/bin/python -m pip install -q --no-deps --ignore-requires-python --target $@ $*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
