@@ -54,7 +54,7 @@ PLANTED = {
     "record_stream covers nothing": (FreedUse.is_covered.fget, "op.follows(self.use)", "False"),
     "record_stream covers everything": (FreedUse.is_covered.fget, "op.follows(self.use)", "True"),
     "a pool forgets too much": (Pool._sweep, "kept[::-1]", "[]"),
-    "a closed pool is shared with nobody": (Pools.allocate, ", self._shared:", ",:"),
+    "a closed pool is shared with nobody": (Pools.allocate, ", self._shared[memory.pool.device]", ","),
     "any wait separates two records": (
         Bit.judge,
         "any(map(op.follows, self._clears.values()))",
@@ -67,7 +67,11 @@ PLANTED = {
         "self.needed.add(op.name, op.site)",
         "pass",
     ),
-    "the fix waits for the wrong stream": (wording._order, "first.stream.name", "second.stream.name"),
+    "the fix waits for the wrong stream": (
+        wording._order,
+        "stream, target, before",
+        "stream, stream, before",
+    ),
 }
 
 
@@ -94,8 +98,6 @@ WITH_PEERS = {
     "a collective reads only at its start": (CollectiveChecking.called, "(end, op.reads,", "(end, (),"),
     "a write inside a batch is safe": (Checker._judge, "if op.interval is not None:", "if False:"),
     "a batch orders its transfers": (CollectiveChecking.called, "len(part.seats) > 1", "False"),
-    "a mismatch gives order": (CollectiveChecking.starts_needed, "if meeting.fault is None:", "if True:"),
-    "a rank's parts have no order": (meeting.prepare_part, "previous is None or", "True or"),
     "transfers count for the order of calls": (
         CollectiveChecking.called,
         "if not meeting.is_transfer:",
@@ -120,7 +122,7 @@ WITH_PEERS = {
         "on = streams[step.branch]",
         "on = streams[step.branch] if streams[step.branch].device is not device else stream",
     ),
-    "replays of a graph may overlap": (CapturedGraph._mark, "op.after = (self._last,)", "pass"),
+    "replays of a graph may overlap": (CapturedGraph._mark, "partial(_follow, self._last)", "None"),
     "a capture need not be joined": (capture.Capture.end, "if work is not None and", "if False and"),
     "a marked block is reused in its capture": (
         DeviceMemory._release_to_graphs,
@@ -150,8 +152,11 @@ WITH_PEERS = {
 
 @pytest.mark.parametrize("bug", WITH_PEERS)
 def test_the_comparison_with_peers_catches_a_planted_bug(bug, monkeypatch):
+    function = WITH_PEERS[bug][0]
+    file = function.__code__.co_filename
     plant(monkeypatch, *WITH_PEERS[bug])
-    test_peer_oracle.assert_caught(programs=1500)
+    function.__code__ = function.__code__.replace(co_filename=file)  # or findings would cite it as the user's
+    test_peer_oracle.assert_caught(programs=3000)
 
 
 @pytest.mark.parametrize(

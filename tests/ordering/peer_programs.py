@@ -39,6 +39,7 @@ class PeerGenerator:
         self.live, self.freed, self.home = [], [], {}
         self.users = defaultdict(list)  # of each buffer and pool, the streams that the next must wait for
         self.pools, self.origins, self.touched, self.rounds = {}, {}, {}, []
+        self.parts_in = {}  # for each graph, the communicator and the calls that it was captured for
         self.graph = None  # that is being captured
 
     def program(self):
@@ -59,7 +60,8 @@ class PeerGenerator:
         for make in rng.choices(list(mix), list(mix.values()), k=rng.randint(2, 5)):
             make()
         for buffer in rng.sample(self.live, min(len(self.live), 3)):
-            self.launch(self.stream(device_of(buffer)), [(buffer, 0, False)])
+            accesses = [(buffer, 0, False), (buffer, 0, True)]
+            self.launch(self.stream(device_of(buffer)), accesses[: rng.randint(1, 2)])
         seed = rng.choice([None, rng.randrange(1000)])
         shared = len(self.devices), self.groups, self.pools
         return Program(self.calls, tuple(self.streams), self.profile, seed, *shared, has_lines=True)
@@ -350,6 +352,7 @@ class PeerGenerator:
             mix |= {self.collective: 1, self.transfers: 0.5}
         for make in rng.choices(list(mix), list(mix.values()), k=rng.randint(1, 2 if group else 4)):
             make()
+        self.parts_in[graph] = group, wanted
         for each in wanted:
             self.calls.append(self.part(group, self.stream(device), each))
         joined = [stream for stream in self.usable[::-1] if not self.chance(self.confusion / 3)]
@@ -395,10 +398,12 @@ class PeerGenerator:
         rng, replays = self.random, []
         graphs = rng.choice(self.rounds)
         for graph in rng.sample(graphs, len(graphs)):
+            stream, (group, wanted) = self.stream(device_of(self.origins[graph])), self.parts_in[graph]
             if not self.chance(self.confusion / 3):
-                stream = self.stream(device_of(self.origins[graph]))
                 self.use(stream, self.touched[graph])
                 replays.append(Call("replay", stream, graph))
+            elif self.chance(0.5):  # the rank takes part, but not by a replay
+                replays += [self.part(group, stream, each) for each in wanted]
         self.calls += replays
         if self.chance(0.3):
             self.replay_round()

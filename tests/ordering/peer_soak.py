@@ -32,6 +32,7 @@ async def compare(seeds):
 async def compare_one(program, seen, seed=0):
     whole = Unrolled(program)
     outcome = await run(program)
+    assert whole.illegal not in program.calls[: outcome.calls_made], f"missed: illegal {whole.illegal}"
     stopped_at = program.calls[outcome.calls_made] if outcome.calls_made < len(program.calls) else None
     unrolled = whole
     if stopped_at is not whole.illegal:
