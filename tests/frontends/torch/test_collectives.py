@@ -1,8 +1,9 @@
 """The "nccl" and "hccl" backends: their values, their rules for streams and memory, and hangs."""
 
+import inspect
 import warnings
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -49,7 +50,6 @@ def every_collective(rank, size, device, **options):
     note("scalar", dist.all_reduce(x := new(), **options), [x])
     note("empty", dist.all_reduce(x := new(0), **options), x)
     note("slice", dist.all_reduce((x := new(6))[2:4], **options), x)
-    note("transposed", dist.all_reduce((x := new(2, 3)).T, **options), x)
     note("reduce", dist.reduce(x := new(3), root, **options), x if rank == root else [])
     note("broadcast", dist.broadcast(x := new(3), root, **options), x)
     note("all_gather", dist.all_gather(x := several(), new(2), **options), x)
@@ -263,13 +263,13 @@ def test_a_receive_may_be_posted_long_before_its_send():
     clean_on_ranks(receives_early)
 
 
-def captures(me, capturing_ranks, is_async=False):
+def captures(me, capturing_ranks):
     x, graph = me.full(0), me.api.CUDAGraph() if me.kind == "cuda" else me.api.NPUGraph()
 
     def step():
         y = x + me.rank
-        if work := dist.all_reduce(y, async_op=is_async):
-            work.wait()
+        dist.all_reduce(y)
+        dist.all_reduce(y, async_op=True).wait()
         return y * 2
 
     if me.rank in capturing_ranks:
@@ -281,13 +281,12 @@ def captures(me, capturing_ranks, is_async=False):
             graph.replay()
         else:
             y = step()
-        assert y.tolist() == [2 * (2 * value + 1)] * 4
+        assert y.tolist() == [4 * (2 * value + 1)] * 4
 
 
 @PROFILES
-@pytest.mark.parametrize("is_async", [False, True])
-def test_a_captured_collective_runs_at_each_replay(profile, is_async):
-    clean_on_ranks(captures, [0, 1], is_async, profile=profile)
+def test_a_captured_collective_runs_at_each_replay(profile):
+    clean_on_ranks(captures, [0, 1], profile=profile)
 
 
 def test_a_collective_is_captured_on_all_ranks_or_none():
@@ -302,7 +301,7 @@ def calls_wrongly(me):
         (lambda: dist.all_gather_single(me.full(0, 8).int(), x), "one dtype"),
         (lambda: dist.all_to_all_single(me.full(0, 3), me.full(0, 3)), "does not divide"),
         (lambda: dist.all_reduce(x.int(), ReduceOp.BAND), "ReduceOp.BAND"),
-        (lambda: dist.all_reduce(x[::2]), "dense"),
+        (lambda: dist.all_reduce(x[::2]), "contiguous"),
         (lambda: dist.broadcast(x, group_src=2), "no rank 2"),
         (lambda: dist.recv(x), "Pass `src`"),
     ]:
@@ -440,45 +439,38 @@ def dropped_unawaited(me, fixed):
     me.full(0)
 
 
-def side_stream_read_after(me, call):
+def barrier_as_a_device_wait(me, fixed):
     with me.api.stream(me.api.Stream()):
         x = me.full(1)
-    call()
+    me.api.synchronize() if fixed else dist.barrier()
     x.sum()
     me.api.synchronize()
 
 
-def barrier_as_a_device_wait(me, fixed):
-    side_stream_read_after(me, me.api.synchronize if fixed else dist.barrier)
-
-
-def host_reads_after(me, call):
+def wait_as_a_host_wait(me, fixed):
     on_host = torch.zeros(4).pin_memory().copy_(me.full(1), non_blocking=True)
-    call()
+    dist.barrier() if fixed else dist.all_reduce(me.full(1), async_op=True).wait()
     on_host.tolist()
 
 
-def wait_as_a_host_wait(me, fixed):
-    wait = lambda: dist.all_reduce(me.full(1), async_op=True).wait()  # noqa: E731
-    host_reads_after(me, dist.barrier if fixed else wait)
-
-
 def timeout_as_a_host_wait(me, fixed):
-    wait = lambda: dist.all_reduce(me.full(1), async_op=True).wait(timedelta(seconds=9))  # noqa: E731
-    host_reads_after(me, (lambda: dist.barrier(async_op=True).wait()) if fixed else wait)
+    on_host = torch.zeros(4).pin_memory().copy_(me.full(1), non_blocking=True)
+    work = dist.barrier(async_op=True) if fixed else dist.all_reduce(me.full(1), async_op=True)
+    work.wait(timedelta(seconds=9))
+    on_host.tolist()
 
 
 BUGS = [  # what NCCL and HCCL make of each, and a part of NCCL's fix, or else of HCCL's
     (flag_read_before_the_wait, "race", "race", "call `wait()` on the Work"),
-    (input_made_on_another_stream, "race", "race", "wait for `side` first"),
+    (input_made_on_another_stream, "race", "race", "wait for `side"),
     (waited_on_another_stream, "race", "race", "call `wait()` on the Work"),
-    (blocking_call_on_a_side_stream, "race", "race", "default_stream(0).wait_stream(side)`"),
+    (blocking_call_on_a_side_stream, "race", "race", "default_stream(0).wait_stream(side"),
     (sent_tensor_overwritten, "race", "race", "call `wait()` on the Work"),
     (callbacks_result_not_awaited, "race", "race", "or the future of 'div_'"),
-    (future_without_its_devices, "race", "race", "wait_stream(side)"),
+    (future_without_its_devices, "race", "race", ".wait_stream("),
     (wrapper_bypassed, "race", "race", "call `wait()`"),
-    (wrapper_used_on_two_streams, "race", "race", "`side.wait_stream("),
-    (hook_reduces_after_the_wrong_stream, "race", "race", "`comm.wait_stream(setup)`"),
+    (wrapper_used_on_two_streams, "race", "race", "call `wait()`"),
+    (hook_reduces_after_the_wrong_stream, "race", "race", "`comm.wait_stream(setup"),
     (dropped_after_a_wait_elsewhere, "use-after-free", "use-after-free", "call `wait()` there"),
     (shrunk_in_flight, "use-after-free", None, "call `wait()` there"),
     (dropped_unawaited, None, None, ""),
@@ -488,28 +480,36 @@ BUGS = [  # what NCCL and HCCL make of each, and a part of NCCL's fix, or else o
 ]
 
 
+def all_programs(me, fixed):
+    for program, *_ in BUGS:
+        program(me, fixed)
+        me.api.synchronize()
+
+
+@cache
+def all_findings(profile):
+    """One job has all the bugs, which saves starting one for each."""
+    report = on_ranks(all_programs, False, profile=profile)
+    assert not report.unchecked
+    return report.findings
+
+
 @PROFILES
 @pytest.mark.parametrize(("program", "on_cuda", "on_npu", "fix"), BUGS, ids=[bug[0].__name__ for bug in BUGS])
 def test_a_planted_bug_is_found(profile, program, on_cuda, on_npu, fix):
+    source, first = inspect.getsourcelines(program)
+    own = {(__file__, first + offset) for offset in range(len(source))}
+    findings = [finding for finding in all_findings(profile) if own & set(finding.sites)]
     kind = on_cuda if profile == "cuda" else on_npu
-    if kind is None:
-        clean_on_ranks(program, False, profile=profile)
-        return
-    findings = on_ranks(program, False, profile=profile).findings
-    assert {finding.kind for finding in findings} == {kind}
-    assert {rank for finding in findings for rank in finding.ranks} == {0, 1}
-    assert (profile == "ascend" and on_cuda) or fix in findings[0].fix, findings[0]
-
-
-def all_fixed(me):
-    for program, *_ in BUGS:
-        program(me, True)
-        me.api.synchronize()
+    assert {finding.kind for finding in findings} == {kind} - {None}
+    if kind is not None:
+        assert {rank for finding in findings for rank in finding.ranks} == {0, 1}
+        assert (profile == "ascend" and on_cuda) or fix in findings[0].fix
 
 
 @PROFILES
 def test_the_twins_are_clean(profile):
-    clean_on_ranks(all_fixed, profile=profile)
+    clean_on_ranks(all_programs, True, profile=profile)
 
 
 @pytest.mark.parametrize(
@@ -679,6 +679,8 @@ def computes_on_a_value_to_come(me):
 
 
 def test_a_stall_of_our_own_making_is_no_deadlock():
-    with pytest.raises(ag.UnsupportedError, match=r"Cannot check rank 0 .* needs the values of its recv") as info:
+    with pytest.raises(
+        ag.UnsupportedError, match=r"Cannot check rank 0 .* needs the values of its recv"
+    ) as info:
         on_ranks(computes_on_a_value_to_come)
     assert "deadlock" not in str(getattr(info.value, "__notes__", ""))

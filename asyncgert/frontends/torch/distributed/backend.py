@@ -112,7 +112,6 @@ class Backend:
         self.is_eager = False
         self.blocks_in_wait = False
         self.unwaited: dict[Work, None] = {}
-        self._id = CommunicatorId("", self.members, "")
         self._streams: dict[tuple[CommunicatorId, int], Stream] = {}
         self._coalesced: list[Exchange] | None = None
         # C++ may wait for one later, and would hang if its Python half had died.
@@ -120,15 +119,15 @@ class Backend:
 
     def attach(self, simulation: Simulation, world: World) -> None:
         self.simulation, self.world = simulation, world
+        world.groups[self.members] += 1
+        self._id = CommunicatorId("", self.members, world.groups[self.members])
         self.blocks_in_wait = any(
             os.environ.get(name) == "1" for name in simulation.vendor.blocking_wait_flags
         )
 
     def take_name(self, group: Any) -> None:
         name = {"default_pg": "default", "undefined": f"ranks {list(self.members)}"}
-        self._id = CommunicatorId(
-            name.get(group.group_desc, group.group_desc), self.members, group.group_name
-        )
+        self._id = self._id._replace(name=name.get(group.group_desc, group.group_desc))
 
     def run(self, exchanges: Sequence[Exchange], is_async: bool, outputs: Any = ()) -> Work:
         simulation = self.simulation

@@ -57,11 +57,11 @@ class Arguments:
     def reduce_(self, tensors: list[Tensor], group: Any, op: Any, root: int, *rest: Any) -> list[Exchange]:
         [tensor] = tensors
         receives = self._all(tensor) if self._rank == root else {}
-        return [self._reducing("reduce", tensor, op, {root: tensor}, receives, root)]
+        return [self._reducing("reduce", tensor, op, {root: tensor}, receives, self._peer(root))]
 
     def broadcast_(self, tensors: list[Tensor], group: Any, root: int, *rest: Any) -> list[Exchange]:
         [tensor] = tensors
-        call = Call("broadcast", _terms(tensor), root)
+        call = Call("broadcast", _terms(_dense(tensor)), self._peer(root))
         return [
             Exchange(call, self._all(tensor)) if self._rank == root else Exchange(call, {}, {root: tensor})
         ]
@@ -97,13 +97,13 @@ class Arguments:
         self, outputs: Any, inputs: list[Tensor], group: Any, root: int, *rest: Any
     ) -> list[Exchange]:
         receives = self._alike(outputs[0], inputs[0]) if self._rank == root else {}
-        return [Exchange(Call("gather", _terms(inputs[0]), root), {root: inputs[0]}, receives)]
+        return [Exchange(Call("gather", _terms(inputs[0]), self._peer(root)), {root: inputs[0]}, receives)]
 
     def scatter_(
         self, outputs: list[Tensor], inputs: Any, group: Any, root: int, *rest: Any
     ) -> list[Exchange]:
         sends = self._alike(inputs[0], outputs[0]) if self._rank == root else {}
-        return [Exchange(Call("scatter", _terms(outputs[0]), root), sends, {root: outputs[0]})]
+        return [Exchange(Call("scatter", _terms(outputs[0]), self._peer(root)), sends, {root: outputs[0]})]
 
     def alltoall_(self, outputs: list[Tensor], inputs: list[Tensor], *rest: Any) -> list[Exchange]:
         return [self._paired("all_to_all", self._each(inputs), self._each(outputs))]
@@ -165,7 +165,8 @@ class Arguments:
         self, kind: str, tensor: Tensor, op: Any, sends: Any, receives: Any, root: int | None = None
     ) -> Exchange:
         reduction = self._reduction(op)
-        return Exchange(Call(kind, _terms(tensor) | {"op": reduction.name}, root), sends, receives, reduction)
+        terms = _terms(_dense(tensor)) | {"op": reduction.name}
+        return Exchange(Call(kind, terms, root), sends, receives, reduction)
 
     def _paired(
         self, kind: str, sends: dict[int, Tensor], receives: dict[int, Tensor], op: Reduction | None = None
@@ -176,6 +177,12 @@ class Arguments:
         terms = {"dtype": _dtype(sends[0])} | ({"op": op.name} if op else {})
         sent, received = ([tensor.numel() for tensor in each.values()] for each in (sends, receives))
         return Exchange(Call(kind, terms, splits=(sent, received)), sends, receives, op)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if not torch.ops.aten.is_non_overlapping_and_dense(tensor):
+        raise ValueError("Tensors must be contiguous.")
+    return tensor
 
 
 def _terms(tensor: Tensor) -> dict[str, object]:

@@ -48,6 +48,10 @@ class _Caller(threading.local):
 class _BarrierOptions(c10d.BarrierOptions):
     device: Any = None  # in place of torch's, which takes no NPU and would allocate there
 
+    def __init__(self) -> None:
+        super().__init__()
+        vars(_BarrierOptions.__mro__[1])["device"].__set__(self, torch.device("cpu"))  # for gloo
+
 
 def install(patches: Patches, simulation: Simulation, world: World, for_callbacks: Callable[[], Any]) -> None:
     _Groups(simulation, world).install(patches)
@@ -163,13 +167,14 @@ class _Groups:
         group: Any = Group(store, rank, len(ranks))
         new, kinds = Backend(store, rank, len(ranks), own), Group.BackendType
         new.is_eager = True
-        private.set_up_group(group, name, options.get("group_desc") or "undefined", kinds.NCCL)
         private.register_backend(group, accelerator(self._simulation, None), kinds.NCCL, new)
         if parent in self._with_host:
             gloo = dist.ProcessGroupGloo(
                 dist.PrefixStore("cpu/", store), rank, len(ranks), c10d.default_pg_timeout
             )
             private.register_backend(group, torch.device("cpu"), kinds.GLOO, gloo)
+        # Last, as a group keeps its name in its backends.
+        private.set_up_group(group, name, options.get("group_desc") or "undefined", kinds.NCCL)
         return group
 
     def _device_types(self, original: Any, group: Any) -> list[Any]:

@@ -60,6 +60,7 @@ class _Part:
 class World:
     def __init__(self, simulation: Simulation, link: Link | None) -> None:
         self.rank = 0
+        self.groups: Counter[tuple[int, ...]] = Counter()  # how many it has made, by their members
         self.waiting: Waiting | None = None
         self.lone = LoneLink() if link is None else None
         self.link: Link = link or self.lone  # type: ignore[assignment]

@@ -119,7 +119,8 @@ class Judge:
         self._controls.move_to_this_thread()
         host = self.hosts[rank]
         if isinstance(message, Called):
-            self._enqueue(host, message)
+            if self.verdict is None:  # later findings would follow from it, and depend on timing
+                self._enqueue(host, message)
         elif isinstance(message, Posted):
             self._carry(rank, message)
         else:
@@ -176,7 +177,7 @@ class Judge:
         host.queued[called.part], host.latest, host.vain_queries = _Queued(op, called), called, 0
         op.watch(lambda _: host.queued.pop(called.part))
         self._steps.add(host.rank, called)
-        if isinstance(op.error, DeviceError) and self.verdict is None:
+        if isinstance(op.error, DeviceError):
             finding = self._explained(op.error.finding)
             self.verdict = DeviceError(str(finding))
             self.verdict.finding = finding

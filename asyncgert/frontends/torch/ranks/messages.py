@@ -17,7 +17,7 @@ from asyncgert.trace.ranks import RankRecords
 class CommunicatorId(NamedTuple):
     name: str
     members: tuple[int, ...]
-    key: str  # torch's, since names may repeat
+    number: int  # among the groups of these members. Names repeat, and torch's ids may differ between ranks.
 
 
 class PartId(NamedTuple):
@@ -39,9 +39,9 @@ class MeetingId(NamedTuple):
         return self.pair or self.communicator.members
 
     def __str__(self) -> str:
-        name, _, key = self.communicator
+        name, _, group = self.communicator
         what = "collective" if self.pair is None else "transfer"
-        return f"{what} {self.number} of {name!r} (group {key}, ranks {list(self.ranks)})"
+        return f"{what} {self.number} of {name!r} (group {group}, ranks {list(self.ranks)})"
 
 
 class Joining(NamedTuple):
