@@ -462,7 +462,7 @@ def test_attention_is_split_by_its_heads(has_mask):
 def test_a_wrapper_moves_under_a_mode_that_lets_it_go_first(wrap):
     class Declining(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            return NotImplemented if types else func(*args, **kwargs)
+            return NotImplemented if {TwoTensor, DTensor} & set(types) else func(*args, **kwargs)
 
     def program():
         x = wrap(torch.ones(2, device="cuda"))
