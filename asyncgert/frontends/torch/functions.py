@@ -402,4 +402,6 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
 def _escape(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if simulation.shadows.of(tensor) and not users_line().file.startswith(_COMPARE_ADDRESSES):
         simulation.skip_raw_use(f"what is done with a tensor's `{func.__name__}()`")
+    if type(tensor) in (Tensor, torch.nn.Parameter) and private.has_bytes(tensor):
+        tensor.untyped_storage().data_ptr()  # which `registered.py` notes
     return func(tensor, *args, **kwargs)

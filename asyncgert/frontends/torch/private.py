@@ -136,6 +136,7 @@ def saved_dim(node: Any) -> int:
 # For process groups
 
 no_torch_function = torch._C._disabled_torch_function_impl
+scoped_library = torch.library._scoped_library
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 

@@ -18,7 +18,7 @@ import torch
 
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
-from asyncgert.frontends.torch import bypasses, namespaces, subclasses
+from asyncgert.frontends.torch import bypasses, namespaces, registered, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.distributed.install import install as install_backends
 from asyncgert.frontends.torch.distributed.world import World
@@ -101,6 +101,7 @@ class Check:
         try:
             namespaces.install(patches, simulation)
             bypasses.install(patches, simulation, functions)
+            registered.install(patches, simulation)
             subclasses.install(patches, simulation, functions)
             install_backends(patches, simulation, self.world, functions.for_callbacks)
         except AttributeError as error:

@@ -17,7 +17,7 @@ _RESIZES = {"resize_", "resize_as_"}
 _METADATA_ONLY = {"_unsafe_view", "is_same_size", "is_set_to", "set_", *_RESIZES}
 # These update their running statistics in training, though their schemas do not say so.
 _STATISTICS = {"running_mean", "running_var"}
-_BATCH_NORMS = {"native_batch_norm", "batch_norm_update_stats"}
+_BATCH_NORMS = {"native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats_with_counts"}
 # What CUDA takes from the host even when the other arguments are on the device.
 _HOST_ARGUMENTS = {"indices", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
 

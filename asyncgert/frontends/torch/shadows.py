@@ -82,6 +82,8 @@ class Shadows:
         self.live: dict[int, Shadow] = {}  # by `storage_key`
         # A storage may die in the middle of a device call, so its free waits here until the next call begins.
         self.dead: deque[tuple[Shadow, Site]] = deque()
+        # Those whose addresses the program has asked for. See `registered.py`.
+        self.by_address: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
         # Where wrappers and fake tensors were made to be, by their storages, which have no bytes.
         self._claims: weakref.WeakKeyDictionary[UntypedStorage, Place] = weakref.WeakKeyDictionary()
 

@@ -9,4 +9,5 @@ as `c10d::allreduce_`, which the operator mode hands to us:
     world.py       launches it, tells the job's judge, and sends and receives the values
 
 `futures.py` gives torch's futures their rules for streams, and `ddp.py` follows DDP's reducer.
+`batch_norm.py` has the kernels that `SyncBatchNorm` lacks on the CPU.
 """

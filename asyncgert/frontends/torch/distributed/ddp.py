@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from asyncgert.frontends.torch.devices import accelerator
 from asyncgert.frontends.torch.distributed.futures import wait_as_reducer
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import no_function_mode
@@ -43,9 +46,9 @@ class _BucketsOn(TorchDispatchMode):
 
 
 def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[], Any]) -> None:
-    made: WeakKeyDictionary[Any, tuple[Place | None, Any]] = (
-        WeakKeyDictionary()
-    )  # each one's device and group
+    # By reducer: its device and its group, and under `join` the count of working ranks.
+    made: WeakKeyDictionary[Any, tuple[Place | None, Any]] = WeakKeyDictionary()
+    counts: WeakKeyDictionary[Any, list[torch.Tensor]] = WeakKeyDictionary()
 
     def init(
         init: Original, reducer: Any, parameters: Any, indices: Any, limits: Any, group: Any, *rest: Any
@@ -75,6 +78,26 @@ def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[]
         hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
         dist._register_comm_hook(reducer, made[reducer][1], hook)  # noqa: SLF001
 
+    def note_join(note: Original, reducer: Any, work: Any, divides_by_all: bool) -> None:
+        """The backward pass reads the count of working ranks from this Work, which does not keep it alive."""
+        counts[reducer] = work.result()
+        note(reducer, work, divides_by_all)
+
+    def used_map(get: Original, reducer: Any) -> Any:
+        """A rank that has run out of inputs reduces this from Python, so it must be on the device."""
+        place, used = made[reducer][0], get(reducer)
+        if place is None:
+            return used
+        return used.pin_memory().to(accelerator(simulation, place.device), non_blocking=True)
+
+    def check_hook(check: Original, *args: Any) -> None:
+        """It refuses the hooks for bfloat16 unless torch was built for CUDA."""
+        with mock.patch.object(torch.version, "cuda", torch.version.cuda or "12.8"):
+            check(*args)
+
+    patches.wrap(DistributedDataParallel, "_check_comm_hook", check_hook)
+    patches.wrap(dist.Reducer, "_set_forward_pass_work_handle", note_join)
+    patches.wrap(dist.Reducer, "_get_local_used_map", used_map)
     patches.wrap(dist.Reducer, "__init__", init)
     patches.wrap(dist.Reducer, "_rebuild_buckets", rebuild)
     patches.wrap(dist, "_register_comm_hook", register)

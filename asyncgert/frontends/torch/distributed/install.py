@@ -21,7 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from asyncgert.frontends.torch import private
 from asyncgert.frontends.torch.devices import accelerator, index_of, place_of
-from asyncgert.frontends.torch.distributed import ddp, futures
+from asyncgert.frontends.torch.distributed import batch_norm, ddp, futures
 from asyncgert.frontends.torch.distributed.backend import Backend, Options
 from asyncgert.frontends.torch.distributed.exchanges import Arguments
 from asyncgert.frontends.torch.distributed.world import World
@@ -56,6 +56,7 @@ class _BarrierOptions(c10d.BarrierOptions):
 def install(patches: Patches, simulation: Simulation, world: World, for_callbacks: Callable[[], Any]) -> None:
     _Groups(simulation, world).install(patches)
     futures.install(patches, simulation, for_callbacks)
+    batch_norm.install(patches)
     ddp.install(patches, simulation, for_callbacks)
 
 
