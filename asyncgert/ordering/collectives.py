@@ -69,7 +69,9 @@ class CallOrder:
             self._advance([meeting])
 
     def dropped(self, meeting: CheckedMeeting) -> None:
-        self._advance(self._pass(meeting))
+        """Its missing calls may never come. One that has them all keeps its place, whenever it failed."""
+        if not meeting.is_called_by_all:
+            self._advance(self._pass(meeting))
 
     def _advance(self, unseen: list[CheckedMeeting]) -> None:
         while unseen:

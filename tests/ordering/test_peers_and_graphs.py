@@ -1,5 +1,7 @@
 """Hard cases of order among peers and in replays, most of which the random programs turned up."""
 
+from contextlib import suppress
+
 import pytest
 
 import asyncgert as ag
@@ -42,6 +44,21 @@ async def test_the_fix_for_a_peers_copy_does_not_wait_for_the_collective_behind_
 
     actions = [finding.edit.action for finding in (await checked(scenario)).findings]
     assert actions == ([] if is_fixed else ["wait_event"])
+
+
+async def test_a_collective_that_has_failed_still_counts_for_the_order_of_calls():
+    first = ag.Device(check=True)
+    second = first.add_peer()
+    one, other = (ag.Communicator([first, second]) for _ in range(2))
+    one.all_reduce(first.stream(), first.alloc(4))
+    other.all_reduce(a := first.stream(), first.alloc(4))
+    other.all_reduce(second.stream(), second.alloc(8))
+    with pytest.raises(ag.DeviceError, match="differ in size"):
+        await a.synchronize()
+    one.all_reduce(second.stream(), second.alloc(4))
+    assert [finding.kind for finding in first.findings] == ["collective-mismatch", "deadlock"]
+    with suppress(ag.DeviceError):
+        await first.aclose()
 
 
 async def test_a_replay_that_is_ordered_inside_another_of_its_pool_is_a_race():
