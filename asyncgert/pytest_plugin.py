@@ -27,21 +27,65 @@ _MARKS = {
         (*_DEVICE_FINDINGS, "lost-signal", "exception"),
     ),
     "check_torch": (
-        ("profile", "devices", "ranks", "timeout", "expect", "allow_unchecked"),
+        (
+            "profile",
+            "devices",
+            "ranks",
+            "timeout",
+            "queries",
+            "shapes_only",
+            "ignore",
+            "expect",
+            "allow_unchecked",
+        ),
         _DEVICE_FINDINGS,
     ),
 }
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("asyncgert").addoption(
+    group = parser.getgroup("asyncgert")
+    group.addoption(
+        "--check-torch",
+        action="store_true",
+        help="run every test's PyTorch stream code on the CPU, and fail those with a finding",
+    )
+    group.addoption("--check-torch-devices", type=int, metavar="N", help="how many GPUs those tests see")
+    group.addoption(
         "--asyncgert-replay",
         metavar="SCHEDULE",
         help="run tests marked `explore` under this one schedule, and save the trace of one that fails",
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may ask for CUDA, so the check begins before any is loaded."""
+    _check_suite(early_config, early_config.known_args_namespace)
+
+
+def _check_suite(config: pytest.Config, options: Any) -> None:
+    devices = options.check_torch_devices
+    if not (options.check_torch or devices is not None) or config.pluginmanager.has_plugin("check_torch"):
+        return
+    from asyncgert.extras import require_extra
+
+    try:
+        require_extra("torch", "--check-torch")
+        from asyncgert.frontends.torch.options import checked_options
+        from asyncgert.frontends.torch.suite import SuiteCheck
+        from asyncgert.pytest_suite import SuitePlugin
+
+        check = SuiteCheck(checked_options(devices=1 if devices is None else devices, folder=config.rootpath))
+        check.begin()
+    except ag.Error as error:
+        raise pytest.UsageError(str(error)) from None
+    config.add_cleanup(check.end)
+    config.pluginmanager.register(SuitePlugin(check), "check_torch")
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    _check_suite(config, config.option)  # if this plugin was itself loaded by a conftest
     config.addinivalue_line(
         "markers",
         "explore(schedules=200, seed=0, strategy='pct', profile='ascend', max_steps=200_000, expect=None): "
@@ -49,8 +93,9 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.addinivalue_line(
         "markers",
-        "check_torch(profile='cuda', devices=1, ranks=None, timeout=None, expect=None, "
-        "allow_unchecked=False): run the test's PyTorch stream code on the CPU, and fail on a finding",
+        "check_torch(profile='cuda', devices=1, ranks=None, timeout=None, queries='clock', "
+        "shapes_only=False, ignore=(), expect=None, allow_unchecked=False): "
+        "run the test's PyTorch stream code on the CPU, and fail on a finding",
     )
 
 

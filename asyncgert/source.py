@@ -25,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
+_TEST_RUNNER = f"{os.sep}_pytest{os.sep}"
 _MOST_REMEMBERED = 20_000
 # What the interpreter puts between an `await` and a generator or a task. They have no attribute for it.
 _WRAPPERS = (
@@ -92,6 +93,23 @@ def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
             break
         frame = outer
     return frame
+
+
+def is_installed(file: str) -> bool:
+    """Whether it is a library's, in a folder such as `site-packages`."""
+    return "-packages" + os.sep in file
+
+
+def own_frame(frame: FrameType) -> FrameType | None:
+    """The innermost caller of `frame` that `is_users` and is not installed, short of pytest or a boundary."""
+    while (outer := frame.f_back) is not None:
+        frame, code = outer, outer.f_code
+        role = known[0] if (known := _roles.get(id(code))) else _role(code)
+        if role == "a boundary" or _TEST_RUNNER in code.co_filename:
+            break
+        if role == "the user's" and not is_installed(code.co_filename):
+            return frame
+    return None
 
 
 def users_line() -> Location:

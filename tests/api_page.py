@@ -14,6 +14,7 @@ import asyncgert as ag
 from asyncgert import hooks, lowering, ops
 from asyncgert.device import GraphPool
 from asyncgert.graph import compute
+from asyncgert.ordering.coverage import StreamCoverage
 from asyncgert.runtime import snapshot
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -48,6 +49,7 @@ HANDED_OUT = [
     *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
     *[hooks.Replayed, hooks.Collective, hooks.CollectivePart],
     GraphPool,
+    StreamCoverage,
 ]
 MARKER_INTERNALS = ["captured", "device_state", "latest_record", "quota", "resource", "signal"]
 # What one folder of the package uses of another's public class.

@@ -3,6 +3,8 @@
 import json
 from contextlib import nullcontext
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +15,8 @@ from asyncgert.cli.options import PYTHON_FILE
 from asyncgert.cli.terminal import BadInput, say, stdout_to_stderr, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
 from asyncgert.frontends.torch import outcome_of
-from asyncgert.frontends.torch.scripts import run_script
+from asyncgert.frontends.torch.options import checked_options
+from asyncgert.frontends.torch.scripts import run_as_main
 from asyncgert.source import users_traceback
 
 # Everything after the script's name is the script's own, as with `python`.
@@ -21,8 +24,11 @@ SETTINGS = {"allow_interspersed_args": False}
 
 
 def check(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT.py", help="It runs as __main__, on the CPU.")],
+    program: Annotated[str, typer.Argument(metavar="SCRIPT.py", help="It runs as __main__, on the CPU.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's.")] = None,
+    is_module: Annotated[
+        bool, typer.Option("-m", help="Run a module in place of a script, as python does.")
+    ] = False,
     profile: Annotated[str, typer.Option(help="cuda, or ascend for torch.npu.")] = "cuda",
     devices: Annotated[int, typer.Option(min=1, metavar="N", help="How many GPUs or NPUs it sees.")] = 1,
     ranks: Annotated[
@@ -30,6 +36,15 @@ def check(
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Then stop the ranks, and say where each is.")
+    ] = None,
+    queries: Annotated[
+        str, typer.Option(metavar="MODE", help="What query() says of unfinished work: clock, early or late.")
+    ] = "clock",
+    shapes_only: Annotated[
+        bool, typer.Option("--shapes-only", help="Give large float tensors no values and no real memory.")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Only count the findings in files that match.")
     ] = None,
     allow_unchecked: Annotated[
         bool, typer.Option("--allow-unchecked", help="Exit with 0 even if a part could not be modelled.")
@@ -40,11 +55,11 @@ def check(
     trace_file: TraceFile = None,
 ) -> None:
     """Find the stream bugs of a PyTorch script, without a GPU. Options go before the script."""
-    _require_python(script)
-    script = script.absolute()  # as `python` makes `__file__`
-    program = partial(run_script, script, arguments or [])
+    options = checked_options(profile, devices, ranks, timeout, queries, shapes_only, ignore or ())
+    (_require_module if is_module else _require_python)(program)
+    main = program if is_module else Path(program).absolute()  # as `python` makes `__file__`
     with tracing_to(trace_file) as trace, stdout_to_stderr() if as_json else nullcontext():
-        outcome = outcome_of(program, profile, trace, devices, ranks, timeout)
+        outcome = outcome_of(partial(run_as_main, main, arguments or []), options, trace)
         if isinstance(outcome.error, ag.UnsupportedError):
             raise outcome.error
     report = outcome.report
@@ -60,7 +75,21 @@ def check(
         stop(2, "Some of the script was not checked. To accept that, pass --allow-unchecked.")
 
 
-def _require_python(script: Path) -> None:
+def _require_module(name: str) -> None:
+    """Only its outermost package is looked for, since to look further would run that outside the check."""
+    package = name.partition(".")[0]
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise BadInput(
+            f"{name!r} is no module's name. Write `-m package.module`, or give a script without -m."
+        )
+    if PathFinder.find_spec(package, [str(Path.cwd())]) is None and find_spec(package) is None:
+        raise BadInput(
+            f"there is no module {package!r}. Install it, or run this from the folder that has it."
+        )
+
+
+def _require_python(name: str) -> None:
+    script = Path(name)
     try:
         with PYTHON_FILE.open(script) as file:
             text = file.read()

@@ -32,7 +32,7 @@ from asyncgert.device.memory.layout import Strided
 from asyncgert.device.owners.owner import Fault, Owner, current_owner, owner_context
 from asyncgert.device.stream import Stream
 from asyncgert.device.sync import drain_owner
-from asyncgert.errors import DeadlockError
+from asyncgert.errors import DeadlockError, StateError
 from asyncgert.hooks import Observer, Replayed
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
@@ -228,6 +228,11 @@ class DeviceControls:
         """The capture that it takes part in now, as something to compare."""
         branch = stream.state.branch
         return None if branch is None else branch.capture
+
+    def abandon_captures(self) -> None:
+        """End those that are under way, as failures."""
+        for capture in list(self._engine.captures):
+            capture.end(capture.site, StateError("it never ended"))
 
     def refuse_in_capture(self, stream: Stream, name: str, problem: str, fix: str) -> None:
         """Spoil the capture that `stream` takes part in, because of the caller's call `name`, and raise."""

@@ -111,7 +111,13 @@ def replay(
     )
     for finding in findings:
         trace.add_finding(finding.op_ids, str(finding))
-    return Report(findings, warnings, trace=trace, unchecked=list(dict.fromkeys(outcome.unchecked)))
+    return Report(
+        findings,
+        warnings,
+        trace=trace,
+        unchecked=list(dict.fromkeys(outcome.unchecked)),
+        coverage=outcome.coverage,
+    )
 
 
 class _Campaign:
@@ -166,7 +172,7 @@ class _Campaign:
         self._progress(self._count)
 
     def _report(self, default: Outcome, exhausted: bool) -> Report:
-        report = Report(schedules=self._count, exhausted=exhausted)
+        report = Report(schedules=self._count, exhausted=exhausted, coverage=default.coverage)
         runs, needed = dict.fromkeys(self._found.values()), NeededWaits()
         report.unchecked = list(dict.fromkeys(what for run in runs for what in run.unchecked))
         # A wait that one schedule did not need may be needed by another.

@@ -24,6 +24,7 @@ from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.interleaver import Interleaver
 from asyncgert.explorer.loop import DeterministicLoop, unretrieved_errors
 from asyncgert.explorer.schedule import Schedule
+from asyncgert.ordering.coverage import Coverage, StreamCoverage
 from asyncgert.ordering.findings import Finding, first_of_each
 from asyncgert.ordering.ledger import NeededWaits
 
@@ -43,6 +44,7 @@ class Outcome:
     warnings: list[Finding]
     needed: NeededWaits
     unchecked: list[str]
+    coverage: list[StreamCoverage]
 
     @property
     def reported(self) -> dict[object, Finding]:
@@ -82,6 +84,8 @@ class _ScenarioRun:
         self._choices = Choices(strategy)
         self._device = device = Device(harness.profile, check=True, trace=trace, wait_timeout=None)
         self._controls = DeviceControls(device)
+        device.add_observer(coverage := Coverage())
+        self._coverage = coverage
         device.rng = ChosenRandom(self._choices)
         self._interleaver = Interleaver(loop, self._controls, self._choices, harness.max_steps)
         self._hang: Finding | None = None
@@ -121,7 +125,10 @@ class _ScenarioRun:
         errors += unretrieved_errors(self._ended_in_time)  # in place, as `postmortem.py` looks at that list
         findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
         schedule = replace(choices.close(), profile=self._harness.profile_name)
-        return Outcome(schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked)
+        coverage = self._coverage.streams()
+        return Outcome(
+            schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked, coverage
+        )
 
     def _notes_for_refusal(self) -> list[str]:
         """What a run that is given up has shown so far. A lost signal may be why it never ends."""

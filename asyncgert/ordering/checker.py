@@ -65,6 +65,11 @@ class Checker:
     def warnings(self) -> list[Finding]:
         return [warning for warning in self._warnings.entries.values() if not self.needed.refute(warning)]
 
+    def forget_findings(self) -> None:
+        """So that the same ones are listed anew if they recur."""
+        self._findings.clear()
+        self._warnings.clear()
+
     def on_finding(self, tell: Callable[[Finding], object]) -> None:
         """Call `tell` with each new finding, from now on."""
         self._findings.on_new = tell

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from asyncgert.ordering.coverage import StreamCoverage, in_words
 from asyncgert.ordering.edits import Edit, Site
 from asyncgert.source import Location
 from asyncgert.text import counted, printable
@@ -33,7 +34,7 @@ class Finding:
     message: str = ""
     """What is wrong, with the lines of source."""
     sites: tuple[Site, ...] = ()
-    """The file and line of each operation, and then of each replay that one of them is in."""
+    """The file and line of each operation, and then any further ones that the message cites."""
     op_ids: tuple[int, ...] = ()
     """The device's id of each operation."""
     edit: Edit | None = None
@@ -85,6 +86,10 @@ class Report:
     """An `ag.Trace`, if one was kept."""
     unchecked: list[str] = field(default_factory=list)
     """What the program did that could not be judged."""
+    coverage: list[StreamCoverage] = field(default_factory=list)
+    """The launches on each stream of each device and rank. From `explore`, those of the default schedule."""
+    ignored: list[Finding] = field(default_factory=list)
+    """The bugs that `ignore` has kept out of `findings`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, without the trace."""
@@ -94,6 +99,8 @@ class Report:
             "schedules": self.schedules,
             "exhausted": self.exhausted,
             "unchecked": list(self.unchecked),
+            "coverage": list(map(asdict, self.coverage)),
+            "ignored": [finding.to_dict() for finding in self.ignored],
         }
 
     def __str__(self) -> str:
@@ -101,6 +108,10 @@ class Report:
             f"{counted(len(self.findings), 'finding')} and {counted(len(self.warnings), 'warning')} "
             f"in {counted(self.schedules, 'schedule')}{', which is all there are' if self.exhausted else ''}"
         )
+        if self.ignored:
+            summary += f", and {counted(len(self.ignored), 'ignored finding')}"
+        if self.coverage:
+            summary = f"coverage: {printable(in_words(self.coverage, not self.findings))}\n{summary}"
         return "\n\n".join(
             [
                 *map(str, self.findings),
@@ -129,8 +140,22 @@ def first_of_each(findings: Iterable[Finding]) -> dict[object, Finding]:
     return firsts
 
 
+class SiteInLibrary(Location):
+    """A site that is shown as several lines, each after its label. It equals its own file and line."""
+
+    lines: Mapping[str, Site]
+
+    @classmethod
+    def of(cls, site: Site, lines: Mapping[str, Site]) -> SiteInLibrary:
+        new = cls(*site)
+        new.lines = lines
+        return new
+
+
 def quote(site: Site) -> str:
     """The place, and its line of source if the file is there."""
+    if isinstance(site, SiteInLibrary):
+        return "\n  ".join(f"{label} {quote((*line,))}".lstrip() for label, line in site.lines.items())
     file, line = site
     source = linecache.getline(file, line).strip() if line else ""  # linecache would read a whole model
     return f"{Location(file, line)}: {source}".rstrip(": ")

@@ -24,6 +24,10 @@ class Ledger:
             key_of(kind, [op.name for op in ops], [op.site for op in ops] + replay_sites(ops)), describe
         )
 
+    def clear(self) -> None:
+        self.entries.clear()
+        self._per_place.clear()
+
     def add_finding(self, finding: Finding) -> None:
         self._add(finding.key, lambda: finding)
 

@@ -15,7 +15,10 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +26,7 @@ from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.extras import require_extra
+from asyncgert.frontends.torch.options import Options, Patterns, Queries, checked_options
 from asyncgert.ordering.findings import Report
 from asyncgert.trace import Trace
 
@@ -42,11 +46,16 @@ def check_torch(
     devices: int = 1,
     ranks: int | None = None,
     timeout: float | None = None,
+    queries: Queries = "clock",
+    shapes_only: bool = False,
+    ignore: Patterns = (),
 ) -> Report:
     """Call `fn()`, ordinary `torch.cuda` or `torch.npu` code, on the CPU, and judge the order of its work.
 
     `device_count()` is `devices`. With `ranks`, so many processes each call `fn`, as under torchrun. They are
     stopped after `timeout` seconds, as are processes that `fn` starts, and TimeoutError says where each was.
+    `queries` says what `query()` answers for unfinished work. With `shapes_only`, large float tensors get no
+    values. Findings with a site in a file that matches a glob of `ignore` go into the report's `ignored`.
 
     The report's `unchecked` lists what could not be modelled. Its `trace` is the one given, or else has the
     newest few thousand spans. An exception of `fn` passes through, with the findings so far as notes, unless
@@ -55,7 +64,9 @@ def check_torch(
     Raises:
         UnsupportedError: `fn` needs something that it cannot go on without, such as one more device.
     """
-    outcome = outcome_of(fn, profile, trace, devices, ranks, timeout)
+    outcome = outcome_of(
+        fn, checked_options(profile, devices, ranks, timeout, queries, shapes_only, ignore), trace
+    )
     if outcome.error is None:
         return outcome.report
     for finding in outcome.report.findings:
@@ -63,38 +74,29 @@ def check_torch(
     raise outcome.error
 
 
-def outcome_of(
-    fn: Callable[[], object],
-    profile: str | DeviceProfile,
-    trace: Trace | None,
-    devices: int,
-    ranks: int | None,
-    timeout: float | None,
-) -> Outcome:
+def outcome_of(fn: Callable[[], object], options: Options, trace: Trace | None) -> Outcome:
     """`check_torch`, for a caller that wants the report even if the program fails."""
     if not callable(fn):
         raise DeviceArgumentError(f"`check_torch` needs a function, not {fn!r}; pass it without calling it")
-    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
-        raise DeviceArgumentError(f"`timeout` must be seconds, more than 0, or None, not {timeout!r}")
-    size = None if ranks is None else checked_count(ranks, "`ranks`", DeviceArgumentError)
-    devices = max(checked_count(devices, "`devices`", DeviceArgumentError), size or 1)
-    profile = profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile)
     trace = Trace(_SPANS_KEPT) if trace is None else trace
-    if size is None or importlib.util.find_spec("torch") is None:  # with ranks, only they import it
+    options = replace(options, max_spans=trace.recorder().bound)
+    if options.ranks is None or importlib.util.find_spec("torch") is None:  # with ranks, only they import it
         require_extra("torch", "Checking PyTorch code")
-    from asyncgert.frontends.torch.ranks import launch, messages, outcome
+    from asyncgert.frontends.torch.ranks import launch, outcome
 
-    options = messages.Options(profile, devices, trace.recorder().bound)
-    if size is None:
-        from asyncgert.frontends.torch.running import run_here
+    suite = sys.modules.get(f"{__name__}.suite")  # imported only by `pytest --check-torch`
+    with suite.SuiteCheck.current.set_aside() if suite and suite.SuiteCheck.current else nullcontext():
+        if options.ranks is None:
+            from asyncgert.frontends.torch.running import run_here
 
-        result, job = run_here(fn, options, trace, timeout)
-    else:
-        result, job = launch.run_ranks(fn, size, options, timeout)
+            result, job = run_here(fn, options, trace)
+        else:
+            result, job = launch.run_ranks(fn, options.ranks, options)
     result.report.trace = trace
     outcome.add_ranks(result, job)
+    options.set_ignored_aside(result.report)
     if not result.has_launched:
-        kind = "npu" if profile.vendor == "ascend" else "cuda"
+        kind = "npu" if options.profile.vendor == "ascend" else "cuda"
         result.report.unchecked.append(f"everything, as the program never put work on the {kind!r} device")
     return result
 

@@ -42,7 +42,7 @@ class Graph:
         self._close: Any = lambda: None
         self._is_capturing = self._has_failed = False
         with active():
-            self._name = active().name_or("graph")
+            self._name = active().naming.name_or("graph")
 
     def capture_begin(
         self,

@@ -57,7 +57,7 @@ class _Rank:
             self._act_as_under_torchrun()
         options = ticket.options
         self._trace = Trace(options.max_spans)
-        self._check = Check(options.profile, self._trace, options.devices, link=ticket.link)
+        self._check = Check(options, self._trace, ticket.link)
         self._check.on_finding(lambda finding: ticket.link.send(Found(finding)))
         threading.Thread(target=self._stop_when_told, name="asyncgert's listener", daemon=True).start()
         self._check.begin()

@@ -8,7 +8,7 @@ import multiprocessing
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -16,25 +16,26 @@ from unittest import mock
 
 import torch
 
-from asyncgert.device import DeviceProfile
-from asyncgert.errors import DeviceArgumentError, StateError, UnsupportedError
+from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
 from asyncgert.frontends.torch import bypasses, namespaces, registered, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
+from asyncgert.frontends.torch.citing import site_of
 from asyncgert.frontends.torch.distributed.install import install as install_backends
 from asyncgert.frontends.torch.distributed.world import World
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.operators import OperatorMode
+from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import default_device, no_function_mode
 from asyncgert.frontends.torch.ranks.job import Job
 from asyncgert.frontends.torch.ranks.launch import ranks_side, start_with_ticket
-from asyncgert.frontends.torch.ranks.messages import Link, Options, Ticket
+from asyncgert.frontends.torch.ranks.messages import Link, Ticket
 from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER
 from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Finding, Report
-from asyncgert.source import calls, frames_of_threads, is_users
+from asyncgert.source import boundary, calls, frames_of_threads, is_users, users_frame
 from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -47,17 +48,10 @@ _INDEPENDENT_WORKERS = "torch.nn.parallel.parallel_apply", "transformers.core_mo
 class Check:
     """With a `link` it is a rank's. Without, it checks the processes that the program starts as well."""
 
-    def __init__(
-        self,
-        profile: str | DeviceProfile,
-        trace: Trace,
-        devices: int,
-        timeout: float | None = None,
-        link: Link | None = None,
-    ) -> None:
-        self.simulation = Simulation(profile, trace, devices)
+    def __init__(self, options: Options, trace: Trace, link: Link | None = None) -> None:
+        self.simulation = Simulation(options, trace)
         self.world = World(self.simulation, link)
-        self.job = Job(Options(profile, devices, trace.recorder().bound), timeout) if link is None else None
+        self.job = Job(options) if link is None else None
         self._trace, self._patches = trace, Patches()
 
     def begin(self) -> None:
@@ -70,6 +64,10 @@ class Check:
             self._install(patches)
             self._patches = patches.pop_all()
 
+    def put_torch_back(self) -> None:
+        self._patches.close()
+
+    @boundary
     def end_after(self, fn: Callable[[], object]) -> Outcome:
         """Call `fn`, put torch back, and give the verdict on this process."""
         error = None
@@ -79,7 +77,18 @@ class Check:
                 self.world.finish()
         except BaseException as raised:
             error = raised
-        return Outcome(self._report(), error, self.simulation.has_launched)
+        report, simulation = self.take_report(), self.simulation
+        simulation.aliases.clear()
+        simulation.shadows.live.clear()
+        return Outcome(report, error, simulation.has_launched)
+
+    def take_finished_job(self) -> Job | None:
+        """The processes that the program has started so far, if they have all ended."""
+        if (job := self.job) is None or not job.has_ended:
+            return None
+        self.job = Job(self.simulation.options)
+        job.end(wait=True)
+        return job
 
     def on_finding(self, tell: Callable[[Finding], object]) -> None:
         self.simulation.controls.checker.on_finding(lambda finding: tell(self._reworded(finding)))
@@ -128,43 +137,48 @@ class Check:
         run = process.run
 
         def run_as_rank() -> None:
-            self._patches.close()  # the copy of this check gives way to one of the rank's own
+            self.put_torch_back()  # the copy of this check gives way to one of the rank's own
             ranks_side("run_forked_rank")(ticket, run)
 
         with mock.patch.object(process, "run", run_as_rank):
             start(process)
 
-    def _report(self) -> Report:
+    def take_report(self, synchronize: bool = False) -> Report:
+        """On what has happened since the last one. With `synchronize`, later work follows all that."""
         simulation, device = self.simulation, self.simulation.device
         with simulation, no_function_mode():
-            for recording in simulation.recordings.values():
-                recording.end()
-                simulation.skip("a capture that never ended", with_line=False)
+            if synchronize or Simulation.current is None:
+                while simulation.recordings:
+                    simulation.recordings.popitem()[1].end()
+                    simulation.controls.abandon_captures()
+                    simulation.skip("a capture that never ended", with_line=False)
+            for each in simulation.devices if synchronize else ():
+                with suppress(DeviceError, DeadlockError):  # which are findings too
+                    simulation.synchronize(each)
             simulation.look_at_aliases()
             simulation.catch_up()
-            simulation.aliases.clear()
-            simulation.shadows.live.clear()
         findings = list(map(self._reworded, device.findings))
         # The user cannot remove a needless wait of torch's own.
         warnings = [each for each in device.warnings if not each.ops[0].endswith((ENGINE_EVENT, OWN_EVENT))]
         for finding in findings:
             self._trace.add_finding(finding.op_ids, str(finding))
         if self.world.lone is not None:
-            findings += self.world.lone.findings
-        unchecked = list(simulation.unchecked)
-        return Report(findings, list(map(self._reworded, warnings)), trace=self._trace, unchecked=unchecked)
+            findings += self.world.lone.take_findings()
+        warnings = list(map(self._reworded, warnings))
+        report = Report(findings, warnings, trace=self._trace, unchecked=list(simulation.unchecked))
+        report.coverage = simulation.coverage.streams()
+        simulation.controls.checker.forget_findings()
+        simulation.coverage.launches.clear()
+        simulation.unchecked.clear()
+        return report
 
     def _reworded(self, finding: Finding) -> Finding:
         simulation = self.simulation
-        return reworded(
-            finding, simulation.device_type, len(simulation.devices) > 1, simulation.hidden_streams
-        )
+        return reworded(finding, simulation.device_type, len(simulation.devices) > 1, simulation.naming)
 
 
-def run_here(
-    fn: Callable[[], object], options: Options, trace: Trace, timeout: float | None
-) -> tuple[Outcome, Job]:
-    check = Check(options.profile, trace, options.devices, timeout)
+def run_here(fn: Callable[[], object], options: Options, trace: Trace) -> tuple[Outcome, Job]:
+    check = Check(options, trace)
     assert check.job is not None
     check.begin()
     outcome = check.end_after(fn)
@@ -189,8 +203,11 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
     """torch's modes hold for one thread, so each new thread enters them, and each job of a thread pool."""
 
     def as_worker(run: Any, target: object) -> Any:
+        origin = site_of(users_frame(TORCH_FOLDER), simulation.thread.origin)
+
         def run_checked(*args: Any, **kwargs: Any) -> Any:
             simulation.thread.is_sole_user = getattr(target, "__module__", "") in _INDEPENDENT_WORKERS
+            simulation.thread.origin = origin
             return run(*args, **kwargs)
 
         return in_modes(run_checked)
@@ -200,7 +217,7 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
         start(thread)
 
     def start_bare_thread(start: Callable[..., int], work: Any, *args: Any) -> int:
-        return start(in_modes(work), *args)
+        return start(as_worker(work, work), *args)
 
     def submit(submit: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit(pool, as_worker(work, work), *args, **kwargs)

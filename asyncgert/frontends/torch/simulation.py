@@ -14,21 +14,25 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Token
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, UntypedStorage
 
-from asyncgert.device import Buffer, CapturedGraph, Device, DeviceProfile, Event, GraphPool, Stream
+from asyncgert.device import Buffer, CapturedGraph, Device, Event, GraphPool, Stream
 from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, owner_context
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
-from asyncgert.frontends.torch.names import assigned_name
+from asyncgert.frontends.torch.citing import site_of, with_choice
+from asyncgert.frontends.torch.names import assignment_in
+from asyncgert.frontends.torch.naming import Naming
+from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
 from asyncgert.frontends.torch.private import fills_new_memory, no_function_mode
 from asyncgert.frontends.torch.randomness import RandomState
@@ -38,6 +42,7 @@ from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.threads import HostThread
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
 from asyncgert.ordering.clocks import CheckedOp
+from asyncgert.ordering.coverage import Coverage
 from asyncgert.ordering.edits import Site
 from asyncgert.source import line_of, users_frame
 from asyncgert.trace import Trace
@@ -58,15 +63,19 @@ class OtherRanks(Protocol):
 class Simulation:
     current: Simulation | None = None  # process-wide, as the changes to torch are
 
-    def __init__(self, profile: str | DeviceProfile, trace: Trace, devices: int = 1) -> None:
-        self.device = Device(profile, check=True, trace=trace)  # the first
+    def __init__(self, options: Options, trace: Trace) -> None:
+        self.options, devices = options, options.devices
+        self.device = Device(options.profile, check=True, trace=trace)  # the first
+        self.coverage = Coverage()
+        self.device.add_observer(self.coverage)
+        self.naming = Naming(devices)
         self.devices = self.device, *(self.device.add_peer() for _ in range(1, devices))
         self.default_streams = tuple(device.default_stream for device in self.devices)
         self.controls = DeviceControls(self.device)
         vendor = vendor_of(self.device.profile)
         self.vendor = vendor or CUDA
         self.offers_npu = vendor is not CUDA
-        self.streams = StreamPools(self._new_stream)
+        self.streams = StreamPools(lambda device: self.open_stream(device, self.naming.new_stream(device)))
         self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
         self.shadows = Shadows()
         self.aliases = Aliases()
@@ -78,7 +87,6 @@ class Simulation:
         self.recordings: dict[object, Recording] = {}  # by their captures, while those are under way
         self.graph_pools: dict[tuple[int, int], GraphPool] = {}  # by handle
         self.dead_graphs: deque[CapturedGraph] = deque()
-        self.hidden_streams: set[str] = set()  # the names of those that the program cannot reach
         self.working_threads: set[threading.Thread] = set()  # besides the first, those that have enqueued
         self.other_ranks: OtherRanks | None = None
         self.awaited: dict[Shadow, Any] = {}  # the memory that is yet to get values from other ranks
@@ -91,9 +99,7 @@ class Simulation:
         self._lock = threading.RLock()
         self._first_thread = threading.get_ident()
         self._entries: list[Token[Owner | None]] = []
-        self._name: str | None = None  # of the variable that the user's line assigns
-        self._names: Counter[tuple[str, int]] = Counter()  # how many of a device's streams have each name
-        self._names.update(("default", index) for index in range(devices))
+        self._queried: WeakKeyDictionary[Stream | Event, CheckedOp] = WeakKeyDictionary()  # and what was last
         self._unsynchronized: dict[Stream, None] = {}
         self._caught_up = 0  # the device's call count at the last `catch_up`
 
@@ -106,8 +112,8 @@ class Simulation:
         if self.shadows.dead or self.dead_graphs:
             self._release_dead()
         frame = users_frame(TORCH_FOLDER)
-        self._blame.site = frame.f_code.co_filename, frame.f_lineno
-        self._name = assigned_name(frame)
+        self._blame.site = site_of(frame, self.thread.origin)
+        self.naming.assignment = assignment_in(frame)
 
     def __exit__(self, *exception: object) -> None:
         owner_context.reset(self._entries.pop())
@@ -147,8 +153,9 @@ class Simulation:
     @cached_property
     def shared_capture_stream(self) -> Stream:
         with self:
-            self._name = "capture"
-            return self.streams.take(self.current_device, 0, self.vendor.priorities)
+            return self.open_stream(
+                self.current_device, self.naming.new_stream(self.current_device, "capture")
+            )
 
     def recording_on(self, device: int) -> Recording | None:
         """That of the capture which the device's current stream takes part in."""
@@ -163,9 +170,11 @@ class Simulation:
         """Whether `torch.empty` and its like launch a kernel."""
         return fills_new_memory() and (self.asked_for_fills or self.vendor.fills_empty_unasked)
 
-    def adopt(self, storage: UntypedStorage, place: Place, filled_on: Stream | None = None) -> Shadow:
+    def adopt(
+        self, storage: UntypedStorage, place: Place, filled_on: Stream | None = None, name: str = ""
+    ) -> Shadow:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
-        name, nbytes = self.name_or("tensor"), storage.nbytes()
+        name, nbytes = name or self.naming.new_tensor(), storage.nbytes()
         if place.space is not Space.DEVICE:
             buffer: Buffer = self.device.alloc_host(nbytes, _BYTE, name)
             if place.space is Space.PINNED:
@@ -188,8 +197,7 @@ class Simulation:
 
     def resized(self, storage: UntypedStorage, shadow: Shadow) -> Shadow:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
-        self._name = shadow.buffer.name
-        new = self.adopt(storage, shadow.place)
+        new = self.adopt(storage, shadow.place, name=shadow.buffer.name)
         if shadow.space is Space.DEVICE and shadow.nbytes and new.nbytes:
             self.launch(self.stream_on(shadow.place.device), "resize_", [shadow.buffer], [new.buffer])
             if recording := self.recording_on(shadow.place.device):
@@ -233,6 +241,8 @@ class Simulation:
     def enqueue_on(self, stream: Stream) -> Stream:
         """Return `stream`, which is about to get work."""
         self._unsynchronized[stream] = None
+        if (choice := self.thread.choice) is not None and choice[0] is stream:
+            self._blame.site = with_choice(self.site, choice[1])
         if threading.get_ident() != self._first_thread and not self.thread.is_sole_user:
             self.working_threads.add(threading.current_thread())
             self.skip("device work on another thread is judged only in the order that the threads ran", False)
@@ -266,10 +276,16 @@ class Simulation:
             self.look_at_aliases()
             if self.recordings:
                 self._wait_during_capture(what)
-            elif self.other_ranks is not None:
-                latest = self.controls.latest_checked_op(what)
-                if latest is not None and not self.other_ranks.has_ended(latest):
-                    return False
+            latest, mode = self.controls.latest_checked_op(what), self.options.queries
+            if latest is None or latest.is_settled:
+                return what.query()
+            if mode == "late" and self._queried.get(what) is not latest:
+                self._queried[what] = latest
+                return False
+            if self.other_ranks is not None and not self.other_ranks.has_ended(latest):
+                return False
+            if mode != "clock":
+                self.catch_up()
             return what.query()
 
     def synchronize(self, what: Stream | Event | Device) -> None:
@@ -348,22 +364,8 @@ class Simulation:
         return stream
 
     def open_hidden_stream(self, device: int, name: str) -> Stream:
-        self.hidden_streams.add(name)
+        self.naming.hidden_streams.add(name)
         return self.devices[device].stream(name)
-
-    def _new_stream(self, device: int) -> Stream:
-        """Named `side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""
-        name = self._name or "stream"
-        is_listed = name.endswith("[]")
-        earlier = self._names[key := (name, 0 if is_listed else device)]
-        self._names[key] += 1
-        if is_listed:
-            return self.open_stream(device, f"{name[:-2]}[{earlier}]")
-        return self.open_stream(device, f"{name}_{earlier + 1}" if earlier else name)
-
-    def name_or(self, default: str) -> str:
-        """The variable that the user's line assigns."""
-        return (self._name or default).replace("[]", "[i]")
 
     def _release_dead(self) -> None:
         dead = self.shadows.dead

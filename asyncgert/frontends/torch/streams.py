@@ -10,9 +10,11 @@ from typing import Any, Self
 import torch
 
 from asyncgert.device import Event, Stream
+from asyncgert.frontends.torch.citing import stream_callers_frame
 from asyncgert.frontends.torch.devices import accelerator, index_of, type_of
 from asyncgert.frontends.torch.simulation import Simulation, active
 from asyncgert.ordering.clocks import CheckedOp
+from asyncgert.source import line_of
 
 _TorchStream = torch.Stream
 _TorchEvent = torch.Event
@@ -41,7 +43,9 @@ class GenericStream(_StandIn, _TorchStream):
     """For `torch.Stream`. It derives from that, so that torch's argument parser accepts it."""
 
     _simulated: Stream
-    _outer: list[tuple[Stream, Stream]]  # for each `with` block: the one it replaced, and the current one
+    _outer: list[
+        tuple[Any, ...]
+    ]  # before each `with` block: the choice, the stream it replaced, the current one
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: Any) -> Any:
@@ -109,12 +113,13 @@ class GenericStream(_StandIn, _TorchStream):
         return self.simulated.is_capturing
 
     def __enter__(self) -> Self:
-        self._outer.append((active().stream_on(self.device_index), active().stream))
+        self._outer.append((active().thread.choice, active().stream_on(self.device_index), active().stream))
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for stream in self._outer.pop():
+        active().thread.choice, *streams = self._outer.pop()
+        for stream in streams:
             active().thread.switch_to(stream)
 
     def __eq__(self, other: object) -> bool:
@@ -171,7 +176,7 @@ class GenericEvent(_StandIn, _TorchEvent):
         event.is_timed = bool(options.get("enable_timing"))
         with simulation:
             kind: Any = "external" if options.get("external") else "default"
-            event._simulated = simulation.device.event(simulation.name_or("event"), kind=kind)
+            event._simulated = simulation.device.event(simulation.naming.name_or("event"), kind=kind)
         return event
 
     @property
@@ -298,7 +303,8 @@ def set_stream(stream: GenericStream | None) -> None:
         simulation = active()
         if simulation.thread.backward is not None:
             simulation.thread.backward.follow_engine()  # or that would undo this switch later
-        simulation.thread.switch_to(simulated_stream(stream))
+        simulation.thread.switch_to(chosen := simulated_stream(stream))
+        simulation.thread.choice = chosen, line_of(stream_callers_frame())
 
 
 def synchronize(device: Any = None) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from asyncgert.device import Stream
 from asyncgert.frontends.torch.private import next_node_number
 from asyncgert.frontends.torch.shadows import Place, Shadow
+from asyncgert.ordering.edits import Site
 
 _SWITCHES_KEPT = 4096
 Streams = tuple[Stream, ...]  # one for each device
@@ -31,6 +32,8 @@ class HostThread(threading.local):
         self.streams = streams
         self.device = 0
         self.is_sole_user = False  # of the devices that it works on, until it is joined
+        self.choice: tuple[Stream, Site] | None = None  # the stream that it last made current, and where
+        self.origin: Site | None = None  # where it was started, or was given its present job
         self.backward: Backward | None = None
         self.in_kernel = False  # in the body of a `torch_launch`, whose operators are not reported
         # The function mode leaves these for the operators that the call will run.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import replace
 
+from asyncgert.frontends.torch.citing import with_all_sites
+from asyncgert.frontends.torch.naming import Naming
 from asyncgert.ordering.edits import WORDING, split_device
 from asyncgert.ordering.findings import Finding
 
@@ -21,6 +22,7 @@ _WORDING = {
     "copy_output": "clone `{target}` before {before}, or give the two graphs a pool each",
     "record": "record `{target}` before {before}",
 }
+_NAME_NO_STREAM = "move_free", "keep_for_graph", "copy_output", "split_batch", "record"  # as their target
 # A backend's or a future's own stream can be ordered only through the Work or the future.
 _ON_HIDDEN_STREAM = {
     **dict.fromkeys(
@@ -41,15 +43,22 @@ _AFTER_HIDDEN_STREAM = {
 }
 
 
-def reworded(finding: Finding, device_type: str, has_peers: bool, hidden_streams: Container[str]) -> Finding:
-    index = "0" if has_peers else ""
-
+def reworded(finding: Finding, device_type: str, has_peers: bool, naming: Naming) -> Finding:
     def variable(name: str) -> str:
-        name, device = split_device(name)
-        return f"torch.{device_type}.default_stream({device or index})" if name == "default" else name
+        """Code for it if we know any, and otherwise a blank for the user to fill in."""
+        own, device = split_device(name)
+        if own == "default":
+            return f"torch.{device_type}.default_stream({device if has_peers else ''})"
+        if own in naming.streams or (name == edit.target and edit.action in _NAME_NO_STREAM):
+            return own
+        if name == edit.target and edit.action == "record_stream":
+            return name if name in naming.tensors else f"<the tensor of {edit.after and edit.after.name!r}>"
+        return f"<stream {name!r}>"
 
-    if (edit := finding.edit) is None:
+    finding, hidden_streams = with_all_sites(finding), naming.hidden_streams
+    if finding.edit is None:
         return finding
+    edit = finding.edit
     wording = _WORDING
     if split_device(edit.stream)[0] in hidden_streams:
         wording = wording | _ON_HIDDEN_STREAM

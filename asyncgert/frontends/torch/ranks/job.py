@@ -20,6 +20,7 @@ from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.ranks.judge import Host, Judge
 from asyncgert.frontends.torch.ranks.messages import (
     Ended,
@@ -27,7 +28,6 @@ from asyncgert.frontends.torch.ranks.messages import (
     Found,
     Joined,
     Joining,
-    Options,
     Stopped,
     Ticket,
 )
@@ -60,15 +60,15 @@ class Rank:
 class Job:
     """With a `size`, it has just so many ranks, and stops them all if one fails."""
 
-    def __init__(self, options: Options, timeout: float | None, size: int | None = None) -> None:
+    def __init__(self, options: Options) -> None:
         self.ranks: list[Rank] = []
         self.judges: dict[tuple[int, ...], Judge] = {}
         self.failures: list[tuple[Rank, Failure]] = []
         self.has_timed_out = False
         self.interrupt: KeyboardInterrupt | None = None
-        self._options, self.size = options, size
+        self._options, self.size = options, options.ranks
         self._readers: dict[Any, Callable[[], object]] = {}
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
         self._stop_at: float | None = None
         self._is_stopping = self._is_closed = False
         self._thread: threading.Thread | None = None
@@ -99,6 +99,15 @@ class Job:
             self._thread.start()
         self._readers |= readers
         self._wake.send(None)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has had processes, and none is left."""
+        for rank in self.ranks:
+            with suppress(ValueError):  # the program has closed it
+                if rank.process.is_alive():
+                    return False
+        return bool(self.ranks)
 
     def end(self, wait: bool) -> None:
         """Return when all its processes are gone. Without `wait`, or at Ctrl-C, they are stopped first."""

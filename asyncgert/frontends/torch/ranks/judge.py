@@ -278,9 +278,11 @@ class LoneLink:
         self._replies: deque[Reply] = deque()
         self._judge: Judge | None = None
 
-    @property
-    def findings(self) -> list[Finding]:
-        return [] if self._judge is None else self._judge.findings
+    def take_findings(self) -> list[Finding]:
+        """A judge that has found something gives way to a new one, for the next test of a suite."""
+        findings = [] if self._judge is None else self._judge.findings
+        self._judge = None if findings else self._judge
+        return findings
 
     def send(self, message: Any) -> None:
         if isinstance(message, Called | Posted | Waiting):

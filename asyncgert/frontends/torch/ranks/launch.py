@@ -16,8 +16,9 @@ from typing import Any
 from unittest import mock
 
 from asyncgert.errors import DeviceArgumentError
+from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.ranks.job import Job
-from asyncgert.frontends.torch.ranks.messages import Options, Ticket
+from asyncgert.frontends.torch.ranks.messages import Ticket
 from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.ordering.findings import Report
 
@@ -25,9 +26,7 @@ _RANKS_SIDE = "asyncgert.frontends.torch.processes"  # by name, as it imports to
 _LOOPBACK = "127.0.0.1"
 
 
-def run_ranks(
-    fn: Callable[[], object], size: int, options: Options, timeout: float | None
-) -> tuple[Outcome, Job]:
+def run_ranks(fn: Callable[[], object], size: int, options: Options) -> tuple[Outcome, Job]:
     """As `torchrun --nproc-per-node`. The ranks are forks of one process that has imported torch."""
     try:
         pickled = pickle.dumps(fn)
@@ -38,7 +37,7 @@ def run_ranks(
         ) from error
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_RANKS_SIDE])
-    job, outcome = Job(options, timeout, size), Outcome(Report())
+    job, outcome = Job(options), Outcome(Report())
     try:
         with socket.create_server((_LOOPBACK, 0)) as store:
             shared = _shared_environment(size, store.getsockname()[1])

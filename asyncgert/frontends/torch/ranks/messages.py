@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from asyncgert.device import DeviceProfile
 from asyncgert.device.lowlevel import Call
+from asyncgert.frontends.torch.options import Options
 from asyncgert.hooks import Replayed
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, Report
@@ -125,13 +125,6 @@ class Link(Protocol):
 
 class OtherRankFailed(BaseException):
     """Ends a rank that waits for one which has failed. Like an exit, it passes `except Exception`."""
-
-
-@dataclass(frozen=True)
-class Options:
-    profile: str | DeviceProfile
-    devices: int
-    max_spans: int | None
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def add_ranks(outcome: Outcome, job: Job) -> None:
     reports = {rank: rank.ended.report if rank.ended else Report(rank.findings) for rank in ranks}
     report.findings += _merged((rank, each.findings) for rank, each in reports.items())
     report.warnings += _merged((rank, each.warnings) for rank, each in reports.items())
+    report.coverage += [replace(each, rank=rank.number) for rank in ranks for each in reports[rank].coverage]
     unchecked = [*report.unchecked]
     for rank in ranks:
         unchecked += rank.stopped.unchecked if rank.stopped and not rank.ended else reports[rank].unchecked

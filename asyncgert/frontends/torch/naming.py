@@ -1,0 +1,62 @@
+"""The names of a check's streams and tensors, and which of those a fix may use as code.
+
+In `stager = Stager()` or `out = model(x)`, streams and tensors are made that are not the variable's value. Its
+name still helps the reader to find them, but a fix must not call `wait_stream` or `record_stream` on it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+
+from asyncgert.frontends.torch.citing import stream_callers_frame
+from asyncgert.frontends.torch.names import Assignment, assignment_in
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER
+from asyncgert.source import users_frame
+
+# torch's packages that return things other than the tensors they make: modules, optimisers, states.
+_BUILDERS = tuple(
+    os.path.join(TORCH_FOLDER[0], part) for part in ("nn/m", "nn/p", "optim", "distributed", "utils/data")
+)
+
+
+class Naming:
+    def __init__(self, devices: int) -> None:
+        self.assignment: Assignment | None = None  # that the user's line is evaluating
+        self.streams: set[str] = set()  # the names that are code for a stream
+        self.tensors: set[str] = set()  # and for a tensor
+        self.hidden_streams: set[str] = set()  # those of a backend or a future, which no code can reach
+        self._counts = Counter(("default", device) for device in range(devices))
+
+    def name_or(self, default: str) -> str:
+        return default if self.assignment is None else self.assignment.name.replace("[]", "[i]")
+
+    def new_tensor(self) -> str:
+        name, assignment = self.name_or("tensor"), self.assignment
+        if assignment is not None and assignment.is_result and name not in self.tensors:
+            if assignment.is_tensor is None:
+                assignment.is_tensor = _is_called_directly()
+            if assignment.is_tensor:
+                self.tensors.add(name)
+        return name
+
+    def new_stream(self, device: int, name: str | None = None) -> str:
+        """`side`, `side_2` and so on, or `streams[0]`, `streams[1]` if they go into a list."""
+        assignment = None if name else assignment_in(stream_callers_frame())
+        name = name or (assignment.name if assignment else "stream")
+        is_listed = name.endswith("[]")
+        earlier = self._counts[key := (name, 0 if is_listed else device)]
+        self._counts[key] += 1
+        name = f"{name[:-2]}[{earlier}]" if is_listed else f"{name}_{earlier + 1}" if earlier else name
+        if assignment is not None and assignment.is_result and (is_listed or not earlier):
+            self.streams.add(name)
+        return name
+
+
+def _is_called_directly() -> bool:
+    user, frame = users_frame(TORCH_FOLDER), users_frame()
+    while frame is not user and frame.f_back is not None:
+        if frame.f_code.co_filename.startswith(_BUILDERS):
+            return False
+        frame = frame.f_back
+    return True
