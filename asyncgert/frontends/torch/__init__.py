@@ -19,10 +19,8 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.extras import require_extra

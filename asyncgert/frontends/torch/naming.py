@@ -1,6 +1,6 @@
 """The names of a check's streams and tensors, and which of those a fix may use as code.
 
-In `stager = Stager()` or `out = model(x)`, streams and tensors are made that are not the variable's value. Its
+In `stager = Stager()` or `out = model(x)`, streams and tensors are made that are not the variable. Its
 name still helps the reader to find them, but a fix must not call `wait_stream` or `record_stream` on it.
 """
 

@@ -53,7 +53,8 @@ def reworded(finding: Finding, device_type: str, has_peers: bool, naming: Naming
             return own
         if name == edit.target and edit.action == "record_stream":
             return name if name in naming.tensors else f"<the tensor of {edit.after and edit.after.name!r}>"
-        return f"<stream {name!r}>"
+        is_argument = name == {"wait_stream": edit.target, "record_stream": edit.stream}.get(edit.action)
+        return own if is_argument and own == "stream" else f"<stream {name!r}>"
 
     finding, hidden_streams = with_all_sites(finding), naming.hidden_streams
     if finding.edit is None:
