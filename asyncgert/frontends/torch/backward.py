@@ -61,6 +61,7 @@ def run_backward(
 class BackwardPass:
     def __init__(self, simulation: Simulation, roots: Any, gradients: Any, hooks: ExitStack) -> None:
         self._simulation = simulation
+        self.hook_name: str | None = None  # of DDP's hook, while it runs; it says more than the node's
         self._callers_device = simulation.current_device
         self._callers = simulation.thread.streams
         self._node: Node | None = None  # the one that we last saw running
@@ -130,7 +131,7 @@ class BackwardPass:
             return f"{operator} of gradients", self._join(node, stream)
         if self._node is None or self._node not in self._forward:
             return operator, stream
-        return f"{operator} in {self._node.name().rpartition('::')[2]}", stream
+        return f"{operator} in {self.hook_name or self._node.name().rpartition('::')[2]}", stream
 
     def finish(self) -> None:
         self._simulation.thread.restore(self._callers, self._callers_device)

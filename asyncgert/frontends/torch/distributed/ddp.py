@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
@@ -65,7 +66,11 @@ def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[]
 
     def register(register: Original, reducer: Any, state: Any, comm_hook: Original) -> None:
         def hook(state: Any, bucket: Any) -> Any:
-            with for_callbacks():
+            backward, name = simulation.thread.backward, getattr(comm_hook, "__name__", None)
+            with (
+                for_callbacks(),
+                mock.patch.object(backward, "hook_name", name) if backward else nullcontext(),
+            ):
                 future = comm_hook(state, bucket)
             wait_as_reducer(future)
             return future
