@@ -5,7 +5,6 @@ Each program runs on every rank and returns the whole parameters, or those that 
 since each rank imports this module afresh.
 """
 
-import os
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -76,11 +75,6 @@ def alone(make=new_model, clips=False):
     return model.state_dict()
 
 
-def start():
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl")
-
-
 def own_batches(mesh=None):
     share = (mesh.get_local_rank(), mesh.size()) if mesh else (dist.get_rank(), dist.get_world_size())
     return batches("cuda", *share)
@@ -110,6 +104,10 @@ def model_with_batch_norm():
     return nn.Sequential(*model[:1], nn.BatchNorm1d(LENGTH), *model[1:])
 
 
+def model_with_frozen_norm():
+    return model_with_batch_norm().eval()
+
+
 def wrapped(make=new_model, **options):
     """With several buckets, from the second step on."""
     return nn.parallel.DistributedDataParallel(
@@ -123,39 +121,52 @@ def ddp(make=new_model, accumulates=False, **options):
     return model.module.state_dict()
 
 
-def ddp_with_hook(name, **options):
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+def ddp_with_hook(name):
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
     model = wrapped()
-    if name == "power_sgd":  # of full rank, so that nothing is lost
-        state = powerSGD_hook.PowerSGDState(
-            None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0, **options
-        )
-        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    elif name.isupper():
+    if name.isupper():
         model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name))
     else:
-        model.register_comm_hook(None, getattr(default_hooks, f"{name}_hook"))
+        model.register_comm_hook(None, HOOKS.get(name) or getattr(default_hooks, f"{name}_hook"))
     train(model, own_batches())
     return model.module.state_dict()
 
 
-def ddp_with_own_hook(waits=True):
+def average_on_the_side(state, bucket):
     side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG)
+        future = torch.futures.Future(devices=[bucket.buffer().device])
+        future.set_result(bucket.buffer())
+    return future
 
-    def average_on_the_side(state, bucket):
-        if waits:
-            side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            dist.all_reduce(bucket.buffer(), dist.ReduceOp.AVG)
-            future = torch.futures.Future(devices=[bucket.buffer().device])
-            future.set_result(bucket.buffer())
+
+HOOKS = {"own": average_on_the_side}
+
+
+def ddp_with_power_sgd(is_mended=False, **options):
+    """Of full rank, so that nothing is lost. Mended, the backward pass waits for the callbacks to end."""
+    from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+
+    def mended(state, bucket):
+        future = powerSGD_hook(state, bucket)
+        future.wait()
         return future
 
     model = wrapped()
-    model.register_comm_hook(None, average_on_the_side)
+    state = PowerSGDState(None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0, **options)
+    model.register_comm_hook(state, mended if is_mended else powerSGD_hook)
     train(model, own_batches())
     return model.module.state_dict()
+
+
+def ddp_with_buffers():
+    """Batch norm is in evaluation mode, where the batch does not matter, and only rank 0 has its statistics."""
+    model = model_with_frozen_norm()
+    model[1].running_mean += dist.get_rank()
+    return ddp(lambda: model)
 
 
 def ddp_with_sync_batch_norm():
@@ -336,7 +347,18 @@ def pipeline(name, stages_each=1):
 # Checkpoints
 
 
-def resumed(folder, save="save", reshards=False):
+def default_stager(is_mended):
+    from torch.distributed.checkpoint.staging import DefaultStager
+
+    class MendedStager(DefaultStager):
+        def stage(self, state_dict):
+            self._staging_stream.wait_stream(torch.cuda.current_stream())
+            return super().stage(state_dict)
+
+    return MendedStager() if is_mended else DefaultStager()
+
+
+def resumed(save="save", reshards=False, stager=None):
     """Train a step, save, and go on in a new model. With `async_save`, the old model trains on meanwhile."""
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -345,21 +367,14 @@ def resumed(folder, save="save", reshards=False):
         return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
 
     first, *rest = own_batches()
-    model = sharded(new_model())
+    model, folder = sharded(new_model()), "checkpoint"
     optimizer = train(model, [first])
     if save == "save":
         checkpoint.save(state_of(model, optimizer), checkpoint_id=folder)
     else:
-        options = {}
-        if save == "staged":
-            options["async_stager"] = checkpoint.staging.DefaultStager()
-        elif save == "cached":
-            options["storage_writer"] = checkpoint.FileSystemWriter(folder, cache_staged_state_dict=True)
-        group = dist.new_group(backend="gloo")
-        saving = checkpoint.async_save(
-            state_of(model, optimizer), checkpoint_id=folder, process_group=group, **options
-        )
-        if save == "staged":
+        options = {"process_group": dist.new_group(backend="gloo"), "async_stager": stager and stager()}
+        saving = checkpoint.async_save(state_of(model, optimizer), checkpoint_id=folder, **options)
+        if stager:
             saving.staging_completion.result()
             saving = saving.upload_completion
         train(model, rest[:1], optimizer)
@@ -403,7 +418,9 @@ def llama_alone():
 
 def accelerated(shards):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate.state import AcceleratorState
 
+    AcceleratorState._reset_state()  # that of an earlier program in this process
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
     accelerator, model = Accelerator(fsdp_plugin=plugin if shards else None), llama()
     prepared = accelerator.prepare(model, sgd(model), texts(accelerator.num_processes))
