@@ -163,7 +163,7 @@ def ddp_with_power_sgd(is_mended=False, **options):
 
 
 def ddp_with_buffers():
-    """Batch norm is in evaluation mode, where the batch does not matter, and only rank 0 has its statistics."""
+    """Batch norm is frozen, so the batch does not matter, and only rank 0 has the right statistics."""
     model = model_with_frozen_norm()
     model[1].running_mean += dist.get_rank()
     return ddp(lambda: model)

@@ -1,4 +1,4 @@
-"""torch's own kinds of parallelism, unmodified: no false alarm, the right parameters, and a removed wait found.
+"""torch's kinds of parallelism, unmodified: no false alarm, the right parameters, and a removed wait found.
 
 Starting the ranks costs more than a program does, so each check runs a family of programs, one after another.
 """
