@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import pickle
 import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -178,13 +179,44 @@ def _check_torch(item: pytest.Function) -> None:
     if inspect.iscoroutinefunction(inspect.unwrap(item.obj)):
         _fail("`@pytest.mark.check_torch` needs a plain `def`; call `asyncio.run` inside the test")
     allows_unchecked = options.pop("allow_unchecked", False)
-    report = ag.check_torch(functools.partial(item.obj, **_fixtures(item)), **options)
+    if options.get("ranks") is None:
+        report = ag.check_torch(functools.partial(item.obj, **_fixtures(item)), **options)
+    else:
+        report = _check_on_ranks(item, options)
     if expect is not None:
         _require_finding(report, expect)
     elif report.findings:
         _fail(str(report))
     elif report.unchecked and not allows_unchecked:
         _fail(f"{report}\n\nTo accept what was not checked, pass `allow_unchecked=True` to the marker.")
+
+
+class _RanksVerdict(Exception):
+    """Carries a skip, an xfail or a fail out of a rank, since pytest's own exceptions do not pickle."""
+
+
+def _check_on_ranks(item: pytest.Function, options: dict[str, Any]) -> ag.Report:
+    for name, value in (fixtures := _fixtures(item)).items():
+        try:
+            pickle.dumps(value)
+        except Exception as error:
+            _fail(f"the fixture `{name}` must pickle to reach the ranks ({error}); make it inside the test")
+    try:
+        return ag.check_torch(functools.partial(_call_on_rank, item.obj, fixtures), **options)
+    except _RanksVerdict as verdict:
+        name, reason = verdict.args
+        notes = verdict.__notes__ if name == "fail" else []
+        raise getattr(pytest, name).Exception("\n".join([reason, *notes]), pytrace=False) from None
+
+
+def _call_on_rank(test: Any, fixtures: dict[str, object]) -> object:
+    try:
+        return test(**fixtures)
+    except (pytest.skip.Exception, pytest.fail.Exception) as verdict:
+        name = next(
+            name for name in ("skip", "xfail", "fail") if type(verdict) is getattr(pytest, name).Exception
+        )
+        raise _RanksVerdict(name, verdict.msg or "") from verdict
 
 
 def _explore(item: pytest.Function) -> None:

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
-from asyncgert.frontends.torch import bypasses, namespaces, registered, subclasses
+from asyncgert.frontends.torch import bypasses, namespaces, registered, sharing, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.citing import site_of
 from asyncgert.frontends.torch.distributed.install import install as install_backends
@@ -31,7 +31,7 @@ from asyncgert.frontends.torch.ranks.job import Job
 from asyncgert.frontends.torch.ranks.launch import ranks_side, start_with_ticket
 from asyncgert.frontends.torch.ranks.messages import Link, Ticket
 from asyncgert.frontends.torch.ranks.outcome import Outcome
-from asyncgert.frontends.torch.shadows import TORCH_FOLDER
+from asyncgert.frontends.torch.shadows import TORCH_FOLDER, is_on_device
 from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Finding, Report
@@ -112,6 +112,7 @@ class Check:
             bypasses.install(patches, simulation, functions)
             registered.install(patches, simulation)
             subclasses.install(patches, simulation, functions)
+            sharing.install(patches, simulation)
             install_backends(patches, simulation, self.world, functions.for_callbacks)
         except AttributeError as error:
             raise UnsupportedError(
@@ -119,6 +120,8 @@ class Check:
             ) from error
         _follow_threads(patches, simulation, lambda work: modes()(work))
         patches.wrap(BaseProcess, "start", self._start_process)
+        for name in "terminate", "kill":
+            patches.wrap(BaseProcess, name, self._terminate_process)
         patches.callback(_restore_default_device, default_device())
         patches.enter_context(modes())
 
@@ -133,8 +136,15 @@ class Check:
         else:
             self.job.start(process, partial(start_with_ticket, partial(start, process)))
 
+    def _terminate_process(self, terminate: Callable[..., None], process: Any) -> None:
+        if self.job is not None and Simulation.current is not None:
+            self.job.before_terminating(process)
+        terminate(process)
+
     def _fork(self, start: Callable[..., None], process: Any, ticket: Ticket) -> None:
         run = process.run
+        if any(map(is_on_device, list(self.simulation.shadows.live.values()))):
+            self.simulation.skip("what a forked process does with the device tensors that it inherits")
 
         def run_as_rank() -> None:
             self.put_torch_back()  # the copy of this check gives way to one of the rank's own

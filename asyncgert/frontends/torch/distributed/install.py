@@ -138,6 +138,8 @@ class _Groups:
             remedy = "Pass `--ranks N`, or start the processes with `torch.multiprocessing`."
             self._simulation.refuse(f"one rank of {group.size()} on its own", remedy)
         store, rank = group.get_group_store(), group.rank()
+        with self._simulation:
+            self._world.link.send(Joining(group.size()))
         store.set(f"asyncgert/{rank}", str(os.getpid()))
         processes = tuple(int(store.get(f"asyncgert/{each}")) for each in range(group.size()))
         store.set(f"asyncgert/{rank} has read", "")

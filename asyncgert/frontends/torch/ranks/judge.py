@@ -115,6 +115,10 @@ class Judge:
     def is_at_rest(self) -> bool:
         return all(host.waiting or host.ending for host in self.hosts)
 
+    @property
+    def has_failed(self) -> bool:
+        return self.verdict is not None or any(host.has_failed for host in self.hosts)
+
     def hear(self, rank: int, message: Called | Posted | Waiting) -> None:
         self._controls.move_to_this_thread()
         host = self.hosts[rank]

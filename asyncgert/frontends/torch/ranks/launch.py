@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import socket
-import sys
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
-from asyncgert.errors import DeviceArgumentError
+from asyncgert.errors import DeviceArgumentError, StateError
 from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.ranks.job import Job
 from asyncgert.frontends.torch.ranks.messages import Ticket
@@ -23,11 +22,16 @@ from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.ordering.findings import Report
 
 _RANKS_SIDE = "asyncgert.frontends.torch.processes"  # by name, as it imports torch
-_LOOPBACK = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 
 
 def run_ranks(fn: Callable[[], object], size: int, options: Options) -> tuple[Outcome, Job]:
     """As `torchrun --nproc-per-node`. The ranks are forks of one process that has imported torch."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise StateError(
+            "each rank imports the main script, and this one then starts ranks again. "
+            'Put the call of `check_torch` under `if __name__ == "__main__":`.'
+        )
     try:
         pickled = pickle.dumps(fn)
     except Exception as error:
@@ -39,7 +43,7 @@ def run_ranks(fn: Callable[[], object], size: int, options: Options) -> tuple[Ou
     context.set_forkserver_preload([_RANKS_SIDE])
     job, outcome = Job(options), Outcome(Report())
     try:
-        with socket.create_server((_LOOPBACK, 0)) as store:
+        with socket.create_server((LOOPBACK, 0)) as store:
             shared = _shared_environment(size, store.getsockname()[1])
             for rank in range(size):
                 process = context.Process(target=_call, args=(pickled,), name=f"rank {rank}")
@@ -89,17 +93,14 @@ def _call(pickled: bytes) -> None:
 
 
 def _shared_environment(size: int, port: int) -> dict[str, str]:
-    defaults = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    if size > 1:
-        defaults["OMP_NUM_THREADS"] = "1"
     return {
-        **defaults,
+        **({"OMP_NUM_THREADS": "1"} if size > 1 else {}),
         **os.environ,
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(size)),
         **dict.fromkeys(["GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"], "0"),
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
-        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
     }

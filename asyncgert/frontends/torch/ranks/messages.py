@@ -98,6 +98,7 @@ class Failure(NamedTuple):
     cause: str  # such as "raised ValueError: ..."
     traceback: str = ""
     error: bytes | None = None  # pickled
+    is_echo: bool = False  # it only lost its connection to another rank
 
 
 class Ended(NamedTuple):
@@ -110,10 +111,12 @@ class Ended(NamedTuple):
 
 
 class Stopped(NamedTuple):
-    """The answer to being told to stop."""
+    """Where it is, and what it knows so far. It may be killed next."""
 
-    where: str
+    where: str | None  # None outside the program's own code
     unchecked: Sequence[str]
+    has_launched: bool
+    trace: RankRecords
 
 
 class Link(Protocol):
@@ -133,7 +136,7 @@ class Ticket:
 
     options: Options
     link: Any
-    control: Any  # on which it is told to stop
+    control: Any  # on which it is asked where it is
     output: tuple[Any, Any]  # for its stdout and stderr
     environment: dict[str, str] = field(default_factory=dict)  # as from torchrun, if the job starts it
     store_socket: Any = None  # on which rank 0 serves the store

@@ -46,34 +46,59 @@ def add_ranks(outcome: Outcome, job: Job) -> None:
     unchecked = [*report.unchecked]
     for rank in ranks:
         unchecked += rank.stopped.unchecked if rank.stopped and not rank.ended else reports[rank].unchecked
-    outcome.has_launched |= any(not rank.ended or rank.ended.has_launched for rank in ranks)
+        outcome.has_launched |= (said := rank.ended or rank.stopped) is None or said.has_launched
 
-    error = _error(job, outcome.error)
+    failures = _failures(ranks)
+    error = _error(job, outcome.error, failures)
     report.findings += [finding for judge in job.judges.values() for finding in judge.findings]
     _merge_traces(report.trace, job)
     is_ended_by_finding = any(is_finding(judge.verdict) for judge in job.judges.values())
     is_ended_by_finding |= is_finding(error) or any(rank.ended and rank.ended.is_finding for rank in ranks)
-    if is_ended_by_finding and not isinstance(error, KeyboardInterrupt | UnsupportedError):
+    if is_ended_by_finding and not (job.error or isinstance(error, KeyboardInterrupt | UnsupportedError)):
         error = None
         unchecked.append(ENDED_BY_FINDING)
-    elif job.failures and not job.has_timed_out:
-        rank, failure = job.failures[0]
-        unchecked.append(f"the rest of the program, as rank {rank.number} {failure.cause}")
-    elif error is not None or not all(rank.ended for rank in ranks):
+    elif (error is not None or not all(map(_has_finished, ranks))) and (not failures or job.has_timed_out):
         unchecked.append("the rest of the program, which did not reach its end")
-    if error is not None and (stopped := [rank for rank in ranks if not rank.ended and rank.stopped]):
-        error.add_note("\n".join(["The ranks were stopped here:", *map(_where, stopped)]))
+    if failures:
+        first = f"rank {failures[0][0].number} {failures[0][1].cause}"
+        unchecked.append(f"the rest of the program, as {first}")
+        if error is not None and not job.size:  # the program may have heard of another first
+            error.add_note(f"First, {first}")
+    if error is not None and (places := [_where(rank) for rank in ranks if rank.stopped and (job.size or rank.stopped.where)]):
+        error.add_note("\n".join(["The ranks were stopped here:", *places]))
     report.unchecked, outcome.error = list(dict.fromkeys(unchecked)), error
+
+
+def _has_finished(rank: Rank) -> bool:
+    """A Pool's worker never ends, but is idle when it is stopped."""
+    if rank.ended is not None:
+        return not rank.ended.is_cut_short
+    return rank.stopped is not None and rank.stopped.where is None
+
+
+def _failures(ranks: list[Rank]) -> list[tuple[Rank, Failure]]:
+    """The cause first. A rank that loses its connection may well say so before its peer has said why."""
+    left = sorted((rank for rank in ranks if rank.left_at), key=lambda rank: rank.left_at or 0)
+    failures = [(rank, rank.failure) for rank in left if rank.failure]
+    if causes := [each for each in failures if not each[1].is_echo]:
+        return causes
+    early = [rank for rank in left if rank.ended and not rank.failure]
+    if failures and early:
+        if any(rank.ended and rank.ended.is_cut_short for rank in early):  # by a finding, or by Ctrl-C
+            return []
+        rank, echo = failures[0]
+        return [(early[0], Failure(f"exited while rank {rank.number} still needed it", echo.traceback))]
+    return failures
 
 
 def _merge_traces(trace: Trace, job: Job) -> None:
     """The ranks of one process group go together. So do those that joined none, if their numbers differ."""
     together: defaultdict[tuple[Judge | None, int], dict[int, RankRecords]] = defaultdict(dict)
     for rank in job.ranks:
-        if rank.ended is not None and rank.ended.trace.records:
+        if (said := rank.ended or rank.stopped) and said.trace.records:
             judge = rank.judge if rank.judge and len(rank.judge.hosts) > 1 else None
             turn = next(turn for turn in count() if rank.number not in together[judge, turn])
-            together[judge, turn][rank.number] = rank.ended.trace
+            together[judge, turn][rank.number] = said.trace
     for (judge, _), records in together.items():
         findings = [(str(finding), judge.marks(finding)) for finding in judge.findings] if judge else []
         merge_ranks(trace, records, findings, judge.hung() if judge else None)
@@ -89,10 +114,10 @@ def _merged(findings: Iterable[tuple[Rank, list[Finding]]]) -> list[Finding]:
     return list(merged.values())
 
 
-def _error(job: Job, own: BaseException | None) -> BaseException | None:
+def _error(job: Job, own: BaseException | None, failures: list[tuple[Rank, Failure]]) -> BaseException | None:
     """What cut the job short. `own` is the error of its own process, which a rank's may have caused."""
-    if job.interrupt or isinstance(own, KeyboardInterrupt):
-        return job.interrupt or own
+    if job.error or (isinstance(own, KeyboardInterrupt) and not job.has_timed_out):
+        return job.error or own
     for judge in job.judges.values():
         if isinstance(judge.verdict, UnsupportedError):
             return judge.verdict
@@ -100,7 +125,7 @@ def _error(job: Job, own: BaseException | None) -> BaseException | None:
             return stalled
     if job.has_timed_out:
         return TimeoutError("The ranks had not ended by the timeout.")
-    errors = [_raised(rank, failure) for rank, failure in job.failures]
+    errors = [_raised(rank, failure) for rank, failure in failures]
     if refusal := next((error for error in errors if isinstance(error, UnsupportedError)), None):
         return refusal
     if job.size:
@@ -120,4 +145,4 @@ def _raised(rank: Rank, failure: Failure) -> BaseException:
 
 def _where(rank: Rank) -> str:
     assert rank.stopped is not None
-    return f"  rank {rank.number} {rank.stopped.where}"
+    return f"  rank {rank.number} {rank.stopped.where or 'was not in the program itself'}"
