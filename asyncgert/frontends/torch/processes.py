@@ -151,7 +151,9 @@ class _Rank:
 
     def _where(self) -> str | None:
         stack = calls(frames_of_threads().get(self._main_thread))  # a fork's begins with its parent's
-        frames = list(takewhile(lambda frame: frame.f_code is not run_forked_rank.__code__, stack[::-1]))[::-1]
+        frames = list(takewhile(lambda frame: frame.f_code is not run_forked_rank.__code__, stack[::-1]))[
+            ::-1
+        ]
         users = [place for place, frame in enumerate(frames) if is_users(frame.f_code, TORCH_FOLDER)]
         waiting = self._check.world.waiting
         if not users:

@@ -64,7 +64,9 @@ def add_ranks(outcome: Outcome, job: Job) -> None:
         unchecked.append(f"the rest of the program, as {first}")
         if error is not None and not job.size:  # the program may have heard of another first
             error.add_note(f"First, {first}")
-    if error is not None and (places := [_where(rank) for rank in ranks if rank.stopped and (job.size or rank.stopped.where)]):
+    if error is not None and (
+        places := [_where(rank) for rank in ranks if rank.stopped and (job.size or rank.stopped.where)]
+    ):
         error.add_note("\n".join(["The ranks were stopped here:", *places]))
     report.unchecked, outcome.error = list(dict.fromkeys(unchecked)), error
 
