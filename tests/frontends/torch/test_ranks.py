@@ -461,8 +461,9 @@ def test_ctrl_c_says_where_each_rank_is_and_no_process_is_left(tmp_path, how):
 
 
 def test_a_script_without_a_guard_is_told_so(tmp_path, monkeypatch):
-    (script := tmp_path / "bare.py").write_text("import asyncgert as ag\nag.check_torch(print, ranks=2)\n")
+    script = tmp_path / "bare.py"
+    script.write_text("import asyncgert as ag\ndef step(): pass\nag.check_torch(step, ranks=2)\n")
     monkeypatch.setitem(sys.modules, "__main__", main := type(sys)("__main__"))
     main.__file__ = str(script)
     with pytest.raises(ag.StateError, match='under `if __name__ == "__main__":`'):
-        ag.check_torch(print, ranks=2)
+        exec(script.read_text(), vars(main))

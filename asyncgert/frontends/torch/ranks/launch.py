@@ -48,7 +48,7 @@ def run_ranks(fn: Callable[[], object], size: int, options: Options) -> tuple[Ou
             for rank in range(size):
                 process = context.Process(target=_call, args=(pickled,), name=f"rank {rank}")
                 environment = shared | dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))
-                start = partial(start_with_ticket, process.start)
+                start = partial(start_with_ticket, process.start, needs_main=b"__main__" in pickled)
                 job.start(process, start, environment=environment, store_socket=None if rank else store)
     except BaseException as error:
         outcome.error = error
@@ -56,12 +56,13 @@ def run_ranks(fn: Callable[[], object], size: int, options: Options) -> tuple[Ou
     return outcome, job
 
 
-def start_with_ticket(start: Callable[[], object], ticket: Ticket) -> None:
+def start_with_ticket(start: Callable[[], object], ticket: Ticket, needs_main: bool = True) -> None:
     """For a new interpreter. The first thing that it unpickles begins its check, ahead of `__main__`."""
     prepare, method = spawn.get_preparation_data, multiprocessing.get_start_method(allow_none=True)
 
     def prepare_rank(name: str) -> dict[str, Any]:
-        return {**prepare(name), "asyncgert": _OnArrival(ticket)}
+        data = {key: each for key, each in prepare(name).items() if needs_main or "init_main" not in key}
+        return {**data, "asyncgert": _OnArrival(ticket)}
 
     try:
         with mock.patch.object(spawn, "get_preparation_data", prepare_rank):

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from asyncgert.errors import DeadlockError, DeviceError, UnsupportedError
-from asyncgert.frontends.torch.ranks.job import Job, Rank
+from asyncgert.frontends.torch.ranks.job import Job
 from asyncgert.frontends.torch.ranks.judge import Judge
 from asyncgert.frontends.torch.ranks.messages import Failure
+from asyncgert.frontends.torch.ranks.rank import Rank
 from asyncgert.ordering.findings import Finding, Report
 from asyncgert.trace import Trace
 from asyncgert.trace.ranks import RankRecords, merge_ranks
