@@ -491,3 +491,14 @@ async def test_a_bad_call_is_refused_and_takes_no_turn(call, message):
             call(group, a, a.device.alloc(2))
         await assert_usable(group, a, b)
     assert a.device.findings == []
+
+
+async def test_a_result_that_cannot_be_written_is_that_ranks_fault():
+    async with ranks(2, "ascend") as (group, a, b):
+        arrays = np.ones(2), np.ones(2)
+        group.all_reduce(a, arrays[0]), group.all_reduce(b, arrays[1])
+        arrays[0].flags.writeable = False
+        with pytest.raises(ag.DeviceError, match="read-only"):
+            await a.synchronize()
+        await b.synchronize()
+        assert arrays[1].tolist() == [2, 2]

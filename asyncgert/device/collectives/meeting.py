@@ -383,7 +383,10 @@ class Part(Joint):
         device: DeviceState = op.stream.device
         device.engine.budget -= FUNCTION_COST
         for meeting, seat in self.seats:
-            meeting.deliver(seat)
+            try:
+                meeting.deliver(seat)
+            except BaseException as error:  # such as an array that has been made read-only since the call
+                return device.faults.caught(op, error)
             if seat.call.dst is not None and meeting.fault is not None:
                 device.faults.taint([seat.call.dst], replace(meeting.fault, owner=op.owner))
             elif seat.call.dst is not None and device.engine.any_tainted:
