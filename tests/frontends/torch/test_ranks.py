@@ -2,9 +2,11 @@
 
 import atexit
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -23,6 +25,8 @@ from typer.testing import CliRunner
 
 import asyncgert as ag
 from asyncgert.cli import app
+from asyncgert.frontends.torch import simulation
+from asyncgert.frontends.torch.distributed import backend, world
 from asyncgert.frontends.torch.ranks import job
 from asyncgert.frontends.torch.ranks.judge import Judge
 from asyncgert.frontends.torch.sharing import SHARED
@@ -229,6 +233,7 @@ def test_equal_findings_are_listed_once_and_the_trace_has_every_rank():
     assert list(report.to_dict()["findings"][0]["ranks"]) == [0, 2]
     barriers = [span for span in report.trace.spans if (span.kind, span.name) == ("collective", "barrier")]
     assert sorted(span.device for span in barriers) == ["rank 0", "rank 1", "rank 2"]
+    assert "default (rank 1)" in {span.track for span in barriers}
 
 
 def prints(me):
@@ -260,6 +265,19 @@ def test_the_command_prints_json_and_the_output_on_stderr(tmp_path):
     assert result.exit_code == 1
     assert [finding["ranks"] for finding in json.loads(result.stdout)["findings"]] == [[0, 1]]
     assert "[rank 1] hello" in result.stderr
+
+
+def test_the_guide_and_the_readme_show_what_the_example_does():
+    root = Path(__file__).parents[3]
+    example, guide = root / "examples" / "skipped_step.py", (root / "docs" / "distributed.md").read_text()
+    assert all(code in example.read_text() for code in re.findall(r"(?s)```python\n(.*?)```", guide))
+    hung, fixed = (
+        CliRunner().invoke(app, ["check", "--ranks", "2", str(example), *more]) for more in ([], ["--fixed"])
+    )
+    assert (hung.exit_code, fixed.exit_code) == (1, 0)
+    for page in guide, (root / "README.md").read_text():
+        [shown] = re.findall(r"(?s)```text\n(deadlock.*?)```", page)
+        assert all(part in hung.stdout.replace(str(example), example.name) for part in shown.split("  ...\n"))
 
 
 # The mark
@@ -386,6 +404,32 @@ def test_a_fault_of_the_judge_is_never_a_verdict(monkeypatch, own):
     monkeypatch.setattr(Judge, "hear", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         check_here(spawns, "fork", skips_a_barrier, True) if own else on_ranks(skips_a_barrier, True)
+
+
+def runs_long():
+    backend._WORKS_KEPT = world._MOST_AHEAD = simulation._QUEUE_DEPTH = 10
+    me, counts = join(), []
+    for _ in range(3):
+        for step in range(200):
+            dist.all_reduce(me.full(1))  # whose values nothing reads
+            if len(counts) and step % 50 == 0:
+                dist.all_reduce(x := me.full(1), async_op=True).wait()
+                x.tolist()
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[2] - counts[1] < 200, counts
+
+
+def test_memory_stays_flat(monkeypatch):
+    held, hear = [], Judge.hear
+
+    def note(judge, rank, message):
+        hear(judge, rank, message)
+        held.append(len(judge._posted) + sum(len(host.inbox) + len(host.queued) for host in judge.hosts))
+
+    monkeypatch.setattr(Judge, "hear", note)
+    report = ag.check_torch(runs_long, ranks=2, trace=ag.Trace(max_spans=10), timeout=TIMEOUT)
+    assert not report.findings and max(held) < 100
 
 
 STUCK = """

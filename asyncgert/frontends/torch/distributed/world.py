@@ -38,6 +38,8 @@ from asyncgert.hooks import CollectivePart
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import split_device
 
+_MOST_AHEAD = 1024  # a rank's unfinished operations on one communicator stay under twice this
+
 
 @dataclass(eq=False)
 class _Communicator:
@@ -94,6 +96,7 @@ class World:
             recording.add(exchange, (sends, receives), {})
         else:
             exchange(sends, receives)
+            simulation.catch_up_if_behind()
 
     def await_values(self, where: Address | Shadow) -> None:
         with self._simulation:
@@ -177,6 +180,16 @@ class World:
         for delivery in deliveries:
             if not delivery.addresses:
                 self._deliveries.complete(delivery)
+        if communicator.parts % _MOST_AHEAD == 0:
+            self._let_others_catch_up(communicator)
+
+    def _let_others_catch_up(self, communicator: _Communicator) -> None:
+        """Values would pile up if a rank never waited. A real one's queue of launches fills too."""
+        number = communicator.parts - _MOST_AHEAD
+        parts = [PartId(communicator.id, number)]
+        if self._wait(Waiting("query", "room for more collectives", self._simulation.site, parts)):
+            while len(communicator.unsettled) > _MOST_AHEAD:
+                communicator.unsettled.popleft()
 
     def _followed_by(self, op: CheckedOp) -> list[PartId]:
         """Of each communicator, the latest operation that `op` follows and the host has not waited for."""
