@@ -34,7 +34,8 @@ _ON_HIDDEN_STREAM = {
 _AFTER_HIDDEN_STREAM = {
     **dict.fromkeys(
         ["wait_stream", "wait_event"],
-        "call `wait()` on the Work or the future of {after} before {before}, on that one's stream",
+        "call `wait()` on the Work or the future of {after} before {before}, on that one's stream; "
+        "a functional collective waits only once, so let a second stream wait for the first",
     ),
     **dict.fromkeys(
         ["synchronize_stream", "synchronize_event"],
