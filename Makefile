@@ -3,7 +3,7 @@ VENV ?= .venv
 FIELD ?= .venv-field
 BIN := $(VENV)/bin
 PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
-NEED_EXTRAS := frontends ops lowering cli/test_bad_files.py cli/test_check.py cli/test_made_up.py \
+NEED_EXTRAS := field frontends ops lowering cli/test_bad_files.py cli/test_check.py cli/test_made_up.py \
 	cli/test_models.py examples/test_custom_operators.py \
 	examples/test_embedding_service.py kernels/test_tiling.py ordering/test_sanitizer.py \
 	runtime/test_clusters.py trace/test_browser.py trace/test_otel.py
@@ -76,7 +76,7 @@ $(FIELD)/.has-libraries: tests/field/requirements/base.txt tests/field/requireme
 	touch $@
 
 $(FIELD)/beside/%: | $(FIELD)/.has-libraries
-	$(FIELD)/bin/python -m pip install -q --no-deps --ignore-requires-python --target $@ $*
+	$(FIELD)/bin/python -m pip install -q --no-deps --target $@ $*
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -44,9 +44,7 @@ def _passes(case, only_run, is_verbose):
         if is_verbose or not is_expected:
             print(output)
         where = f"{ranks} ranks" if ranks else ""
-        row = (
-            f"{case.name:48} {case.release:24} {run:5} {where:8} {time.monotonic() - start:4.0f} s  {verdict}"
-        )
+        row = f"{case.name:48} {case.release:24} {run:5} {where:8} {time.monotonic() - start:4.0f} s "
         print("ok  " if is_expected else "FAIL", row, verdict, flush=True)
         passes &= is_expected
     return passes

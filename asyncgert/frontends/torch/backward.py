@@ -29,6 +29,7 @@ from asyncgert.device import Event, Stream
 from asyncgert.frontends.torch.accumulators import note_stream, noted_places, noted_stream
 from asyncgert.frontends.torch.private import (
     no_function_mode,
+    node_name,
     node_number,
     node_of,
     overrides_stale_streams,
@@ -131,7 +132,7 @@ class BackwardPass:
             return f"{operator} of gradients", self._join(node, stream)
         if self._node is None or self._node not in self._forward:
             return operator, stream
-        return f"{operator} in {self.hook_name or self._node.name().rpartition('::')[2]}", stream
+        return f"{operator} in {self.hook_name or node_name(self._node)}", stream
 
     def finish(self) -> None:
         self._simulation.thread.restore(self._callers, self._callers_device)
@@ -218,7 +219,7 @@ class BackwardPass:
         if overrides_stale_streams():
             self._streams[node] = captured
         elif self._streams[node] in simulation.default_streams:
-            name = node.name().rpartition("::")[2]
+            name = node_name(node)
             problem = f"a captured backward pass reaches {name}, which was made on the default stream"
             fix = "drop the earlier losses and outputs before the capture, or warm up on a side stream"
             with simulation:

@@ -89,6 +89,8 @@ class Copy:
         waits = scatters or self._waits(self._is_pinned)
         if not waits and self._target_shadow is None:
             self._target_shadow = simulation.adopt(self._target.untyped_storage(), HOST)
+        if not waits and self._target_shadow is not None:
+            self._target_shadow.is_download_target = True
         if not waits and self._target_shadow in simulation.aliases:
             simulation.skip("reads through a NumPy array of the pinned memory that this copy writes")
         reads, writes = self._regions()

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from asyncgert.frontends.torch import private
 from asyncgert.frontends.torch.accumulators import note_new_nodes
 from asyncgert.frontends.torch.devices import NpuDevice, accelerator, place_of, type_of
+from asyncgert.frontends.torch.early_arrays import EarlyArray
 from asyncgert.frontends.torch.kernels import launch_kernel
 from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
 from asyncgert.frontends.torch.shadows import (
@@ -389,12 +391,19 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
     array = func(tensor, *args, **kwargs)
     if simulation.recordings and simulation.thread.in_kernel:
         simulation.skip("the values that a captured kernel computes with NumPy, which a replay leaves out")
-    _read(simulation, "numpy", tensor)
     shadow = simulation.shadows.of(tensor)
     if shadow is not None and shadow.space is Space.PINNED:
         with simulation:
             simulation.look_at_aliases([shadow])
             simulation.aliases.add(shadow, array, simulation.site)
+    if func is Tensor.numpy and shadow is not None and shadow.is_download_target:
+        region = shadow.region(tensor)
+        with simulation:
+            early = EarlyArray(weakref.ref(array), region, [*shadow.device_uses.values()], simulation.site)
+        if not early.has_arrived and not simulation.thread.in_kernel:
+            report_read = partial(simulation.host_reads, "numpy", shadow, region)
+            return simulation.early_arrays.watch(early, array, report_read)
+    _read(simulation, "numpy", tensor)
     return array
 
 

@@ -123,6 +123,12 @@ def has_bytes(tensor: Tensor) -> bool:
             return False
 
 
+def node_name(node: Any) -> str:
+    """Asked of the class, as a custom function's node is its `ctx`, which may hold a `name` of its own."""
+    name: str = type(node).name(node)
+    return name.rpartition("::")[2]
+
+
 def input_shape(node: Any) -> Any:
     """That of the first input of an autograd node's forward operator."""
     producer, slot = node.next_functions[0]

@@ -74,11 +74,14 @@ class Check:
         try:
             with self._patches:
                 _refuse_unstarted(fn())
+                with self.simulation:
+                    self.simulation.look_at_early_arrays(is_last_look=True)
                 self.world.finish()
         except BaseException as raised:
             error = raised
         report, simulation = self.take_report(), self.simulation
         simulation.aliases.clear()
+        simulation.early_arrays.clear()
         simulation.shadows.live.clear()
         return Outcome(report, error, simulation.has_launched)
 

@@ -51,6 +51,7 @@ class Shadow:
     buffer: Buffer
     nbytes: int
     storage: weakref.ref[UntypedStorage]
+    is_download_target: bool = False  # of a copy that did not block
     device_uses: dict[Stream, CheckedOp] = field(default_factory=dict)  # of host memory: each stream's latest
     copied_on: tuple[Stream, ...] = ()  # of pinned memory: the streams that torch holds it back for
     used_by_kernel: bool = False  # of pinned memory: a use that torch's allocator never hears of

@@ -30,6 +30,7 @@ from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, o
 from asyncgert.errors import StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.citing import site_of, with_choice
+from asyncgert.frontends.torch.early_arrays import EarlyArrays
 from asyncgert.frontends.torch.names import assignment_in
 from asyncgert.frontends.torch.naming import Naming
 from asyncgert.frontends.torch.options import Options
@@ -44,7 +45,7 @@ from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.coverage import Coverage
 from asyncgert.ordering.edits import Site
-from asyncgert.source import line_of, users_frame
+from asyncgert.source import Location, line_of, users_frame
 from asyncgert.trace import Trace
 
 _QUEUE_DEPTH = 512  # device calls after which the clock catches up, so that the queues stay short
@@ -79,6 +80,7 @@ class Simulation:
         self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
         self.shadows = Shadows()
         self.aliases = Aliases()
+        self.early_arrays = EarlyArrays()
         self.random = RandomState()
         self.spares = Spares(self.controls, self._free)
         self.thread = HostThread(self.default_streams)
@@ -331,12 +333,25 @@ class Simulation:
 
     def look_at_aliases(self, shadows: Iterable[Shadow | None] | None = None) -> None:
         """Report what has been written through NumPy."""
+        if self.early_arrays:
+            self.look_at_early_arrays()
         if self.aliases:
             here = self.site
             for region, site in self.aliases.writes(shadows):
                 self._blame.site = site
                 self.host_touches("a write through numpy", [region], writes=True)
             self._blame.site = here
+
+    def look_at_early_arrays(self, is_last_look: bool = False) -> None:
+        here = self.site
+        for early in self.early_arrays.take_decided(is_last_look):
+            if early.has_arrived:
+                what = "reads by compiled code of this NumPy array, which was made before its copy had ended"
+                self.skip(f"{what} ({Location(*early.site)})", with_line=False)
+            else:
+                self._blame.site = early.site
+                self.host_touches("numpy", [early.region], writes=False)
+        self._blame.site = here
 
     def on_device(self, tensor: Tensor) -> bool:
         return self.shadows.place(tensor).space is Space.DEVICE

@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
-from asyncgert.frontends.torch.private import input_shape, saved_dim
+from asyncgert.frontends.torch.private import input_shape, node_name, saved_dim
 from asyncgert.frontends.torch.regions import is_mask
 
 _LONGEST_FUSED_MODE = 2048
@@ -188,7 +188,7 @@ def derivative_waits(node: Any) -> bool:
 
     Under a mode such as ours, torch computes these derivatives in another way, which needs no wait.
     """
-    name = node.name()
+    name = node_name(node)
     if name == "MaskedFillBackward1":  # it selects the gradient of the value
         return node.next_functions[1][0] is not None
     if name not in ("ProdBackward0", "ProdBackward1", "CumprodBackward0"):  # these look for zeros

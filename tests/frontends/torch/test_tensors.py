@@ -141,6 +141,55 @@ def test_the_host_must_wait_before_it_reads_a_download(read, pinned):
     assert not findings(program, waits=True)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        sum,
+        str,
+        list,
+        np.sum,
+        lambda a: a.tolist(),
+        lambda a: a[1],
+        lambda a: a * 2,
+        lambda a: np.stack([a, a]),
+    ],
+)
+def test_an_array_may_be_made_before_its_download_ends_but_not_used(use):
+    def program(order):
+        array = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()
+        assert (array.shape, len(array)) == ((4,), 4)
+        steps = {"s": torch.cuda.synchronize, "u": lambda: results.append(use(array))}
+        for step in order:
+            steps[step]()
+
+    results = []
+    report = ag.check_torch(lambda: program("su"))
+    assert not report.findings
+    assert ["compiled code" in entry for entry in report.unchecked] == [True]
+    [race] = findings(program, "us")
+    assert "use(array)" in lines(race)[1] or "lambda a" in lines(race)[1]
+    assert [repr(result) for result in results] == [repr(use(np.ones(4, "float32")))] * 2
+
+
+def test_a_function_may_keep_a_name_in_its_context():
+    class Named(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.name = "mine"
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2
+
+    def program():
+        x = ones(1).requires_grad_()
+        Named.apply(x).backward()
+        return x.grad.item()
+
+    assert clean(program) == 2
+
+
 def test_pageable_and_dropped_sources_of_an_upload_are_safe():
     def program():
         pageable = torch.ones(4)
