@@ -47,9 +47,6 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         (torch._C, "_group_tensors_by_device_and_dtype", partial(_group_tensors, simulation)),
         (torch._dynamo.eval_frame, "_callback_from_stance", partial(_list_compiled, simulation)),
         (torch._C, "_set_deterministic_fill_uninitialized_memory", partial(_ask_for_fills, simulation)),
-        (torch.autocast, "__init__", partial(_autocast, simulation)),
-        (torch, "is_autocast_enabled", partial(_ask_autocast, simulation)),
-        (torch, "get_autocast_dtype", partial(_ask_autocast, simulation)),
         (torch.utils.checkpoint, "_get_device_module", partial(_module_for_checkpoint, simulation)),
         (torch.serialization, "location_tag", partial(_save_storage, simulation)),
         (torch.serialization, "default_restore_location", partial(_load_storage, simulation)),
@@ -114,24 +111,6 @@ def _list_compiled(simulation: Simulation, choose: Original, compiler: Any) -> A
     if compiler not in (None, False):
         simulation.skip("the kernels of torch.compile; the function ran eagerly in their place")
     return choose(compiler)
-
-
-def _autocast(
-    simulation: Simulation,
-    init: Original,
-    self: Any,
-    device_type: Any,
-    dtype: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    if isinstance(device_type, str) and place_of(simulation, device_type):
-        device_type, dtype = "cpu", dtype or torch.float16
-    init(self, device_type, dtype, *args, **kwargs)
-
-
-def _ask_autocast(simulation: Simulation, ask: Original, device_type: str = "cuda") -> Any:
-    return ask("cpu" if place_of(simulation, device_type) else device_type)
 
 
 def _shadow(simulation: Simulation, storage: Any) -> Shadow | None:

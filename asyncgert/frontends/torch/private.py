@@ -139,6 +139,20 @@ def saved_dim(node: Any) -> int:
     return ctypes.c_int64(node._saved_dim).value  # a negative one is shown unsigned
 
 
+# For autocast, which is a layer of the dispatcher
+
+without_layers = torch._C._ExcludeDispatchKeyGuard
+send_all_tensors_through = torch._C._dispatch_tls_set_dispatch_key_included
+
+
+def operators_with_kernel(layer: torch.DispatchKey) -> list[str]:
+    return list(torch._C._dispatch_get_registrations_for_dispatch_key(layer.name))
+
+
+def is_whole_leaf(tensor: Tensor) -> bool:
+    return tensor.is_leaf and not tensor._is_view()
+
+
 # For process groups
 
 no_torch_function = torch._C._disabled_torch_function_impl

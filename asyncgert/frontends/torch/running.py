@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
-from asyncgert.frontends.torch import bypasses, namespaces, registered, sharing, subclasses
+from asyncgert.frontends.torch import autocast, bypasses, namespaces, registered, sharing, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.citing import site_of
 from asyncgert.frontends.torch.distributed.install import install as install_backends
@@ -113,6 +113,7 @@ class Check:
         try:
             namespaces.install(patches, simulation)
             bypasses.install(patches, simulation, functions)
+            autocast.install(patches, simulation)
             registered.install(patches, simulation)
             subclasses.install(patches, simulation, functions)
             sharing.install(patches, simulation)
