@@ -84,18 +84,15 @@ def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
 
 
 def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
-    """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame.
-
-    A thread that one of the `libraries` has started has no user's line, so that library's is the next best.
-    """
+    """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
     frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
         code = frame.f_code  # this is on the path of every torch operator, so `is_users` is written out
         role = known[0] if (known := _roles.get(id(code))) else _role(code)
         if role != "passed over" and not (libraries and code.co_filename.startswith(libraries)):
-            return frame
+            break
         frame = outer
-    return users_frame() if libraries and not is_users(frame.f_code, libraries) else frame
+    return frame
 
 
 def is_installed(file: str) -> bool:

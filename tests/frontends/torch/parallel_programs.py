@@ -122,18 +122,18 @@ def ddp(make=new_model, accumulates=False, **options):
 
 
 def ddp_with_hook(name):
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, quantization_hooks
 
-    model = wrapped()
+    model, hooks = wrapped(), {**vars(default_hooks), **vars(quantization_hooks), **globals()}
     if name.isupper():
         model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name))
     else:
-        model.register_comm_hook(None, HOOKS.get(name) or getattr(default_hooks, f"{name}_hook"))
+        model.register_comm_hook(None, hooks[f"{name}_hook"])
     train(model, own_batches())
     return model.module.state_dict()
 
 
-def average_on_the_side(state, bucket):
+def side_stream_hook(state, bucket):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -143,7 +143,19 @@ def average_on_the_side(state, bucket):
     return future
 
 
-HOOKS = {"own": average_on_the_side}
+def failing_hook(state, bucket):
+    future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return future.then(lambda done: 1 / 0).then(lambda done: done.value())
+
+
+def ddp_with_mixed_precision(is_mended):
+    from torch.nn.parallel.distributed import _MixedPrecision
+
+    model = wrapped(mixed_precision=_MixedPrecision(*[torch.bfloat16] * 3), gradient_as_bucket_view=True)
+    if is_mended:
+        model.register_forward_pre_hook(lambda *_: model._mp_stream.wait_stream(torch.cuda.current_stream()))
+    train(model, own_batches())
+    return model.module.state_dict()
 
 
 def ddp_with_power_sgd(is_mended=False, **options):

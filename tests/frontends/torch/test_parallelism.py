@@ -62,10 +62,10 @@ FAMILIES = {
         Case(programs.ddp_with_scaler, tolerance=ROUNDED),
     ],
     ("DDP's hooks", 2): [
-        *(Case(partial(ddp_with_hook, name)) for name in ("allreduce", "ALLREDUCE", "own")),
+        *(Case(partial(ddp_with_hook, name)) for name in ("allreduce", "ALLREDUCE", "side_stream")),
         *(
             Case(partial(ddp_with_hook, name), tolerance=ROUNDED)
-            for name in ("fp16_compress", "bf16_compress", "FP16_COMPRESS")
+            for name in ("fp16_compress", "bf16_compress", "FP16_COMPRESS", "quantization_pertensor")
         ),
         Case(partial(programs.ddp_with_power_sgd, use_error_feedback=False)),
         Case(partial(programs.ddp_with_power_sgd, is_mended=True)),
@@ -178,9 +178,9 @@ def wait_unless_in_hook(wait):
 # With the start of an operation's name that a race must cite.
 REMOVED_WAITS = {
     "a hook of the user's": (
-        "average_on_the_side",
+        "side_stream_hook",
         "wait_stream",
-        partial(ddp_with_hook, "own"),
+        partial(ddp_with_hook, "side_stream"),
         "all_reduce",
     ),
     "FSDP1": ("_pre_backward_hook", "wait_stream", fsdp1, "all_gather"),
@@ -221,6 +221,19 @@ def test_power_sgd_drops_its_copy_of_a_bucket_while_a_callback_reads_it(tmp_path
     }
 
 
+def test_an_error_in_a_hooks_callback_reaches_the_program(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        on_ranks(run_each, tmp_path, [partial(ddp_with_hook, "failing")])
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_ddps_mixed_precision_does_not_wait_for_the_optimiser(is_mended, tmp_path):
+    """A bug of torch 2.13."""
+    report = on_ranks(run_each, tmp_path, [partial(programs.ddp_with_mixed_precision, is_mended)])
+    assert not report.unchecked
+    assert not report.findings if is_mended else races_with("_foreach_add_", report), str(report)
+
+
 @pytest.mark.parametrize("is_mended", [False, True])
 def test_the_default_stager_does_not_wait_for_the_optimiser(is_mended, tmp_path):
     """A bug of torch 2.13."""
@@ -230,8 +243,7 @@ def test_the_default_stager_does_not_wait_for_the_optimiser(is_mended, tmp_path)
     if is_mended:
         assert not report.findings, str(report)
     else:
-        [race] = [each for each in races_with("copy to the host", report) if "_foreach_add_" in each.ops][:1]
-        assert race.sites[1][0].endswith("_state_dict_stager.py")
+        assert any("_foreach_add_" in each.ops for each in races_with("copy to the host", report))
 
 
 def download_to_registered_memory(waits):

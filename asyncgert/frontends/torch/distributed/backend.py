@@ -52,7 +52,7 @@ class Work(dist.Work):
         super().__init__()
         self.held: list[Tensor] = []
         self.marked: list[Shadow] = []  # by a `record_stream` that `wait` erases
-        self.is_barrier = self.is_reducers = False
+        self.is_barrier = self.is_reducers = self.is_stacked = False
         self._backend, self._simulation, self.stream, self.event = backend, backend.simulation, stream, event
         self._outputs = [weakref.ref(tensor) for tensor in tensors_in(outputs)]
 
@@ -91,7 +91,9 @@ class Work(dist.Work):
         return [tensor for output in self._outputs if (tensor := output()) is not None]
 
     def get_future(self) -> Any:
-        future = completed_on(self._simulation, self.stream, self.result(), self.event)
+        # For a list of outputs, that of `all_gather` has one tensor, with a row from each rank.
+        value = [self.result()] if self.is_stacked else self.result()
+        future = completed_on(self._simulation, self.stream, value, self.event)
         if self.is_reducers:
             wait_as_reducer(future)
         return future

@@ -83,6 +83,10 @@ def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[]
         hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
         dist._register_comm_hook(reducer, made[reducer][1], hook)  # noqa: SLF001
 
+    def run_all_reduce(run: Original, reducer: Any, bucket: Any) -> Any:
+        """Its future would be one of C++, whose `wait` we miss."""
+        return dist.all_reduce(bucket.buffer(), group=made[reducer][1], async_op=True).get_future()
+
     def note_join(note: Original, reducer: Any, work: Any, divides_by_all: bool) -> None:
         """The backward pass reads the count of working ranks from this Work, which does not keep it alive."""
         counts[reducer] = work.result()
@@ -102,6 +106,7 @@ def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[]
 
     patches.wrap(DistributedDataParallel, "_check_comm_hook", check_hook)
     patches.wrap(dist.Reducer, "_set_forward_pass_work_handle", note_join)
+    patches.wrap(dist.Reducer, "_run_allreduce_hook", run_all_reduce)
     patches.wrap(dist.Reducer, "_get_local_used_map", used_map)
     patches.wrap(dist.Reducer, "__init__", init)
     patches.wrap(dist.Reducer, "_rebuild_buckets", rebuild)

@@ -75,8 +75,9 @@ def install(patches: Patches, simulation: Simulation, for_callbacks: Callable[[]
         setattr(future, _DEVICES, [index_of(simulation, device) for device in devices or ()])
 
     def set_result(set_result: Original, future: Any, value: Any) -> None:
+        has_failed = isinstance(value, Exception)  # `set_exception` comes this way
         with simulation:
-            streams = map(simulation.stream_on, getattr(future, _DEVICES, ()))
+            streams = map(simulation.stream_on, () if has_failed else getattr(future, _DEVICES, ()))
             setattr(future, _EVENTS, {stream.device.index: simulation.record(stream) for stream in streams})
         set_result(future, value)
 

@@ -266,7 +266,7 @@ class _Groups:
         with private.no_operator_mode():
             exchanges = read(Arguments(backend.rank(), backend.size(), self._caller.factor), *named.values())
         work = backend.run(exchanges, named.get("async_op", True), args[0])
-        work.is_reducers = not is_python
+        work.is_reducers, work.is_stacked = not is_python, read is Arguments.allgather_
         if not any(on_device) and exchanges[0].call.kind != "all_reduce":
             work.wait()  # the reducer's own numbers, which it would now copy back from the device
             simulation.synchronize(simulation.stream)
