@@ -43,6 +43,9 @@ def check(
     shapes_only: Annotated[
         bool, typer.Option("--shapes-only", help="Give large float tensors no values and no real memory.")
     ] = False,
+    memory: Annotated[
+        int | None, typer.Option(min=1, metavar="GIB", help="Of each device: 32, or 80 with --shapes-only.")
+    ] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Only count the findings in files that match.")
     ] = None,
@@ -55,7 +58,8 @@ def check(
     trace_file: TraceFile = None,
 ) -> None:
     """Find the stream bugs of a PyTorch script, without a GPU. Options go before the script."""
-    options = checked_options(profile, devices, ranks, timeout, queries, shapes_only, ignore or ())
+    card = profile if memory is None else ag.DeviceProfile.named(profile, memory=memory << 30)
+    options = checked_options(card, devices, ranks, timeout, queries, shapes_only, ignore or ())
     (_require_module if is_module else _require_python)(program)
     main = program if is_module else Path(program).absolute()  # as `python` makes `__file__`
     with tracing_to(trace_file) as trace, stdout_to_stderr() if as_json else nullcontext():

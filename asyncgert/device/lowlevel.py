@@ -27,7 +27,7 @@ from asyncgert.device.device import Device, checking_of
 from asyncgert.device.events import Event
 from asyncgert.device.faults import Described
 from asyncgert.device.memory.allocator import ALIGNMENT, round_up
-from asyncgert.device.memory.buffer import Buffer, Operand, host_access
+from asyncgert.device.memory.buffer import Allocation, Buffer, HostBuffer, Operand, host_access
 from asyncgert.device.memory.layout import Strided
 from asyncgert.device.owners.owner import Fault, Owner, current_owner, owner_context
 from asyncgert.device.stream import Stream
@@ -39,6 +39,7 @@ from asyncgert.ordering.clocks import CheckedOp, CheckedStream
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.reuse import CheckedMemory
 from asyncgert.ranges import Ranges
+from asyncgert.source import users_line
 from asyncgert.waiting.waitfor import Party, deadlock_error
 
 __all__ = [
@@ -321,6 +322,13 @@ class DeviceControls:
         stream.state.device.submit(
             stream.state, "launch", ("", 0), subject, prepare, None, name, duration, (*reads,), (*writes,)
         )
+
+    def declare_host_memory(self, nbytes: int, name: str) -> HostBuffer:
+        """`device.alloc_host`, for a caller that keeps the values itself. It takes no real memory."""
+        self._state.admit()
+        allocation = Allocation(nbytes, "uint8", name, self._state.host_stream, users_line())
+        allocation.tell(allocation.made)
+        return HostBuffer(allocation, Strided.dense(allocation.shape))
 
     def erase_mark(self, buffer: Buffer, stream: Stream) -> None:
         """Undo `buffer.record_stream(stream)`."""

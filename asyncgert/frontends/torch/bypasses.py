@@ -129,6 +129,8 @@ def _locate_storage(simulation: Simulation, original: Original, answer: Original
 def _save_storage(simulation: Simulation, location_tag: Original, storage: Any) -> Any:
     if shadow := _shadow(simulation, storage):
         simulation.host_reads("save", shadow, shadow.buffer)
+    if simulation.shapes_only is not None:
+        simulation.shapes_only.steers("save", [getattr(storage, "_untyped_storage", storage)])
     return (
         str(accelerator(simulation, shadow.place.device)) if is_on_device(shadow) else location_tag(storage)
     )

@@ -370,6 +370,8 @@ def _read(simulation: Simulation, name: str, tensor: Tensor) -> None:
     for plain in plain_tensors([tensor]):
         if shadow := simulation.shadows.of(plain):
             simulation.host_reads(name, shadow, shadow.region(plain))
+        if simulation.shapes_only is not None:
+            simulation.shapes_only.steers(name, [plain])
 
 
 @_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__)
@@ -378,6 +380,8 @@ def _show(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwarg
     if not is_plain and func is not Tensor.__repr__:  # which alone turns the operator mode off
         return NotImplemented
     _read(simulation, func.__name__.strip("_"), tensor)
+    if simulation.shapes_only is not None:
+        tensor = simulation.shapes_only.readable(tensor)
     with no_operator_mode() if is_plain else nullcontext():
         return func(tensor, *args, **kwargs)
 
@@ -392,6 +396,11 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
     if simulation.recordings and simulation.thread.in_kernel:
         simulation.skip("the values that a captured kernel computes with NumPy, which a replay leaves out")
     shadow = simulation.shadows.of(tensor)
+    if simulation.shapes_only is not None:
+        with simulation:
+            simulation.look_at_aliases([shadow])
+            simulation.shapes_only.expose(tensor)
+            simulation.aliases.accept([shadow])
     if shadow is not None and shadow.space is Space.PINNED:
         with simulation:
             simulation.look_at_aliases([shadow])

@@ -68,7 +68,7 @@ class Graph:
             self._captured, simulation.graph_pools[self._pool] = captured, captured.pool
             self._is_capturing, self._has_failed = True, False
             self._recording = Recording(
-                simulation.shadows, simulation.controls.call_count, capture_error_mode
+                simulation.shadows, simulation.shapes_only, simulation.controls.call_count, capture_error_mode
             )
             simulation.recordings[simulation.controls.capture_of(self._stream)] = self._recording
         # It may die in the middle of a device call, so it is closed only when the next one begins.

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -120,6 +121,8 @@ class OperatorMode(TorchDispatchMode):
             if simulation.awaited and schema.fills_results:
                 for tensor in tensors_in((args, *kwargs.values())):
                     simulation.await_values(tensor)
+            if simulation.shapes_only is not None:
+                func = partial(simulation.shapes_only.run, func)
             if simulation.recordings:
                 return _run_during_capture(simulation, func, schema, args, kwargs)
             result = func(*args, **kwargs)

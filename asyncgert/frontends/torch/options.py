@@ -19,6 +19,7 @@ from asyncgert.source import warn
 
 Queries = Literal["clock", "early", "late"]
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_FULL_SIZE_MEMORY = 80 << 30  # of a named profile in shapes-only mode, which is for full-size models
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,10 @@ def checked_options(
     if not isinstance(shapes_only, bool):
         raise DeviceArgumentError(f"`shapes_only` must be True or False, not {shapes_only!r}")
     ranks = None if ranks is None else checked_count(ranks, "`ranks`", DeviceArgumentError)
+    if not isinstance(profile, DeviceProfile):
+        profile = DeviceProfile.named(profile, **({"memory": _FULL_SIZE_MEMORY} if shapes_only else {}))
     return Options(
-        profile if isinstance(profile, DeviceProfile) else DeviceProfile.named(profile),
+        profile,
         max(checked_count(devices, "`devices`", DeviceArgumentError), ranks or 1),
         ranks,
         timeout,

@@ -13,6 +13,7 @@ device has captured for it, and only then is the device told of the replay.
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -27,7 +28,9 @@ from asyncgert.frontends.torch.draws import Draws, Mark
 from asyncgert.frontends.torch.private import as_kernels, bytes_of, map_leaves, unobserved
 from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_ranges
 from asyncgert.frontends.torch.shadows import Address, Shadow, Shadows, Space, tensors_in
+from asyncgert.frontends.torch.shapes_only import ShapesOnly
 
+_ATEN = torch.ops.aten
 Picked = tuple[Region, Callable[..., Selection]]  # the part of its first argument, and how to find that
 
 
@@ -39,10 +42,15 @@ class Step(NamedTuple):
 
 
 class Recording:
-    def __init__(self, shadows: Shadows, first_call: int, error_mode: str) -> None:
+    def __init__(
+        self, shadows: Shadows, shapes_only: ShapesOnly | None, first_call: int, error_mode: str
+    ) -> None:
         """`first_call` is the device's call count at the capture's beginning."""
         self.used: dict[Shadow, None] = {}
         self._shadows, self._first_call, self._error_mode = shadows, first_call, error_mode
+        run = operator.call if shapes_only is None else shapes_only.run
+        self._clone, self._copy = partial(run, _ATEN.clone.default), partial(run, _ATEN.copy_.default)
+        self._fill = partial(run, _ATEN.fill_.Scalar)
         self._thread = threading.get_ident()
         self._steps: list[Step] = []
         self._draws = Draws()
@@ -66,7 +74,7 @@ class Recording:
         for shadow in written:
             if shadow not in self._before and not (shadow.space is Space.DEVICE and self._owns(shadow)):
                 with unobserved():
-                    self._before[shadow] = bytes_of(self._shadows.memory_of(shadow)).clone()
+                    self._before[shadow] = self._clone(bytes_of(self._shadows.memory_of(shadow)))
         try:
             return function(*args, **kwargs)
         except (IndexError, RuntimeError):
@@ -105,18 +113,18 @@ class Recording:
         """Note that a storage has moved, with as many of its bytes as fit."""
         layout = 0, (min(old.nbytes, new.nbytes),), (1,)
         ends = [self._use(Address(each, torch.uint8, layout, False, False)) for each in (new, old)]
-        self._steps.append(Step(Tensor.copy_, (ends, {})))
+        self._steps.append(Step(self._copy, (ends, {})))
 
     def add_constant(self, tensor: Tensor) -> None:
         """Note that `tensor` has its present values in every replay."""
         with unobserved():
-            self.add(Tensor.copy_, (tensor, tensor.clone()), {})
+            self.add(self._copy, (tensor, self._clone(tensor)), {})
 
     def take_back(self, shadows: Iterable[Shadow]) -> None:
         for shadow in shadows:
             if (before := self._before.pop(shadow, None)) is not None:
                 with unobserved():
-                    bytes_of(self._shadows.memory_of(shadow)).copy_(before)
+                    self._copy(bytes_of(self._shadows.memory_of(shadow)), before)
 
     def end(self) -> None:
         self.take_back(list(self._before))
@@ -124,7 +132,9 @@ class Recording:
             self._steps += map(Step, self._draws.end())
             for shadow, dtype in self._made.items():
                 if shadow.space is Space.DEVICE and self._shadows.storage_with(shadow) is not None:
-                    bytes_of(self._shadows.memory_of(shadow)).fill_(0xFF if dtype.is_floating_point else 0)
+                    self._fill(
+                        bytes_of(self._shadows.memory_of(shadow)), 0xFF if dtype.is_floating_point else 0
+                    )
 
     def replay(self, before_use: Callable[[Address], object], moves_regions: bool) -> None:
         """Without `moves_regions`, an operator with indices counts as touching all of its argument."""
@@ -143,7 +153,7 @@ class Recording:
                 torch.set_grad_enabled(is_grad_enabled)
                 for address, result in zip(results, tensors_in(function(*args, **kwargs)), strict=False):
                     if isinstance(address, Address):
-                        tensor_at(address).copy_(result)
+                        self._copy(tensor_at(address), result)
             for shadow in self._made:  # another graph may read an output after the program has dropped it
                 self._keep_values(shadow)
 
@@ -153,7 +163,7 @@ class Recording:
 
     def _keep_values(self, shadow: Shadow) -> None:
         if (storage := self._shadows.storage_with(shadow)) is not None:
-            shadow.remains = bytes_of(storage).clone().untyped_storage()
+            shadow.remains = self._clone(bytes_of(storage)).untyped_storage()
 
     def _owns(self, shadow: Shadow) -> bool:
         allocation = shadow.buffer.allocation
@@ -165,7 +175,7 @@ class Recording:
             return value
         with unobserved():
             if (address := self._shadows.address_of(value)) is None:
-                return value.detach().clone()  # a kernel gets the host's numbers by value
+                return self._clone(value.detach())  # a kernel gets the host's numbers by value
             return self._use(address)
 
     def _use(self, address: Address) -> Address:

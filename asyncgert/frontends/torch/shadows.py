@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 import typing_extensions
 from torch import Tensor, UntypedStorage
@@ -120,7 +121,8 @@ class Shadows:
         if (storage := self.storage_with(shadow)) is not None:
             return storage
         if shadow.remains is None:
-            shadow.remains = torch.zeros(shadow.nbytes, dtype=torch.uint8).untyped_storage()
+            zeros = np.zeros(shadow.nbytes, np.uint8)  # unlike torch's, they take no memory until written
+            shadow.remains = torch.from_numpy(zeros).untyped_storage()
         return shadow.remains
 
     def address_of(self, tensor: Tensor) -> Address | None:

@@ -27,7 +27,7 @@ from torch import Tensor, UntypedStorage
 
 from asyncgert.device import Buffer, CapturedGraph, Device, Event, GraphPool, Stream
 from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, owner_context
-from asyncgert.errors import StateError, UnsupportedError
+from asyncgert.errors import ExhaustedError, StateError, UnsupportedError
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.citing import site_of, with_choice
 from asyncgert.frontends.torch.early_arrays import EarlyArrays
@@ -39,6 +39,7 @@ from asyncgert.frontends.torch.private import fills_new_memory, no_function_mode
 from asyncgert.frontends.torch.randomness import RandomState
 from asyncgert.frontends.torch.recording import Recording
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Address, Place, Shadow, Shadows, Space
+from asyncgert.frontends.torch.shapes_only import ShapesOnly
 from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.threads import HostThread
 from asyncgert.frontends.torch.vendors import CUDA, NPU, vendor_of
@@ -79,6 +80,7 @@ class Simulation:
         self.streams = StreamPools(lambda device: self.open_stream(device, self.naming.new_stream(device)))
         self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
         self.shadows = Shadows()
+        self.shapes_only = ShapesOnly(self.skip) if options.shapes_only else None
         self.aliases = Aliases()
         self.early_arrays = EarlyArrays()
         self.random = RandomState()
@@ -178,7 +180,7 @@ class Simulation:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
         name, nbytes = name or self.naming.new_tensor(), storage.nbytes()
         if place.space is not Space.DEVICE:
-            buffer: Buffer = self.device.alloc_host(nbytes, _BYTE, name)
+            buffer: Buffer = self.controls.declare_host_memory(nbytes, name)
             if place.space is Space.PINNED:
                 self.look_at_aliases()  # which lets go of the memory whose NumPy arrays have died
                 self._release_dead()
@@ -189,7 +191,20 @@ class Simulation:
         elif spare := self.spares.take(nbytes, filled_on, name):
             return self.shadows.add(storage, place, spare)
         stream = filled_on or self.stream_on(place.device)
-        return self.shadows.add(storage, place, stream.device.alloc(nbytes, _BYTE, stream, name))
+        try:
+            buffer = stream.device.alloc(nbytes, _BYTE, stream, name)
+        except ExhaustedError:
+            buffer = self._alloc_without_spares(nbytes, stream, name)
+        return self.shadows.add(storage, place, buffer)
+
+    def _alloc_without_spares(self, nbytes: int, stream: Stream, name: str) -> Buffer:
+        self.spares.free_all()
+        try:
+            device: Device = stream.device
+            return device.alloc(nbytes, _BYTE, stream, name)
+        except ExhaustedError as error:
+            error.add_note("For a larger card, pass `--memory GIB` or a profile with more `memory`.")
+            raise
 
     @contextmanager
     def temporary(self, nbytes: int, stream: Stream) -> Iterator[Buffer]:

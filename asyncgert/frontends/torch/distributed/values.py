@@ -15,8 +15,9 @@ from torch import Tensor
 
 from asyncgert.frontends.torch.distributed.exchanges import Reduction
 from asyncgert.frontends.torch.private import as_kernels
-from asyncgert.frontends.torch.ranks.messages import MeetingId
+from asyncgert.frontends.torch.ranks.messages import MeetingId, NeverComputed
 from asyncgert.frontends.torch.shadows import Address, Shadow
+from asyncgert.frontends.torch.shapes_only import ShapesOnly, Unknown
 from asyncgert.frontends.torch.simulation import Simulation
 
 
@@ -34,24 +35,33 @@ class Delivery:
         return [target for target in targets if isinstance(target, Address)]
 
 
-def packed(sends: Mapping[int, Tensor], reduction: Reduction | None) -> dict[int, Any]:
+def packed(
+    simulation: Simulation, sends: Mapping[int, Tensor], reduction: Reduction | None
+) -> dict[int, Any]:
     """A copy of each tensor's bytes. Ranks that get the same tensor share one copy."""
     copies: dict[int, Any] = {}
     with as_kernels():
         for tensor in sends.values():
             if id(tensor) not in copies:
-                values = (
-                    tensor if reduction is None or reduction.factor is None else tensor * reduction.factor
-                )
-                flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
-                flat.view(tensor.shape).copy_(values)
-                copies[id(tensor)] = flat.view(torch.uint8).numpy()
+                copies[id(tensor)] = _packed(simulation.shapes_only, tensor, reduction)
     return {rank: copies[id(tensor)] for rank, tensor in sends.items()}
+
+
+def _packed(shapes_only: ShapesOnly | None, tensor: Tensor, reduction: Reduction | None) -> Any:
+    state = shapes_only and shapes_only.state(tensor)
+    if shapes_only and (state is Unknown.BLANK or shapes_only.is_skipped(tensor)):
+        return NeverComputed(None)
+    values = tensor if reduction is None or reduction.factor is None else tensor * reduction.factor
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    flat.view(tensor.shape).copy_(values)
+    data = flat.view(torch.uint8).numpy()
+    return data if state is None else NeverComputed(data)
 
 
 class Deliveries:
     def __init__(self, simulation: Simulation, wait: Callable[[Delivery], object]) -> None:
         self._shadows, self._awaited, self._wait = simulation.shadows, simulation.awaited, wait
+        self._shapes_only = simulation.shapes_only
         self._expected: dict[MeetingId, Delivery] = {}
 
     def expect(self, delivery: Delivery) -> None:
@@ -80,11 +90,23 @@ class Deliveries:
             if delivery.reduction is None:
                 for sender, target in delivery.targets.items():
                     if (tensor := self._tensor(target)) is not None:
-                        tensor.copy_(_unpacked(values[sender], tensor))
+                        self._fill(tensor, [values[sender]], None)
             elif (tensor := self._tensor(next(iter(delivery.targets.values())))) is not None:
-                tensor.copy_(
-                    delivery.reduction.of([_unpacked(values[each], tensor) for each in delivery.targets])
-                )
+                self._fill(tensor, [values[each] for each in delivery.targets], delivery.reduction)
+
+    def _fill(self, target: Tensor, received: list[Any], reduction: Reduction | None) -> None:
+        parts = [each.made_up if isinstance(each, NeverComputed) else each for each in received]
+        if self._shapes_only is not None and any(part is None for part in parts):
+            self._shapes_only.overwrite_with_unknown(target)
+            return
+        tensors = [_unpacked(part, target) for part in parts]
+        source = tensors[0] if reduction is None else reduction.of(tensors)
+        if self._shapes_only is None:
+            target.copy_(source)
+            return
+        self._shapes_only.run(torch.ops.aten.copy_.default, target, source)
+        if any(isinstance(each, NeverComputed) for each in received):
+            self._shapes_only.mark(target, Unknown.MADE_UP)
 
     def _tensor(self, target: Address | Tensor) -> Tensor | None:
         """None if nothing can read it any more."""

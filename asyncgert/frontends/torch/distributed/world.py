@@ -161,7 +161,7 @@ class World:
         for meeting, call, sent, received, reduction in zip(
             part.meetings, part.calls, sends, receives, reductions, strict=True
         ):
-            values = {members[rank]: each for rank, each in packed(sent, reduction).items()}
+            values = {members[rank]: each for rank, each in packed(simulation, sent, reduction).items()}
             if self.rank in values:
                 own.setdefault(meeting, {})[self.rank] = values.pop(self.rank)
             if received:

@@ -66,6 +66,12 @@ class Called(NamedTuple):
     follows: Sequence[PartId]  # the latest that it is ordered after, of each other communicator
 
 
+class NeverComputed(NamedTuple):
+    """What a rank posts in shapes-only mode for values that it does not have."""
+
+    made_up: Any  # their bytes, or None for a blank tensor
+
+
 class Posted(NamedTuple):
     meeting: MeetingId
     values: dict[int, Any]  # the bytes for each other rank
