@@ -1,12 +1,16 @@
 """Checks a case in a process of its own, as libraries keep state in their modules."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import traceback
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import partial
 from importlib import metadata
+from multiprocessing import forkserver
 from pathlib import Path
 
 import asyncgert as ag
@@ -14,12 +18,16 @@ from tests.field.declaring import all_cases, run_case
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 600
+PRELOADED = ["asyncgert.frontends.torch.processes", "torch._dynamo", "torch.distributed.fsdp", "pydantic"]
+
+
+def _beside(case):
+    """A release in `requirements/beside.txt` has a folder of its own, which goes first on the path."""
+    return Path(sys.prefix, "beside", case.release)
 
 
 def environment_for(case):
-    """A release in `requirements/beside.txt` has a folder of its own, which goes first on the path."""
-    beside = Path(sys.prefix, "beside", case.release)
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [beside, ROOT]))}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [_beside(case), ROOT]))}
 
 
 def variants_of(case):
@@ -31,17 +39,11 @@ def variants_of(case):
 def judge(case, ranks, variant):
     """Whether the verdict is the expected one, the verdict in a few words, and all that the run printed."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tests.field.judging", case.name, str(ranks or 0), variant]
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-        try:
-            run = subprocess.run(
-                command, cwd=folder, env=environment_for(case), timeout=2 * TIMEOUT, **options
-            )
-        except subprocess.TimeoutExpired as error:
-            return False, "hung", str(error)
-        if run.returncode:
-            return False, "raised", run.stdout
-        report = json.loads(Path(folder, "report.json").read_text())
+        run = _run_here if ranks and not _beside(case).exists() else _run_apart
+        output, saved = run(case, ranks, variant, folder), Path(folder, "report.json")
+        if not saved.exists():
+            return False, "raised", output
+        report = json.loads(saved.read_text())
     findings = report["findings"]
     if variant == "fix" or not (variant or case.finds):
         is_expected = not findings
@@ -53,14 +55,36 @@ def judge(case, ranks, variant):
     verdict = ", ".join(sorted({found["kind"] for found in findings})) or "clean"
     if report["unchecked"]:
         verdict += f" ({len(report['unchecked'])} unchecked)"
-    return is_expected, verdict, run.stdout
+    return is_expected, verdict, output
+
+
+def _run_apart(case, ranks, variant, folder):
+    command = [sys.executable, "-m", "tests.field.judging", case.name, str(ranks or 0), variant]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    try:
+        run = subprocess.run(command, cwd=folder, env=environment_for(case), timeout=2 * TIMEOUT, **options)
+    except subprocess.TimeoutExpired as error:
+        return str(error)
+    return run.stdout
+
+
+def _run_here(case, ranks, variant, folder):
+    """Ranks are new processes anyway. All are forks of one server, so that torch is imported just once."""
+    forkserver.set_forkserver_preload(PRELOADED)
+    forkserver.ensure_running()
+    with chdir(folder), redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
+        try:
+            _check(case.name, ranks, variant)
+        except Exception:
+            traceback.print_exc()
+    return output.getvalue()
 
 
 def _check(name, ranks, variant):
     case = all_cases()[name]
     library, version = case.release.split("==")
     if (installed := metadata.version(library).partition("+")[0]) != version:
-        sys.exit(f"{name} needs {case.release}, not {installed}. Pin it in tests/field/requirements/")
+        raise LookupError(f"{name} needs {case.release}, not {installed}. Pin it in tests/field/requirements")
     use = partial(run_case, name, *filter(None, [variant]))
     report = ag.check_torch(use, ranks=int(ranks) or None, timeout=TIMEOUT, **case.options)
     print(report)

@@ -1,5 +1,7 @@
 """DeepSpeed, with torch's optimisers in place of its compiled ones."""
 
+from types import SimpleNamespace
+
 import torch
 import torch.distributed as dist
 
@@ -11,6 +13,7 @@ STAGE_2 = "deepspeed.runtime.zero.stage_1_and_2"
 STAGE_3 = "deepspeed.runtime.zero.stage3"
 COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 ACTIVATIONS = "deepspeed.runtime.activation_checkpointing.offload_activations"
+FPDT = "deepspeed.sequence.fpdt_layer"
 ON_CPU = {"device": "cpu", "pin_memory": True}
 CURRENT = "get_accelerator().current_stream()"
 
@@ -131,7 +134,7 @@ def ulysses_overlapped():
     import deepspeed
     from deepspeed.sequence.layer import DistributedAttention
 
-    def attend(*heads):
+    def attend_whole(*heads):
         heads = (tensor.transpose(1, 2) for tensor in heads)
         return torch.nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).contiguous()
 
@@ -139,7 +142,55 @@ def ulysses_overlapped():
     deepspeed.init_distributed()
     whole = job.batches().view(1, 8, 4, -1).requires_grad_()
     own = whole.detach().chunk(2, dim=1)[dist.get_rank()].cuda().requires_grad_()
-    attention = DistributedAttention(attend, dist.group.WORLD, 2, 1, sp_stream=torch.cuda.Stream())
+    attention = DistributedAttention(attend_whole, dist.group.WORLD, 2, 1, sp_stream=torch.cuda.Stream())
     attention(own / 2, own / 3, own / 4, 0).square().sum().backward()
-    attend(whole / 2, whole / 3, whole / 4).square().sum().backward()
+    attend_whole(whole / 2, whole / 3, whole / 4).square().sum().backward()
     job.assert_equal([own.grad], [whole.grad.chunk(2, dim=1)[dist.get_rank()]])
+
+
+def attend(q, k, v, _dropout, scale, causal, **_):
+    """FlashAttention's forward call, which also gives the logarithm of each softmax's sum."""
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
+    if causal:
+        scores = scores + torch.full_like(scores, -torch.inf).triu(1)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v), scores.logsumexp(-1), None, None
+
+
+def attend_backward(gradient, q, k, v, out, log_sum, dq, dk, dv, _dropout, scale, causal, *_, **__):
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * scale - log_sum[..., None]).exp()
+    weights = weights.tril() if causal else weights
+    dv.copy_(torch.einsum("bhqk,bqhd->bkhd", weights, gradient))
+    offset = torch.einsum("bqhd,bqhd->bhq", gradient, out)[..., None]
+    scores = weights * (torch.einsum("bqhd,bkhd->bhqk", gradient, v) - offset) * scale
+    dq.copy_(torch.einsum("bhqk,bkhd->bqhd", scores, k))
+    dk.copy_(torch.einsum("bhqk,bqhd->bkhd", scores, q))
+
+
+@case(
+    RELEASE,
+    ranks=(1,),
+    finds=("use-after-free", "fpdt_layer.py"),
+    fix=Edit(FPDT, "general_offload_stream = get_accelerator().Stream()", f"general_offload_stream = {CURRENT}", 2),
+    stall=Edit(FPDT, "global_o.append(SequenceChunk(", f"{SLEEP}; global_o.append(SequenceChunk("),
+    workaround="plain torch stands in for FlashAttention's kernels",
+)
+def offloaded_attention():
+    import deepspeed
+    from deepspeed.sequence import fpdt_layer as fpdt
+
+    job.join_ranks()
+    deepspeed.init_distributed()
+    fpdt._flash_attn_forward, fpdt._flash_attn_backward = attend, attend_backward
+    fpdt.flash_attn_version = fpdt.version.parse("2.7.0")
+    width, group, gradients = job.WIDTH, dist.group.WORLD, []
+    config = SimpleNamespace(
+        kv_channels=width // 2, num_attention_heads=2, num_key_value_heads=2, hidden_size=width, attention_dropout=0
+    )
+    for is_offloading in (True, False):
+        torch.manual_seed(0)
+        qkv, dense = torch.nn.Linear(width, 3 * width).cuda(), torch.nn.Linear(width, width).cuda()
+        layer = fpdt.FPDT_Attention(config, *qkv.parameters(), *dense.parameters(), group, chunk_size=4)
+        hidden = torch.nn.functional.layer_norm(job.batches()[0, :, None].cuda().requires_grad_(), [width])
+        job.loss_of(layer(hidden, None, None, None, is_offloading)[0]).backward()
+        gradients.append(qkv.weight.grad)
+    job.assert_equal(gradients[:1], gradients[1:])
