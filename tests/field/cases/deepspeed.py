@@ -54,7 +54,9 @@ def zero_1():
 @case(
     RELEASE,
     ranks=(2, 4),
-    plant=Edit(STAGE_2, "get_accelerator().synchronize()\n            # It is safe", "pass\n            #"),
+    plant=Edit(
+        STAGE_2, "get_accelerator().synchronize()\n            # It is safe", "pass\n            #", 2
+    ),
 )
 def zero_2():
     train_zero(stage=2)
@@ -170,7 +172,9 @@ def attend_backward(gradient, q, k, v, out, log_sum, dq, dk, dv, _dropout, scale
     RELEASE,
     ranks=(1,),
     finds=("use-after-free", "fpdt_layer.py"),
-    fix=Edit(FPDT, "general_offload_stream = get_accelerator().Stream()", f"general_offload_stream = {CURRENT}", 2),
+    fix=Edit(
+        FPDT, "general_offload_stream = get_accelerator().Stream()", f"general_offload_stream = {CURRENT}", 2
+    ),
     stall=Edit(FPDT, "global_o.append(SequenceChunk(", f"{SLEEP}; global_o.append(SequenceChunk("),
     workaround="plain torch stands in for FlashAttention's kernels",
 )
@@ -184,7 +188,11 @@ def offloaded_attention():
     fpdt.flash_attn_version = fpdt.version.parse("2.7.0")
     width, group, gradients = job.WIDTH, dist.group.WORLD, []
     config = SimpleNamespace(
-        kv_channels=width // 2, num_attention_heads=2, num_key_value_heads=2, hidden_size=width, attention_dropout=0
+        kv_channels=width // 2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        hidden_size=width,
+        attention_dropout=0,
     )
     for is_offloading in (True, False):
         torch.manual_seed(0)
