@@ -122,9 +122,9 @@ def ddp(make=new_model, accumulates=False, **options):
 
 
 def ddp_with_hook(name):
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, quantization_hooks
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-    model, hooks = wrapped(), {**vars(default_hooks), **vars(quantization_hooks), **globals()}
+    model, hooks = wrapped(), {**vars(default_hooks), **globals()}
     if name.isupper():
         model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, name))
     else:
@@ -143,6 +143,13 @@ def side_stream_hook(state, bucket):
     return future
 
 
+def gathering_hook(state, bucket):
+    """It reads the future as torch's quantising hooks do."""
+    ranks, own = dist.get_world_size(), bucket.buffer()
+    future = dist.all_gather([torch.empty_like(own) for _ in range(ranks)], own, async_op=True).get_future()
+    return future.then(lambda done: sum(done.value()[0][rank] for rank in range(ranks)) / ranks)
+
+
 def failing_hook(state, bucket):
     future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
     return future.then(lambda done: 1 / 0).then(lambda done: done.value())
@@ -158,7 +165,7 @@ def ddp_with_mixed_precision(is_mended):
     return model.module.state_dict()
 
 
-def ddp_with_power_sgd(is_mended=False, **options):
+def ddp_with_power_sgd(is_mended=False):
     """Of full rank, so that nothing is lost. Mended, the backward pass waits for the callbacks to end."""
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
@@ -168,7 +175,7 @@ def ddp_with_power_sgd(is_mended=False, **options):
         return future
 
     model = wrapped()
-    state = PowerSGDState(None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0, **options)
+    state = PowerSGDState(None, WIDTH, start_powerSGD_iter=2, min_compression_rate=0)
     model.register_comm_hook(state, mended if is_mended else powerSGD_hook)
     train(model, own_batches())
     return model.module.state_dict()

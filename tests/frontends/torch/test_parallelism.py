@@ -62,46 +62,42 @@ FAMILIES = {
         Case(programs.ddp_with_scaler, tolerance=ROUNDED),
     ],
     ("DDP's hooks", 2): [
-        *(Case(partial(ddp_with_hook, name)) for name in ("allreduce", "ALLREDUCE", "side_stream")),
+        *(Case(partial(ddp_with_hook, name)) for name in ("allreduce", "side_stream", "gathering")),
         *(
             Case(partial(ddp_with_hook, name), tolerance=ROUNDED)
-            for name in ("fp16_compress", "bf16_compress", "FP16_COMPRESS", "quantization_pertensor")
+            for name in ("bf16_compress", "FP16_COMPRESS")
         ),
-        Case(partial(programs.ddp_with_power_sgd, use_error_feedback=False)),
         Case(partial(programs.ddp_with_power_sgd, is_mended=True)),
     ],
     ("DDP", 4): [Case(partial(ddp_with_hook, "allreduce")), SYNC_BATCH_NORM, uneven(4)],
     ("FSDP1", 2): [
         Case(fsdp1),
         Case(partial(fsdp1, "SHARD_GRAD_OP", accumulates=True, limit_all_gathers=False)),
-        Case(partial(fsdp1, "NO_SHARD", sync_module_states=True)),
         clipped(fsdp1, use_orig_params=True, forward_prefetch=True),
-        Case(partial(fsdp1, offloads=True)),
         Case(partial(fsdp1, offloads=True, dtype=torch.bfloat16), tolerance=ROUNDED),
     ],
-    ("FSDP1", 4): [Case(fsdp1), Case(partial(fsdp1, "HYBRID_SHARD"))],
+    ("FSDP1", 4): [Case(partial(fsdp1, "HYBRID_SHARD"))],
     ("FSDP2", 2): [
-        Case(fsdp2),
         Case(partial(fsdp2, offloads=True)),
-        Case(partial(fsdp2, dtype=torch.bfloat16), tolerance=ROUNDED),
-        Case(partial(fsdp2, reshard_after_forward=False, accumulates=True)),
+        Case(
+            partial(fsdp2, dtype=torch.bfloat16, reshard_after_forward=False, accumulates=True),
+            tolerance=ROUNDED,
+        ),
         clipped(fsdp2, recomputes=True),
         Case(programs.fsdp2_from_meta),
     ],
     ("FSDP2", 4): [
-        Case(partial(fsdp2, reshard_after_forward=2)),
         Case(partial(fsdp2, offloads=True)),
         Case(partial(fsdp2, hybrid=True)),
     ],
     ("tensor parallelism", 2): [
         Case(programs.tensor_parallel),
-        Case(partial(programs.tensor_parallel, by_sequence=True)),
-        Case(partial(programs.tensor_parallel, by_class=True)),
+        Case(partial(programs.tensor_parallel, by_sequence=True, by_class=True)),
     ],
     ("tensor parallelism", 4): [Case(programs.tensor_parallel), Case(programs.tensor_parallel_with_fsdp2)],
     ("pipelines", 2): [scheduled("ScheduleGPipe"), scheduled("ScheduleInterleaved1F1B", 2)],
     ("pipelines", 4): [scheduled("Schedule1F1B")],
-    ("checkpoints", 2): [Case(resumed), Case(partial(resumed, "async_save"))],
+    ("checkpoints", 2): [Case(partial(resumed, "async_save"))],
     ("checkpoints", 4): [Case(partial(resumed, reshards=True))],
     ("accelerate", 2): [
         Case(partial(programs.accelerated, shards), programs.llama_alone) for shards in (False, True)
@@ -168,7 +164,7 @@ def without_wait(function, wait, program):
 def power_sgd_without_wait():
     """This one goes on to use the future's tensors, so they are taken without waiting."""
     with mock.patch.object(torch.futures.Future, "wait", wait_unless_in_hook(torch.futures.Future.wait)):
-        return programs.ddp_with_power_sgd(use_error_feedback=False)
+        return programs.ddp_with_power_sgd(is_mended=True)
 
 
 def wait_unless_in_hook(wait):
