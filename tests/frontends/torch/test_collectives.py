@@ -161,6 +161,8 @@ def chains_futures(me):
     while not work.is_completed():
         pass
     assert x.tolist() == work.result()[0].tolist() == [me.size] * 4
+    future = dist.all_reduce(me.full(1), async_op=True).get_future()  # of a tensor that only it refers to
+    assert future.wait()[0].tolist() == [me.size] * 4
     with pytest.raises(ZeroDivisionError):
         work.get_future().then(lambda done: 1 / 0).wait()
 

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ import asyncgert as ag
 from asyncgert.cli import app
 from asyncgert.frontends.torch import simulation
 from asyncgert.frontends.torch.distributed import backend, world
-from asyncgert.frontends.torch.ranks import job
+from asyncgert.frontends.torch.ranks import job, launch
 from asyncgert.frontends.torch.ranks.judge import Judge
 from asyncgert.frontends.torch.sharing import SHARED
 from tests.frontends.torch.ranked import TIMEOUT, clean_on_ranks, join, on_ranks
@@ -162,6 +163,8 @@ def test_pools_queues_and_managers_work():
         with context.Pool(2) as pool:
             assert pool.map(doubles, range(4)) == [0, 2, 4, 6]
             pool.apply(races)
+        with ProcessPoolExecutor(2, context) as executor:
+            assert list(executor.map(doubles, [1, 2])) == [2, 4]
         with context.Manager() as manager:
             shared, queue = manager.list(), context.Queue()
             process = context.Process(target=lambda: (shared.append(doubles(1)), queue.put(doubles(2))))
@@ -404,6 +407,22 @@ def test_a_fault_of_the_judge_is_never_a_verdict(monkeypatch, own):
     monkeypatch.setattr(Judge, "hear", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         check_here(spawns, "fork", skips_a_barrier, True) if own else on_ranks(skips_a_barrier, True)
+
+
+def test_ctrl_c_in_the_middle_of_starting_a_rank_leaves_none(monkeypatch):
+    started, start = [], launch.start_with_ticket
+
+    def interrupt_the_second(begin, *args, **kwargs):
+        start(begin, *args, **kwargs)
+        started.append(begin.__self__)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(launch, "start_with_ticket", interrupt_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        ag.check_torch(block, ranks=3)
+    for process in started:
+        process.join()
 
 
 def runs_long():

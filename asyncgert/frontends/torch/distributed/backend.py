@@ -193,9 +193,9 @@ class Backend:
 
         work = self._work(stream, simulation.record(stream), outputs)
         keeps = simulation.vendor.collective_memory(bool(transfers))
-        if keeps == "references":
+        if keeps == "references" or not transfers:  # with a mark too, since its future needs the outputs
             work.held, self.unwaited[work] = [*tensors, *tensors_in(outputs)], None
-        else:
+        if keeps != "references":
             for shadow in shadows:
                 shadow.buffer.record_stream(stream)
             work.marked = shadows if keeps == "erased mark" else []
@@ -214,7 +214,7 @@ class Backend:
 
     def _release_ended(self) -> None:
         """The watchdog lets go of the tensors of work that nobody waits for, once it has seen that end."""
-        for work in list(self.unwaited):
+        while work := next(iter(self.unwaited), None):
             assert work.event is not None
             record = self.simulation.controls.latest_checked_op(work.event)
             if record is not None and not record.is_settled and len(self.unwaited) < _WORKS_KEPT:
