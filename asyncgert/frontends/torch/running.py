@@ -188,7 +188,10 @@ class Check:
 
     def _reworded(self, finding: Finding) -> Finding:
         simulation = self.simulation
-        return reworded(finding, simulation.device_type, len(simulation.devices) > 1, simulation.naming)
+        # All ranks run one script, so a fix must not name the device that is this one's own.
+        is_implied = self.job is None or len(simulation.devices) == 1
+        current = simulation.thread.device if is_implied else None
+        return reworded(finding, simulation.device_type, current, simulation.naming)
 
 
 def run_here(fn: Callable[[], object], options: Options, trace: Trace) -> tuple[Outcome, Job]:

@@ -44,12 +44,14 @@ _AFTER_HIDDEN_STREAM = {
 }
 
 
-def reworded(finding: Finding, device_type: str, has_peers: bool, naming: Naming) -> Finding:
+def reworded(finding: Finding, device_type: str, current: int | None, naming: Naming) -> Finding:
+    """`current` is the device that a fix need not name."""
+
     def variable(name: str) -> str:
         """Code for it if we know any, and otherwise a blank for the user to fill in."""
         own, device = split_device(name)
         if own == "default":
-            return f"torch.{device_type}.default_stream({device if has_peers else ''})"
+            return f"torch.{device_type}.default_stream({'' if device == current else device})"
         if own in naming.streams or (name == edit.target and edit.action in _NAME_NO_STREAM):
             return own
         if name == edit.target and edit.action == "record_stream":

@@ -464,15 +464,15 @@ def timeout_as_a_host_wait(me, fixed):
 
 BUGS = [  # what NCCL and HCCL make of each, and a part of NCCL's fix, or else of HCCL's
     (flag_read_before_the_wait, "race", "race", "call `wait()` on the Work"),
-    (input_made_on_another_stream, "race", "race", "wait for `side"),
+    (input_made_on_another_stream, "race", "race", "let the stream that is current at"),
     (waited_on_another_stream, "race", "race", "call `wait()` on the Work"),
-    (blocking_call_on_a_side_stream, "race", "race", "default_stream(0).wait_stream(side"),
+    (blocking_call_on_a_side_stream, "race", "race", "default_stream().wait_stream("),
     (sent_tensor_overwritten, "race", "race", "call `wait()` on the Work"),
     (callbacks_result_not_awaited, "race", "race", "or the future of 'div_'"),
     (future_without_its_devices, "race", "race", ".wait_stream("),
     (wrapper_bypassed, "race", "race", "call `wait()`"),
     (wrapper_used_on_two_streams, "race", "race", "call `wait()`"),
-    (hook_reduces_after_the_wrong_stream, "race", "race", "`comm.wait_stream(setup"),
+    (hook_reduces_after_the_wrong_stream, "race", "race", ".wait_stream("),
     (dropped_after_a_wait_elsewhere, "use-after-free", "use-after-free", "call `wait()` there"),
     (shrunk_in_flight, "use-after-free", None, "call `wait()` there"),
     (dropped_unawaited, None, None, ""),
