@@ -69,10 +69,10 @@ def _check_suite(config: pytest.Config, options: Any) -> None:
     devices = options.check_torch_devices
     if not (options.check_torch or devices is not None) or config.pluginmanager.has_plugin("check_torch"):
         return
-    from asyncgert.extras import require_extra
+    from asyncgert.frontends.torch.versions import require_torch
 
     try:
-        require_extra("torch", "--check-torch")
+        require_torch("--check-torch")
         from asyncgert.frontends.torch.options import checked_options
         from asyncgert.frontends.torch.suite import SuiteCheck
         from asyncgert.pytest_suite import SuitePlugin

@@ -13,7 +13,6 @@ device's checker does the rest. For `y = x * 2`:
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -23,8 +22,8 @@ from typing import TYPE_CHECKING, Any
 
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import DeviceArgumentError
-from asyncgert.extras import require_extra
 from asyncgert.frontends.torch.options import Options, Patterns, Queries, checked_options
+from asyncgert.frontends.torch.versions import is_tested, require_torch
 from asyncgert.ordering.findings import Report
 from asyncgert.trace import Trace
 
@@ -78,8 +77,8 @@ def outcome_of(fn: Callable[[], object], options: Options, trace: Trace | None) 
         raise DeviceArgumentError(f"`check_torch` needs a function, not {fn!r}; pass it without calling it")
     trace = Trace(_SPANS_KEPT) if trace is None else trace
     options = replace(options, max_spans=trace.recorder().bound)
-    if options.ranks is None or importlib.util.find_spec("torch") is None:  # with ranks, only they import it
-        require_extra("torch", "Checking PyTorch code")
+    if options.ranks is None or not is_tested():  # otherwise only the ranks need to import torch
+        require_torch("Checking PyTorch code")
     from asyncgert.frontends.torch.ranks import launch, outcome
 
     suite = sys.modules.get(f"{__name__}.suite")  # imported only by `pytest --check-torch`
@@ -110,7 +109,7 @@ def torch_launch(
     It returns `body(*reads, *writes)`, or `body()` if that takes no arguments; None does no work. Outside
     `check_torch` that call is all that it does.
     """
-    require_extra("torch", "Checking PyTorch code")
+    require_torch("Checking PyTorch code")
     from asyncgert.frontends.torch.kernels import launch_kernel, tensor_list
 
     if body is not None and not callable(body):

@@ -10,11 +10,18 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from asyncgert.frontends.torch.versions import is_tested
+
 
 class Patches(ExitStack):
     """All its changes are undone, the latest first, when its `with` block ends."""
 
     def set(self, owner: Any, name: str, value: object) -> None:
+        """On an untested release of torch, a name that is gone must not be patched to no effect."""
+        self.enter_context(mock.patch.object(owner, name, value, create=is_tested()))
+
+    def add(self, owner: Any, name: str, value: object) -> None:
+        """For a name that torch may lack, as its CPU build lacks many."""
         self.enter_context(mock.patch.object(owner, name, value, create=True))
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:

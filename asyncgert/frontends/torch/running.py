@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError, UnsupportedError
+from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError
 from asyncgert.frontends.torch import autocast, bypasses, namespaces, registered, sharing, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.citing import site_of
@@ -33,6 +33,7 @@ from asyncgert.frontends.torch.ranks.messages import Link, Ticket
 from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER, is_on_device
 from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
+from asyncgert.frontends.torch.versions import explained, fitting_torch
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Finding, Report
 from asyncgert.source import boundary, calls, frames_of_threads, is_users, users_frame
@@ -78,7 +79,7 @@ class Check:
                     self.simulation.look_at_early_arrays(is_last_look=True)
                 self.world.finish()
         except BaseException as raised:
-            error = raised
+            error = explained(raised)
         report, simulation = self.take_report(), self.simulation
         simulation.aliases.clear()
         simulation.early_arrays.clear()
@@ -110,7 +111,7 @@ class Check:
                 with functions, operators.on_this_thread():
                     yield
 
-        try:
+        with fitting_torch():
             namespaces.install(patches, simulation)
             bypasses.install(patches, simulation, functions)
             autocast.install(patches, simulation)
@@ -118,10 +119,6 @@ class Check:
             subclasses.install(patches, simulation, functions)
             sharing.install(patches, simulation)
             install_backends(patches, simulation, self.world, functions.for_callbacks)
-        except AttributeError as error:
-            raise UnsupportedError(
-                f"torch {torch.__version__} lacks something that a check needs: {error}. Use torch 2.13."
-            ) from error
         _follow_threads(patches, simulation, lambda work: modes()(work))
         patches.wrap(BaseProcess, "start", self._start_process)
         for name in "terminate", "kill":
