@@ -1,6 +1,7 @@
 """The "nccl" and "hccl" backends: their values, their rules for streams and memory, and hangs."""
 
 import inspect
+import threading
 import warnings
 from datetime import timedelta
 from functools import cache, partial
@@ -686,3 +687,16 @@ def test_a_stall_of_our_own_making_is_no_deadlock():
     ) as info:
         on_ranks(computes_on_a_value_to_come)
     assert "deadlock" not in str(getattr(info.value, "__notes__", ""))
+
+
+def has_another_thread(me):
+    has_worked = threading.Event()
+    work = lambda: (me.full(1), has_worked.set(), threading.Event().wait())  # noqa: E731
+    threading.Thread(target=work, daemon=True).start()
+    has_worked.wait()
+    skips_a_barrier(me, False)
+
+
+def test_a_hang_that_another_thread_might_end_is_no_deadlock():
+    with pytest.raises(ag.UnsupportedError, match="Cannot tell whether the ranks hang"):
+        on_ranks(has_another_thread)
