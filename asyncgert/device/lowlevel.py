@@ -223,6 +223,18 @@ class DeviceControls:
                 else:
                     successor.adopt(resource)
 
+    # The allocator
+
+    def segments(self) -> dict[tuple[int, int], list[Allocation]]:
+        return self.device.memory.segments()
+
+    def watch_segments(self, tell: Callable[[int], object]) -> None:
+        """`tell` gets the size of each that is reserved, and minus that of each that is released."""
+        self.device.memory.allocator.on_segment = tell
+
+    def limit_memory(self, nbytes: int) -> None:
+        self.device.memory.allocator.limit = nbytes
+
     # Captures
 
     def capture_of(self, stream: Stream) -> object | None:

@@ -44,6 +44,7 @@ class CheckedMemory:
     # The pools' lists, each with its length at the allocation. To copy them would take quadratic time.
     inherited: Inherited = ()
     graph_pool: Any = None  # a `graph_pools.CheckedPool`, if it was allocated during a capture
+    private_pool: Pool | None = None  # which it comes from and goes back to, in place of its stream's
     _sweep_at: int = field(default_factory=lambda: _SWEEP_EVERY)
 
     def note_use(self, op: CheckedOp) -> bool:
@@ -120,7 +121,7 @@ class Pools:
 
     def allocate(self, memory: CheckedMemory) -> None:
         if memory.pool is not None:
-            pools = self._own.get(memory.pool), self._shared[memory.pool.device]
+            pools = memory.private_pool or self._own.get(memory.pool), self._shared[memory.pool.device]
             memory.inherited = [
                 (pool.freed_uses, len(pool.freed_uses)) for pool in pools if pool and pool.freed_uses
             ]
@@ -128,8 +129,9 @@ class Pools:
     def free(self, memory: CheckedMemory, free: CheckedOp, held_for: tuple[CheckedOp, ...]) -> None:
         if (stream := memory.pool) is not None:
             marked = {op.stream for op in held_for}  # each covers its own use, which spares a search
+            add = self._add if memory.private_pool is None else memory.private_pool.add
             for use in [use for use in memory.last_uses.values() if use.stream not in marked]:
-                self._add(FreedUse(use, free, held_for, memory.name, memory.address, memory.nbytes, stream))
+                add(FreedUse(use, free, held_for, memory.name, memory.address, memory.nbytes, stream))
 
     def close(self, stream: CheckedStream) -> None:
         stream.closed = True

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,8 +76,9 @@ class Allocator:
         self._segment_size = round_up(min(_SEGMENT, limit // 64) if limit is not None else _SEGMENT)
         self._pools: dict[Hashable, list[tuple[int, int, Block]]] = {}
         self._private: set[Hashable] = set()
-        self._segments: set[Segment] = set()
+        self.segments: set[Segment] = set()
         self._next_address = 0
+        self.on_segment: Callable[[int], object] = lambda size: None  # negative for one that is released
 
     def take(self, size: int, pool: Hashable) -> Block | None:
         """From the pool, the shared pool or a new segment; failing those, from other streams' caches."""
@@ -125,11 +126,12 @@ class Allocator:
         for _, _, block in list(self._pools.get(_SHARED, ())):
             if block.size == block.segment.size:
                 self._remove(block)
-                self._segments.remove(block.segment)
+                self.segments.remove(block.segment)
                 self.reserved -= block.size
+                self.on_segment(-block.size)
 
     def discard_bytes(self) -> None:
-        for segment in self._segments:
+        for segment in self.segments:
             segment.discard()
 
     def busy_work(self) -> list[Operation]:
@@ -145,9 +147,10 @@ class Allocator:
         for length in (max(size, self._segment_size), size):
             if self.reserved + length <= self.limit:
                 segment = Segment(self._next_address, length)
-                self._segments.add(segment)
+                self.segments.add(segment)
                 self._next_address += length
                 self.reserved += length
+                self.on_segment(length)
                 self.peak_reserved = max(self.peak_reserved, self.reserved)
                 return self._cut(Block(segment, segment.address, length, pool=pool), size)
         return None

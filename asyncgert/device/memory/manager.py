@@ -169,6 +169,16 @@ class DeviceMemory:
         reserved, peak_reserved = self.allocator.reserved, self.allocator.peak_reserved
         return MemoryStats(self._allocated, self._peak, held_back, reserved, peak_reserved, len(self._live))
 
+    def segments(self) -> dict[tuple[int, int], list[Allocation]]:
+        """What is live or held back in each, by its address and size. All is in the order of addresses."""
+        found: dict[tuple[int, int], list[Allocation]] = {
+            key: [] for key in sorted((segment.address, segment.size) for segment in self.allocator.segments)
+        }
+        for allocation in sorted((*self._live, *self._held_back), key=lambda each: each.address):
+            if (block := allocation.block) is not None:
+                found[block.segment.address, block.segment.size].append(allocation)
+        return found
+
     def _try_place(self, allocation: Allocation) -> bool:
         if allocation.nbytes:
             capture, stream = allocation.capture, allocation.pool

@@ -419,7 +419,9 @@ def _numpy(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwar
 @_handles(Tensor.data_ptr, Tensor.__dlpack__)
 def _escape(simulation: Simulation, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if simulation.shadows.of(tensor) and not users_line().file.startswith(_COMPARE_ADDRESSES):
-        simulation.skip_raw_use(f"what is done with a tensor's `{func.__name__}()`")
+        entry = simulation.skip_raw_use(f"what is done with a tensor's `{func.__name__}()`")
+        if func is Tensor.data_ptr and not simulation.on_device(tensor):  # perhaps for `cudaHostRegister`
+            simulation.handle_notes[func(tensor)] = entry
     if type(tensor) in (Tensor, torch.nn.Parameter) and private.has_bytes(tensor):
         tensor.untyped_storage().data_ptr()  # which `registered.py` notes
     return func(tensor, *args, **kwargs)

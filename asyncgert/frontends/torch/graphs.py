@@ -110,12 +110,13 @@ class Graph:
             # The values come first, as they tell which bytes are touched. But a replay that the device will
             # refuse must compute none, and other ranks send theirs only to work that has been enqueued.
             is_refused = self._is_capturing or self._has_failed or stream.is_capturing
-            if is_refused or simulation.other_ranks is not None:
-                stream.replay(self._captured)
-                self._recording.replay(simulation.await_values, moves_regions=False)
-            else:
-                self._recording.replay(simulation.await_values, moves_regions=True)
-                stream.replay(self._captured)
+            with simulation.random.lent_to(stream.device.index):
+                if is_refused or simulation.other_ranks is not None:
+                    stream.replay(self._captured)
+                    self._recording.replay(simulation.await_values, moves_regions=False)
+                else:
+                    self._recording.replay(simulation.await_values, moves_regions=True)
+                    stream.replay(self._captured)
             simulation.aliases.accept(self._recording.used)
             simulation.has_launched = True
             simulation.catch_up_if_behind()

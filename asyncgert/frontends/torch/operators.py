@@ -125,6 +125,8 @@ class OperatorMode(TorchDispatchMode):
                 func = partial(simulation.shapes_only.run, func)
             if simulation.recordings:
                 return _run_during_capture(simulation, func, schema, args, kwargs)
+            if schema.is_random and simulation.random.has_a_say(args, kwargs):
+                func = partial(simulation.random.draw, func, _drawing_device(simulation, args))
             result = func(*args, **kwargs)
             _OperatorCall(simulation, schema, args, kwargs, result).report()
             return result
@@ -158,6 +160,12 @@ class OperatorMode(TorchDispatchMode):
         if simulation.controls.call_count == calls:
             _list_unseen_work(simulation, func, args, result)
         return _CPU if func is private.device_query and place_of(simulation, result) else result
+
+
+def _drawing_device(simulation: Simulation, args: Any) -> int | None:
+    thread = simulation.thread
+    place = thread.target or simulation.shadows.first_device(tensors_in(args) or thread.arguments)
+    return place.device if place is not None and place.space is _DEVICE else None
 
 
 def _list_unseen_work(simulation: Simulation, func: Any, args: Any, result: Any) -> None:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from torch import Tensor, UntypedStorage
 from asyncgert.device import Buffer, CapturedGraph, Device, Event, GraphPool, Stream
 from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, owner_context
 from asyncgert.errors import ExhaustedError, StateError, UnsupportedError
+from asyncgert.frontends.torch.accounts import DeviceAccount, OutOfMemoryError, PinnedAccount
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.citing import site_of, with_choice
 from asyncgert.frontends.torch.early_arrays import EarlyArrays
@@ -79,6 +81,10 @@ class Simulation:
         self.offers_npu = vendor is not CUDA
         self.streams = StreamPools(lambda device: self.open_stream(device, self.naming.new_stream(device)))
         self.asked_for_fills = False  # by setting `fill_uninitialized_memory`
+        self.sync_debug_mode = 0  # 1 warns of each wait for a stream, and 2 refuses it
+        self.accounts = [DeviceAccount(device) for device in self.devices]
+        self.pinned_account = PinnedAccount()
+        self.raw_memory: dict[int, UntypedStorage] = {}  # from `caching_allocator_alloc`, by address
         self.shadows = Shadows()
         self.shapes_only = ShapesOnly(self.skip) if options.shapes_only else None
         self.aliases = Aliases()
@@ -185,26 +191,33 @@ class Simulation:
                 self.look_at_aliases()  # which lets go of the memory whose NumPy arrays have died
                 self._release_dead()
                 self._pinned.add(buffer)
+                self.pinned_account.take(buffer.allocation.id, nbytes)
             return self.shadows.add(storage, place, buffer)
-        if filled_on is None or self.thread.in_kernel or self.recordings:
+        thread, spare = self.thread, None
+        if filled_on is None or thread.in_kernel or self.recordings or thread.mem_pools:
             self.spares.free_all()
-        elif spare := self.spares.take(nbytes, filled_on, name):
-            return self.shadows.add(storage, place, spare)
-        stream = filled_on or self.stream_on(place.device)
-        try:
-            buffer = stream.device.alloc(nbytes, _BYTE, stream, name)
-        except ExhaustedError:
-            buffer = self._alloc_without_spares(nbytes, stream, name)
+        else:
+            spare = self.spares.take(nbytes, filled_on, name)
+        buffer = (
+            spare
+            if spare is not None
+            else self._allocate(nbytes, filled_on or self.stream_on(place.device), name)
+        )
+        self.accounts[place.device].blocks.append(nbytes)
         return self.shadows.add(storage, place, buffer)
 
-    def _alloc_without_spares(self, nbytes: int, stream: Stream, name: str) -> Buffer:
-        self.spares.free_all()
+    def _allocate(self, nbytes: int, stream: Stream, name: str) -> Buffer:
+        device = stream.device
         try:
-            device: Device = stream.device
-            return device.alloc(nbytes, _BYTE, stream, name)
+            buffer: Buffer = device.alloc(nbytes, _BYTE, stream, name)
         except ExhaustedError as error:
-            error.add_note("For a larger card, pass `--memory GIB` or a profile with more `memory`.")
-            raise
+            if self.spares.free_all():
+                return self._allocate(nbytes, stream, name)
+            self.accounts[device.index].failures += 1
+            raise OutOfMemoryError(f"{self.device_type.upper()} out of memory. {error}") from None
+        if self.thread.mem_pools and (add_to_pool := self.thread.mem_pools.get(device.index)):
+            add_to_pool(buffer, stream)
+        return buffer
 
     @contextmanager
     def temporary(self, nbytes: int, stream: Stream) -> Iterator[Buffer]:
@@ -269,6 +282,8 @@ class Simulation:
         """Let the queued work end. The host learns nothing from this, so it gives no order."""
         self._caught_up = self.controls.call_count
         self.controls.end_all()
+        for account in self.accounts:
+            account.keep_short()
 
     def catch_up_if_behind(self) -> None:
         if self.controls.call_count > self._caught_up + _QUEUE_DEPTH:
@@ -309,6 +324,8 @@ class Simulation:
         """A query that answers true orders as a wait would."""
         if self.thread.in_kernel:
             return
+        if self.sync_debug_mode and isinstance(what, Stream):
+            self._object_to_wait()
         with self:
             self.look_at_aliases()
             if self.recordings:
@@ -327,6 +344,15 @@ class Simulation:
                     pass
                 if isinstance(each, Stream):
                     self._unsynchronized.pop(each, None)
+
+    def _object_to_wait(self) -> None:
+        message, frame = (
+            f"called a synchronizing {self.device_type.upper()} operation",
+            users_frame(TORCH_FOLDER),
+        )
+        if self.sync_debug_mode > 1:
+            raise RuntimeError(message)
+        warnings.warn_explicit(message, UserWarning, frame.f_code.co_filename, frame.f_lineno)
 
     def _wait_during_capture(self, what: Stream | Event | Device) -> None:
         self.controls.refuse_wait_in_capture(what)
@@ -381,6 +407,10 @@ class Simulation:
         """The program has got hold of an address or a handle, which it may pass to a kernel of its own."""
         return "" if self.thread.in_kernel else self.skip(f"{what}; describe it with ag.torch_launch")
 
+    def explain_handle(self, handle: int) -> None:
+        """A handle or an address has come back to torch, so it was not read for a kernel."""
+        self.unchecked.pop(self.handle_notes.pop(handle, ""), None)
+
     def skip_captured_read(self, name: str) -> None:
         self.skip(f"the result of `{name}` in a captured kernel, which replays take as fixed")
 
@@ -406,8 +436,11 @@ class Simulation:
 
     def _release(self, shadow: Shadow, site: Site) -> None:
         if shadow.space is Space.DEVICE:
+            self.accounts[shadow.place.device].blocks.append(-shadow.nbytes)
             self.spares.give(shadow, site)
-        elif shadow.used_by_kernel:  # pinned memory that only copies have used is always safe to drop
+            return
+        self.pinned_account.give(shadow.buffer.allocation.id)
+        if shadow.used_by_kernel:  # pinned memory that only copies have used is always safe to drop
             for stream in shadow.copied_on:
                 shadow.buffer.record_stream(stream)
             self._free(shadow.buffer, site)

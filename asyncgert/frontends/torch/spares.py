@@ -16,7 +16,7 @@ into its pool. Four conditions see to it that a program which breaks the rule is
 4. A spare that is older than the free of a buffer which other streams have used is not taken, since only a
    new allocation is checked against that free.
 
-Memory that a captured graph uses is never a spare, and a capture takes none.
+Memory of a captured graph or of a `MemPool` is never a spare, and neither takes one.
 
 tests/frontends/torch/test_random_programs.py compares the verdicts with those of a device that hears every
 free.
@@ -47,9 +47,17 @@ class Spares:
     def give(self, shadow: Shadow, site: Site) -> None:
         """Keep a dead storage's buffer, or free it."""
         allocation = shadow.buffer.allocation
-        uses = self._controls.checked_memory(shadow.buffer).last_uses
+        memory = self._controls.checked_memory(shadow.buffer)
+        uses = memory.last_uses
         use = uses.get(self._controls.checked_stream(allocation.pool))
-        if use is None or len(uses) > 1 or allocation.used_on or shadow.is_captured or allocation.capture:
+        if (
+            use is None
+            or len(uses) > 1
+            or allocation.used_on
+            or shadow.is_captured
+            or allocation.capture
+            or memory.private_pool
+        ):
             self._free(shadow.buffer, site)
             self._last_shared_free = self._controls.call_count
             return
@@ -69,7 +77,11 @@ class Spares:
                 return shadow.buffer
         return None
 
-    def free_all(self) -> None:
+    def free_all(self) -> bool:
+        """Returns whether there were any."""
+        had_any = False
         while self._kept:
             for _, _, shadow, site in self._kept.popitem()[1]:
                 self._free(shadow.buffer, site)
+                had_any = True
+        return had_any

@@ -152,7 +152,7 @@ class ExternalStream(VendorStream):
 def _with_handle(simulation: Simulation, handle: Any, device: Any) -> Stream:
     if handle not in simulation.by_handle:
         simulation.refuse("a stream that was made outside torch", "Use a `Stream()` for the check.")
-    simulation.unchecked.pop(simulation.handle_notes.pop(handle, ""), None)  # so it was not for a kernel
+    simulation.explain_handle(handle)
     if handle == 0:  # on hardware that is each device's default stream
         return simulation.default_streams[index_of(simulation, device)]
     return simulation.by_handle[handle]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Protocol
 
-from asyncgert.device import Stream
+from asyncgert.device import Buffer, Stream
 from asyncgert.frontends.torch.private import next_node_number
 from asyncgert.frontends.torch.shadows import Place, Shadow
 from asyncgert.ordering.edits import Site
@@ -35,6 +35,7 @@ class HostThread(threading.local):
         self.choice: tuple[Stream, Site] | None = None  # the stream that it last made current, and where
         self.origin: Site | None = None  # where it was started, or was given its present job
         self.backward: Backward | None = None
+        self.mem_pools: dict[int, Callable[[Buffer, Stream], None]] = {}  # by device: `MemPool.add` in use
         self.in_kernel = False  # in the body of a `torch_launch`, whose operators are not reported
         # The function mode leaves these for the operators that the call will run.
         self.target: Place | None = None  # from a `device=` or `pin_memory=` argument

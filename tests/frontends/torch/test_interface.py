@@ -196,7 +196,6 @@ def test_torch_is_put_back_after_an_exception_which_keeps_the_findings(profile):
         (lambda: torch.cuda.set_device(1), "second device"),
         (lambda: torch.cuda.Stream(device=1), "second device"),
         (lambda: torch.cuda.ExternalStream(1), "outside torch"),
-        (lambda: torch.cuda.MemPool(), "MemPool"),
         (lambda: torch.cuda.CUDAGraph().raw_cuda_graph(), "graph"),
         (lambda: torch.ones(1, device="npu"), 'profile "ascend"'),
         (lambda: torch.cuda.current_blas_handle(), "not modelled"),
