@@ -81,6 +81,11 @@ class DeviceAccount:
                     self._figures[name, pool].change_by_each(part)
         return self._figures
 
+    def failure(self, device_type: str, why: object) -> OutOfMemoryError:
+        """Libraries know it by the first words of its message."""
+        self.failures += 1
+        return OutOfMemoryError(f"{device_type.upper()} out of memory. {why}")
+
     def keep_short(self) -> None:
         if len(self.blocks) > _NOTES_KEPT:
             self.figures()

@@ -27,6 +27,7 @@ from asyncgert.frontends.torch.accumulators import note_new_nodes
 from asyncgert.frontends.torch.devices import NpuDevice, accelerator, place_of, type_of
 from asyncgert.frontends.torch.early_arrays import EarlyArray
 from asyncgert.frontends.torch.kernels import launch_kernel
+from asyncgert.frontends.torch.memory import raise_if_too_large
 from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
 from asyncgert.frontends.torch.shadows import (
     HOST,
@@ -87,6 +88,9 @@ class FunctionMode(TorchFunctionMode):
             if next_node_number() != first_node:  # `x[i] = y` returns nothing, and gives `x` the new node
                 note_new_nodes(simulation, args[:1] if result is None else result, first_node)
             return result
+        except RuntimeError as error:
+            raise_if_too_large(simulation, error, args)
+            raise
         finally:
             thread.target, thread.arguments = outer
 

@@ -29,7 +29,7 @@ from torch import Tensor, UntypedStorage
 from asyncgert.device import Buffer, CapturedGraph, Device, Event, GraphPool, Stream
 from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, owner_context
 from asyncgert.errors import ExhaustedError, StateError, UnsupportedError
-from asyncgert.frontends.torch.accounts import DeviceAccount, OutOfMemoryError, PinnedAccount
+from asyncgert.frontends.torch.accounts import DeviceAccount, PinnedAccount
 from asyncgert.frontends.torch.aliases import Aliases
 from asyncgert.frontends.torch.citing import site_of, with_choice
 from asyncgert.frontends.torch.early_arrays import EarlyArrays
@@ -213,8 +213,7 @@ class Simulation:
         except ExhaustedError as error:
             if self.spares.free_all():
                 return self._allocate(nbytes, stream, name)
-            self.accounts[device.index].failures += 1
-            raise OutOfMemoryError(f"{self.device_type.upper()} out of memory. {error}") from None
+            raise self.accounts[device.index].failure(self.device_type, error) from None
         if self.thread.mem_pools and (add_to_pool := self.thread.mem_pools.get(device.index)):
             add_to_pool(buffer, stream)
         return buffer
