@@ -7,6 +7,7 @@ so a note is only a size appended to a list, and the sums are made later, many a
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -84,7 +85,17 @@ class DeviceAccount:
     def failure(self, device_type: str, why: object) -> OutOfMemoryError:
         """Libraries know it by the first words of its message."""
         self.failures += 1
-        return OutOfMemoryError(f"{device_type.upper()} out of memory. {why}")
+        error = OutOfMemoryError(f"{device_type.upper()} out of memory. {why}")
+        error.add_note("For a larger card, pass `--memory GIB` or a profile with more `memory`.")
+        return error
+
+    def raise_if_too_large(self, error: RuntimeError, device_type: str) -> None:
+        """The CPU computes a result before the device is asked for its memory, so it may fail first."""
+        asked = re.search(r"DefaultCPUAllocator: .* allocate (\d+) bytes", str(error))
+        total = self.controls.device.profile.memory
+        if asked and total is not None and (nbytes := int(asked[1])) > total:
+            why = f"A tensor needs {nbytes:,} bytes, and the device has {total:,}."
+            raise self.failure(device_type, why) from None
 
     def keep_short(self) -> None:
         if len(self.blocks) > _NOTES_KEPT:

@@ -27,7 +27,6 @@ from asyncgert.frontends.torch.accumulators import note_new_nodes
 from asyncgert.frontends.torch.devices import NpuDevice, accelerator, place_of, type_of
 from asyncgert.frontends.torch.early_arrays import EarlyArray
 from asyncgert.frontends.torch.kernels import launch_kernel
-from asyncgert.frontends.torch.memory import raise_if_too_large
 from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
 from asyncgert.frontends.torch.shadows import (
     HOST,
@@ -89,7 +88,9 @@ class FunctionMode(TorchFunctionMode):
                 note_new_nodes(simulation, args[:1] if result is None else result, first_node)
             return result
         except RuntimeError as error:
-            raise_if_too_large(simulation, error, args)
+            place = thread.target or simulation.shadows.first_device(args)
+            if place is not None and place.space is Space.DEVICE:
+                simulation.accounts[place.device].raise_if_too_large(error, simulation.device_type)
             raise
         finally:
             thread.target, thread.arguments = outer

@@ -1,5 +1,6 @@
 """The private parts of torch that we call, under plain names. Those that we replace are in `bypasses.py`,
-`namespaces.py`, `randomness.py` and `subclasses.py`. A new version of torch is most likely to break these.
+`autocast.py`, `namespaces/`, `randomness.py` and `subclasses.py`. A new version of torch is most
+likely to break these.
 """
 
 from __future__ import annotations

@@ -17,12 +17,13 @@ from unittest import mock
 import torch
 
 from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError
-from asyncgert.frontends.torch import autocast, bypasses, namespaces, registered, sharing, subclasses
+from asyncgert.frontends.torch import autocast, bypasses, sharing, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
 from asyncgert.frontends.torch.citing import site_of
 from asyncgert.frontends.torch.distributed.install import install as install_backends
 from asyncgert.frontends.torch.distributed.world import World
 from asyncgert.frontends.torch.functions import FunctionMode
+from asyncgert.frontends.torch.namespaces.install import install as install_namespaces
 from asyncgert.frontends.torch.operators import OperatorMode
 from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.patches import Patches
@@ -112,10 +113,9 @@ class Check:
                     yield
 
         with fitting_torch():
-            namespaces.install(patches, simulation)
+            install_namespaces(patches, simulation)
             bypasses.install(patches, simulation, functions)
             autocast.install(patches, simulation)
-            registered.install(patches, simulation)
             subclasses.install(patches, simulation, functions)
             sharing.install(patches, simulation)
             install_backends(patches, simulation, self.world, functions.for_callbacks)

@@ -9,7 +9,7 @@ import torch
 import torch.cuda.gds
 import torch.cuda.nccl
 
-from asyncgert.frontends.torch import memory
+from asyncgert.frontends.torch.namespaces import memory
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import active
 

@@ -39,8 +39,8 @@ STORAGE_TYPES = {
 
 def _new_storage(kind: Any, *args: Any, wrap_storage: Any = None) -> Any:
     if wrap_storage is not None:
-        return torch.TypedStorage(wrap_storage=wrap_storage, dtype=kind._dtype, _internal=True)
-    return torch.empty(0, dtype=kind._dtype, device="cuda").new(*args)._typed_storage()
+        return torch.TypedStorage(wrap_storage=wrap_storage, dtype=kind._dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=kind._dtype, device="cuda").new(*args)._typed_storage()  # type: ignore[no-untyped-call]
 
 
 def _set_default_type(set_type: Callable[[Any], None], t: Any) -> None:

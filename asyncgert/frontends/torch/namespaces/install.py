@@ -1,9 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, as they are during a check.
-
-This puts the stand-ins in place, and has those for devices. The others are in `streams.py`, `graphs.py`,
-`memory.py`, `generators.py`, `legacy.py`, `answers.py` and `unmodelled.py`. A function without one is torch's
-own, and calls only those that have one.
-"""
+"""Puts the stand-ins in place, and has those for choosing a device."""
 
 from __future__ import annotations
 
@@ -13,8 +8,17 @@ from typing import Any
 
 import torch
 
-from asyncgert.frontends.torch import answers, generators, graphs, legacy, memory, npu, streams, unmodelled
+from asyncgert.frontends.torch import graphs, streams
 from asyncgert.frontends.torch.devices import accelerator, index_of, type_of
+from asyncgert.frontends.torch.namespaces import (
+    answers,
+    generators,
+    legacy,
+    memory,
+    npu,
+    registered,
+    unmodelled,
+)
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import Simulation, active
 
@@ -159,6 +163,7 @@ def install(patches: Patches, simulation: Simulation) -> None:
     patches.set(torch._C, "_accelerator_getDeviceIndex", _STAND_INS["current_device"])
     patches.set(torch._C, "_accelerator_setDeviceIndex", _set_device)
     generators.install(patches, simulation)
+    registered.install(patches, simulation)
     for module in answers, legacy, unmodelled:
         module.install(patches)
     if simulation.offers_npu:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ from asyncgert.frontends.torch.devices import index_of
 from asyncgert.frontends.torch.graphs import PoolHandle, graph_pool_handle
 from asyncgert.frontends.torch.private import unobserved
 from asyncgert.frontends.torch.shadows import Place, Space
-from asyncgert.frontends.torch.simulation import Simulation, active
+from asyncgert.frontends.torch.simulation import active
 from asyncgert.ordering.reuse import Pool
 
 
@@ -194,15 +193,6 @@ def _processes(device: Any = None) -> str:
     return f"GPU:{index_of(active(), device)}\nprocess {os.getpid():10} uses {used:12.3f} MB GPU memory"
 
 
-def raise_if_too_large(simulation: Simulation, error: RuntimeError, args: Any) -> None:
-    """The CPU computes a result before the device is asked for its memory, so it may be the first to fail."""
-    if asked := re.search(r"DefaultCPUAllocator: .* allocate (\d+) bytes", str(error)):
-        place, nbytes = simulation.thread.target or simulation.shadows.first_device(args), int(asked[1])
-        if place is not None and place.space is Space.DEVICE and nbytes > total_memory():
-            why = f"A tensor needs {nbytes:,} bytes, and the device has {total_memory():,}."
-            raise simulation.accounts[place.device].failure(simulation.device_type, why) from None
-
-
 def _set_fraction(fraction: float, device: Any = None) -> None:
     if not isinstance(fraction, float):
         raise TypeError(f"The fraction must be a float, not {fraction!r}.")
@@ -260,7 +250,7 @@ class MemPool:
         simulation, segment = active(), buffer.allocation.segment
         if stream.is_capturing or self.id in simulation.graph_pools:
             simulation.skip("the reuse of memory between a `MemPool`'s tensors and a graph's")
-        if not stream.is_capturing and buffer.nbytes:
+        if not stream.is_capturing and segment is not None:
             memory = simulation.controls.checked_memory(buffer)
             memory.private_pool = self._freed[stream]
             simulation.controls.checker.pools.allocate(memory)

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import torch
 from torch import UntypedStorage
 
+from asyncgert.frontends.torch.namespaces.unmodelled import refusal
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.private import storage_key
 from asyncgert.frontends.torch.shadows import HOST, PINNED, Shadow, Space
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.unmodelled import refusal
 
 
 class Status(IntEnum):
@@ -92,5 +92,5 @@ def install(patches: Patches, simulation: Simulation) -> None:
     patches.wrap(UntypedStorage, "data_ptr", data_ptr)
     for module in torch.cuda, torch.cuda.profiler:
         patches.set(module, "cudart", lambda: runtime)
-    for module in torch.cuda, torch._C:  # noqa: SLF001
+    for module in torch.cuda, torch._C:
         patches.set(module, "_cudart", runtime)

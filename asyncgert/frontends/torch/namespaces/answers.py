@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from asyncgert.frontends.torch.devices import index_of
-from asyncgert.frontends.torch.memory import total_memory
+from asyncgert.frontends.torch.namespaces.memory import total_memory
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import active
 

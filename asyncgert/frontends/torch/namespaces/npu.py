@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from asyncgert.frontends.torch import graphs, legacy
-from asyncgert.frontends.torch.answers import always, setting
+from asyncgert.frontends.torch import graphs
 from asyncgert.frontends.torch.devices import type_of
+from asyncgert.frontends.torch.namespaces import legacy
+from asyncgert.frontends.torch.namespaces.answers import always, setting
+from asyncgert.frontends.torch.namespaces.unmodelled import refusal
 from asyncgert.frontends.torch.patches import Patches
 from asyncgert.frontends.torch.simulation import Simulation
-from asyncgert.frontends.torch.unmodelled import refusal
 
 # Besides the stand-ins, these are as in `torch.cuda` during a check.
 _AS_IN_CUDA = """

@@ -1,4 +1,4 @@
-"""Stand-ins for a device's generators and for `torch.cuda.random`. See `randomness.py` for their numbers."""
+"""Stand-ins for a device's generators and for `torch.cuda.random`. Their numbers: `../randomness.py`."""
 
 from __future__ import annotations
 
