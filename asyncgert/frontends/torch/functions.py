@@ -32,6 +32,7 @@ from asyncgert.frontends.torch.shadows import (
     HOST,
     PINNED,
     TORCH_FOLDER,
+    TRITON_FOLDER,
     Place,
     Space,
     is_on_device,
@@ -51,6 +52,7 @@ _HANDLERS: dict[Any, Handler] = {}
 _COMPARE_ADDRESSES = (
     *(os.path.join(TORCH_FOLDER[0], part) for part in ("nn/", "cuda/graphs", "distributed/")),
     os.path.normpath(os.path.join(TORCH_FOLDER[0], "../accelerate")) + os.sep,
+    *TRITON_FOLDER,  # which tests their alignment
 )
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"
 _ABOUT_PLACES = {"device", "is_cuda", "is_cpu", "get_device", "is_pinned", "cpu", "cuda"}

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from asyncgert.device import Buffer
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.frontends.torch.private import no_function_mode
 from asyncgert.frontends.torch.shadows import Shadow, Space, is_on_device, tensors_in
@@ -28,7 +29,7 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         return work()
     with simulation, no_function_mode():
         reads, writes = plain_tensors(reads), plain_tensors(writes)
-        shadows = [_reachable(simulation, tensor, name) for tensor in (*reads, *writes)]
+        shadows = [reachable(simulation, tensor, name) for tensor in (*reads, *writes)]
         regions = list(map(Shadow.region, shadows, (*reads, *writes)))
         read, written = regions[: len(reads)], regions[len(reads) :]
         simulation.look_at_aliases(shadows)
@@ -44,20 +45,25 @@ def launch_kernel(work: Callable[[], Any], reads: list[Tensor], writes: list[Ten
         for shadow in map(simulation.shadows.of, plain_tensors(tensors_in(result))):
             if is_on_device(shadow) and shadow.buffer.allocation.made.id > first_new:
                 written.append(shadow.buffer)
-        stream = simulation.stream
-        if any(
-            shadow.space is Space.DEVICE and shadow.place.device != stream.device.index for shadow in shadows
-        ):
-            simulation.skip(f"whether the kernel {name!r} can reach the memory of another device")
-        simulation.launch(stream, name, read, written, simulation.device.profile.launch_overhead)
-        for shadow in shadows:
-            if shadow.space is Space.PINNED:
-                simulation.in_flight(shadow, stream)
-                shadow.used_by_kernel = True
+        report_kernel(simulation, name, shadows, read, written)
     return result
 
 
-def _reachable(simulation: Simulation, tensor: Tensor, name: str) -> Shadow:
+def report_kernel(
+    simulation: Simulation, name: str, shadows: list[Shadow], read: list[Buffer], written: list[Buffer]
+) -> None:
+    """One launch on the current stream, of a kernel that was given `shadows`."""
+    stream = simulation.stream
+    if any(shadow.space is Space.DEVICE and shadow.place.device != stream.device.index for shadow in shadows):
+        simulation.skip(f"whether the kernel {name!r} can reach the memory of another device")
+    simulation.launch(stream, name, read, written, simulation.device.profile.launch_overhead)
+    for shadow in shadows:
+        if shadow.space is Space.PINNED:
+            simulation.in_flight(shadow, stream)
+            shadow.used_by_kernel = True
+
+
+def reachable(simulation: Simulation, tensor: Tensor, name: str) -> Shadow:
     shadow = simulation.shadows.of(tensor)
     if shadow is None or shadow.space is Space.HOST:
         raise DeviceArgumentError(

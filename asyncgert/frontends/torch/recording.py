@@ -54,7 +54,7 @@ class Recording:
         self._thread = threading.get_ident()
         self._steps: list[Step] = []
         self._draws = Draws()
-        self._moves_regions = False
+        self.moves_regions = False
         self._made: dict[Shadow, torch.dtype] = {}  # the memory of the graph's own pool
         self._before: dict[Shadow, Tensor] = {}  # the bytes of the other memory that it has written
 
@@ -69,12 +69,16 @@ class Recording:
             return threading.get_ident() == self._thread
         return self._error_mode != "relaxed"
 
-    def run(self, function: Any, args: Any, kwargs: dict[str, Any], written: Iterable[Shadow]) -> Any:
-        """Run an operator that is being captured, such that `end` can take it back."""
+    def keep(self, written: Iterable[Shadow]) -> None:
+        """Captured work is about to write these, which `end` must take back."""
         for shadow in written:
             if shadow not in self._before and not (shadow.space is Space.DEVICE and self._owns(shadow)):
                 with unobserved():
                     self._before[shadow] = self._clone(bytes_of(self._shadows.memory_of(shadow)))
+
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any], written: Iterable[Shadow]) -> Any:
+        """Run an operator that is being captured."""
+        self.keep(written)
         try:
             return function(*args, **kwargs)
         except (IndexError, RuntimeError):
@@ -145,7 +149,7 @@ class Recording:
             before_use(value)
             return self._shadows.tensor_at(value)
 
-        self._moves_regions = moves_regions
+        self.moves_regions = moves_regions
         self._draws.begin_replay()
         with as_kernels(), torch.no_grad():
             for function, arguments, results, is_grad_enabled in self._steps:
@@ -158,7 +162,7 @@ class Recording:
                 self._keep_values(shadow)
 
     def _move_region(self, region: Region, select: Callable[..., Selection], *args: Any) -> None:
-        if self._moves_regions:
+        if self.moves_regions:
             region.move_to(selected_ranges(args[0], select(*args)))
 
     def _keep_values(self, shadow: Shadow) -> None:

@@ -34,6 +34,7 @@ from asyncgert.frontends.torch.ranks.messages import Link, Ticket
 from asyncgert.frontends.torch.ranks.outcome import Outcome
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER, is_on_device
 from asyncgert.frontends.torch.simulation import OWN_EVENT, Simulation
+from asyncgert.frontends.torch.triton.install import install as install_triton
 from asyncgert.frontends.torch.versions import explained, fitting_torch
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Finding, Report
@@ -118,6 +119,7 @@ class Check:
             autocast.install(patches, simulation)
             subclasses.install(patches, simulation, functions)
             sharing.install(patches, simulation)
+            install_triton(patches, simulation)
             install_backends(patches, simulation, self.world, functions.for_callbacks)
         _follow_threads(patches, simulation, lambda work: modes()(work))
         patches.wrap(BaseProcess, "start", self._start_process)

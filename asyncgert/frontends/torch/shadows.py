@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum
+from importlib.machinery import PathFinder
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -27,8 +28,10 @@ from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.source import users_frame
 
-# Its lines are not the user's, and nor are those of the wrapper around its deprecated functions.
-TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep, typing_extensions.__file__
+_TRITON = PathFinder.find_spec("triton")
+TRITON_FOLDER = [os.path.dirname(_TRITON.origin) + os.sep] if _TRITON and _TRITON.origin else []
+# Its lines are not the user's, and nor are Triton's, or those of the wrapper around its deprecated functions.
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep, typing_extensions.__file__, *TRITON_FOLDER
 
 
 class Space(Enum):
