@@ -69,6 +69,7 @@ installs:
 field: $(FIELD)/.has-libraries $(addprefix $(FIELD)/beside/,$(shell grep '^[a-z]' tests/field/requirements/beside.txt))
 	$(if $(ONLY),,$(FIELD)/bin/python -m pytest -q tests/frontends/torch/test_triton.py)
 	$(FIELD)/bin/python -m tests.field $(ONLY)
+	$(if $(ONLY),,$(FIELD)/bin/python -m tests.field.suites)
 
 $(FIELD)/.has-libraries: tests/field/requirements/base.txt tests/field/requirements/libraries.txt
 	test -d $(FIELD) || $(PYTHON) -m venv $(FIELD)

@@ -1,6 +1,7 @@
 """Judges the cases, and prints a table and the counts."""
 
 import argparse
+import os
 import sys
 import time
 from fnmatch import fnmatchcase
@@ -15,6 +16,7 @@ def main():
     parser.add_argument("-v", "--verbose", action="store_true", help="print each run's output and report")
     parser.add_argument("--run", choices=["use", "plant", "fix"], help="only this run, on the fewest ranks")
     arguments = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
     cases = [
         case
         for name, case in all_cases().items()

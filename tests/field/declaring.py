@@ -6,6 +6,7 @@ import linecache
 import pkgutil
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 
@@ -22,7 +23,7 @@ class Edit:
     new: str = "pass"
     count: int = 1
 
-    def apply(self):
+    def apply(self, undo: ExitStack):
         file = importlib.import_module(self.module).__file__
         source = "".join(linecache.getlines(file))
         if source.count(self.old) != self.count:
@@ -33,7 +34,9 @@ class Edit:
         # Swapping the code reaches a function whatever has wrapped or imported it.
         for function in gc.get_objects():
             if type(function) is FunctionType and (code := function.__code__).co_filename == file:
+                undo.callback(setattr, function, "__code__", code)
                 function.__code__ = new_codes.get((code.co_qualname, code.co_firstlineno)) or code
+        undo.callback(linecache.cache.pop, file, None)
         linecache.cache[file] = len(edited), None, edited.splitlines(keepends=True), file
 
 
@@ -61,6 +64,10 @@ class Case:
     """The use is checked on each of these counts, and a plant or a fix on the first."""
     options: dict = field(default_factory=dict)
     """More arguments of `check_torch`, such as `devices`."""
+    beside: tuple[str, ...] = ()
+    """Other releases in `requirements/beside.txt` that the library imports."""
+    prepare: Callable[[], object] = lambda: None
+    """Runs before an edit or the use imports the library."""
     finds: tuple[str, str] | None = None
     """The kind of a finding, and a file or other text in its message. None if the use is clean."""
     plant: Edits = ()
@@ -76,11 +83,13 @@ class Case:
 
     def run(self, *variants):
         """The use, with the edits in the fields of these names."""
-        for variant in variants:
-            edits = getattr(self, variant)
-            for edit in (edits,) if isinstance(edits, Edit) else edits:
-                edit.apply()
-        self.use()
+        self.prepare()
+        with ExitStack() as undo:
+            for variant in variants:
+                edits = getattr(self, variant)
+                for edit in (edits,) if isinstance(edits, Edit) else edits:
+                    edit.apply(undo)
+            self.use()
 
 
 _CASES = {}

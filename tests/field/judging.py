@@ -21,13 +21,18 @@ TIMEOUT = 600
 PRELOADED = ["asyncgert.frontends.torch.processes", "torch._dynamo", "torch.distributed.fsdp", "pydantic"]
 
 
-def _beside(case):
+def _beside(release):
     """A release in `requirements/beside.txt` has a folder of its own, which goes first on the path."""
-    return Path(sys.prefix, "beside", case.release)
+    return Path(sys.prefix, "beside", release)
 
 
 def environment_for(case):
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [_beside(case), ROOT]))}
+    return environment_with([case.release, *case.beside])
+
+
+def environment_with(releases):
+    path = os.pathsep.join(map(str, [*map(_beside, releases), ROOT]))
+    return {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
 
 
 def variants_of(case):
@@ -39,11 +44,14 @@ def variants_of(case):
 def judge(case, ranks, variant):
     """Whether the verdict is the expected one, the verdict in a few words, and all that the run printed."""
     with tempfile.TemporaryDirectory() as folder:
-        run = _run_here if ranks and not _beside(case).exists() else _run_apart
+        run = _run_here if ranks and not _beside(case.release).exists() else _run_apart
         output, saved = run(case, ranks, variant, folder), Path(folder, "report.json")
         if not saved.exists():
             return False, "raised", output
-        report = json.loads(saved.read_text())
+        return *verdict_on(case, variant, json.loads(saved.read_text())), output
+
+
+def verdict_on(case, variant, report):
     findings = report["findings"]
     if variant == "fix" or not (variant or case.finds):
         is_expected = not findings
@@ -55,7 +63,7 @@ def judge(case, ranks, variant):
     verdict = ", ".join(sorted({found["kind"] for found in findings})) or "clean"
     if report["unchecked"]:
         verdict += f" ({len(report['unchecked'])} unchecked)"
-    return is_expected, verdict, output
+    return is_expected, verdict
 
 
 def _run_apart(case, ranks, variant, folder):
