@@ -204,6 +204,8 @@ async def run_directly(outcome, truth, stopped_at):
         for kind, where, _ in truth.bugs
     ):
         return None
+    if any(kind in POOL_KINDS for kind, _ in classify(outcome, truth)):  # real, though it need not be found
+        return None
     if stopped_at or any(len({terms[-1] for terms in meeting.terms}) > 1 for meeting in truth.meetings.all):
         return None
     direct = await run(unrolled.runnable())
