@@ -79,6 +79,9 @@ class OperatorMode(TorchDispatchMode):
         if not isinstance(func, private.Operator):
             if func.name() == "run_dtensor_rng_op":
                 return self._draw_for_dtensor(*args, **kwargs)
+            if func.name() == "out_dtype":  # as in torchao's integer products
+                with self._functions.for_callbacks(), self.on_this_thread():
+                    return private.run_with_out_dtype(*args, **kwargs)
             simulation.skip(f"the operators inside `{func.name()}`")
             return func(*args, **kwargs)
         if types:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._higher_order_ops.out_dtype import out_dtype_dense
 from torch._subclasses import fake_tensor
 from torch.utils import _device, _pytree
 
@@ -55,6 +56,7 @@ parse_to = torch._C._nn._parse_to
 to_copy = torch.ops.aten._to_copy
 pinned_copy = torch.ops.aten._pin_memory
 device_query = torch.ops.prim.device.default  # how C++ asks a subclass where it is
+run_with_out_dtype = out_dtype_dense
 negated_view = torch._neg_view
 map_leaves = _pytree.tree_map
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._subclasses import FakeTensorMode
 
 from tests.frontends.torch.support import clean, kinds
@@ -98,3 +99,13 @@ def test_recurrent_layers_are_cast_and_an_unsafe_loss_is_refused():
         return y.dtype, lstm.weight_ih_l0.grad.dtype
 
     assert clean(program) == (torch.float16, torch.float32)
+
+
+def test_a_product_with_an_out_dtype_is_followed():
+    def program():
+        x = torch.full((2, 2), 100, dtype=torch.int8, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            product = out_dtype(torch.ops.aten.mm.default, torch.int32, x, x)
+            assert product.is_cuda and product.tolist() == [[20_000] * 2] * 2
+
+    assert kinds(program) == ["race"]

@@ -297,7 +297,9 @@ ANSWERS = {
     **is_kept("tunable.set_filename", "tunable.get_filename", "results.csv"),
     **each("tunable.get_results tunable.get_validators", gives(())),
     "tunable.set_numerical_check_tolerances": gives(None, True),
-    **each("is_built is_flash_attention_available is_ck_sdpa_available", gives(False), "backends."),
+    "backends.is_built": gives(backend.is_built()),
+    "backends.is_flash_attention_available": gives(backend.is_flash_attention_available()),
+    "backends.is_ck_sdpa_available": gives(False),
     **each(
         "can_use_flash_attention can_use_efficient_attention can_use_cudnn_attention",
         lambda call: not call(attention()),
@@ -347,12 +349,43 @@ REFUSED = {
     **{f"sparse.{element}Tensor": lambda kind: kind(2, 2) for element in ELEMENTS.split()[1:]},
 }
 
+if torch.__version__ >= (2, 14):
+    WORKS |= {
+        "accelerator.get_rng_state": lambda call: restores(call, cuda.set_rng_state),
+        "accelerator.get_rng_state_all": lambda call: restores(call, cuda.set_rng_state_all),
+        "accelerator.initial_seed": WORKS["initial_seed"],
+    }
+    ANSWERS |= {
+        **each("gds.is_available graph_annotations.is_available", gives(False)),
+        **each(
+            "clear_kernel_annotations get_kernel_annotations", lambda call: not call(), "graph_annotations."
+        ),
+        "graph_annotations.mark_kernels": lambda kind: inside(kind("name"), ones).is_cuda,
+        **is_kept(
+            "tunable.set_cublaslt_requested_algo_count", "tunable.get_cublaslt_requested_algo_count", 3
+        ),
+    }
+    LISTED |= {
+        **each("export_dot export_graph_data", lambda call: call("graph")(cuda.CUDAGraph())),
+        **{
+            f"register_graph_{moment}_hook": lambda call: call(print).remove()
+            for moment in (
+                "capture_start",
+                "capture_end",
+                "instantiate",
+                "replay_start",
+                "replay_end",
+                "destroy",
+            )
+        },
+    }
 
 NAMES = public_names()
 
 
 def test_every_public_name_has_one_sample():
-    assert sorted(NAMES) == sorted([*WORKS, *ANSWERS, *LISTED, *REFUSED])
+    assert NAMES.keys() == {*WORKS, *ANSWERS, *LISTED, *REFUSED}
+    assert len(NAMES) == sum(map(len, (WORKS, ANSWERS, LISTED, REFUSED)))
 
 
 def failures(samples):

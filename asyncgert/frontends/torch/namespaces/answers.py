@@ -7,6 +7,7 @@ decide whether to load compiled CUDA code, which could not run here.
 
 from __future__ import annotations
 
+import sys
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -48,6 +49,11 @@ _SETTINGS: list[tuple[str, str, Any]] = [
     ("_cuda_tunableop_set_max_tuning_iterations", "_cuda_tunableop_get_max_tuning_iterations", 100),
     ("_cuda_tunableop_set_filename", "_cuda_tunableop_get_filename", "tunableop_results0.csv"),
     ("_cuda_tunableop_set_rotating_buffer_size", "_cuda_tunableop_get_rotating_buffer_size", 0),
+    (
+        "_cuda_tunableop_set_cublaslt_requested_algo_count",
+        "_cuda_tunableop_get_cublaslt_requested_algo_count",
+        1,
+    ),
     ("_cuda_setCublasWorkspaceSize", "_cuda_getCublasWorkspaceSize", 8 << 20),
     ("_cuda_setCublasLtWorkspaceSize", "_cuda_getCublasLtWorkspaceSize", 1 << 20),
     ("_cuda_setMemoryMetadata", "_cuda_getMemoryMetadata", ""),
@@ -112,6 +118,11 @@ def install(patches: Patches) -> None:
         patches.set(torch._C, f"_cuda_tunableop_{name}", always(()))
     patches.set(torch._C, "_cuda_tunableop_set_numerical_check_tolerances", always(None))
     patches.set(torch._C, "_get_blas_default_backend", always(torch._C._BlasBackend.Cublas))
+    for kernel in "flash", "mem_efficient", "cudnn":  # a CUDA build would ask the driver
+        patches.set(torch._C, f"_can_use_{kernel}_attention", always(False))
+    patches.set(torch._C, "_has_gds", False)
+    if labels := sys.modules.get("torch.cuda.graph_annotations"):  # since torch 2.14
+        patches.set(labels, "is_available", always(False))
     markers = [
         "rangePushA",
         "rangePop",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -42,6 +43,11 @@ def _record_history(enabled: Any = "all", *args: Any, **kwargs: Any) -> None:
         active().skip("the history of memory, which snapshots will lack")
 
 
+def _register_hook(register: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    active().skip("a hook for graphs, which was not called")
+    return register(*args, **kwargs)
+
+
 def _snapshot(options: Any) -> dict[str, Any]:
     return {"segments": memory.snapshot(), "device_traces": [[] for _ in active().devices]}
 
@@ -54,7 +60,12 @@ def stand_ins() -> dict[Any, Any]:
     handles = cuda.current_blas_handle, cuda.current_solver_handle
     buffers = cuda.gds.gds_register_buffer, cuda.gds.gds_deregister_buffer
     tuning = cuda.tunable.tune_gemm_in_file, cuda.tunable.mgpu_tune_gemm_in_file
+    of_graphs = vars(cuda.graphs).items()  # torch 2.14 has hooks for all graphs
+    hooks = [function for name, function in of_graphs if name.startswith("register_graph_")]
+    exports = [function for name, function in of_graphs if name.startswith("export_")]
     return {
+        **{register: partial(_register_hook, register) for register in hooks},
+        **dict.fromkeys(exports, _listing("the export of a graph, which wrote no file", lambda graph: None)),
         # Whatever has no stand-in ends up here, as torch first tries to start CUDA.
         cuda._lazy_init: refusal(
             "a use of CUDA that is not modelled, or that comes from a thread older than the check",
