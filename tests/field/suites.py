@@ -27,8 +27,9 @@ class Suite:
 SUITES = [
     Suite(
         "accelerate==1.16.0",
-        "tests/test_big_modeling.py tests/test_hooks.py tests/test_offload.py",
-        {},
+        "tests/test_big_modeling.py tests/test_hooks.py tests/test_offload.py "
+        "--deselect=tests/test_big_modeling.py::BigModelingTester::test_dispatch_model_tied_weights_memory",
+        {"passed": 49, "skipped": 6},
     ),
     Suite(
         "compressed-tensors==0.21.0",

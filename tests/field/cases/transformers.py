@@ -1,5 +1,7 @@
 """Generation with a tiny Llama, compared with the same model on the CPU. `make test` runs these too."""
 
+from functools import cache
+
 import torch
 
 from tests.field import SLEEP, Edit, case
@@ -29,8 +31,13 @@ def generate(device, **options):
     return new_llama().to(device).generate(torch.tensor([PROMPT], device=device), **options)
 
 
-def assert_generates(cache, **options):
-    actual, expected = generate("cuda", cache_implementation=cache, **options), generate("cpu", **options)
+@cache
+def on_the_cpu(beams):
+    return generate("cpu", num_beams=beams)
+
+
+def assert_generates(kind, beams=1, **options):
+    actual, expected = generate("cuda", cache_implementation=kind, num_beams=beams, **options), on_the_cpu(beams)
     torch.testing.assert_close(torch.cat(actual.logits).cpu(), torch.cat(expected.logits), atol=1e-3, rtol=0)
 
 
@@ -55,7 +62,7 @@ def offloaded_static_cache():
     stall=SLOW_PREFETCH,
 )
 def offloaded_cache_with_beams():
-    assert_generates("offloaded", num_beams=2)
+    assert_generates("offloaded", beams=2)
 
 
 @case(
@@ -77,7 +84,7 @@ def assert_batches(**options):
     )
     greedy = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1)
     [result] = new_llama().cuda().generate_batch([PROMPT], greedy, config, warmup=False).values()
-    assert PROMPT + result.generated_tokens == generate("cpu").sequences[0].tolist()
+    assert PROMPT + result.generated_tokens == on_the_cpu(1).sequences[0].tolist()
 
 
 @case(
