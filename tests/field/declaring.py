@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
+from unittest import TestCase
 
 SLEEP = "__import__('torch').cuda._sleep(10**9)"
 """For a `stall`: it holds up the current stream for about half a second."""
@@ -76,10 +77,12 @@ class Case:
     """Mends the library."""
     stall: Edits = ()
     """Delays a stream, so that on real CUDA the bug fails one of the use's assertions."""
+    is_always_wrong: bool = False
+    """Whether the bug fails an assertion even in program order, as the checker runs it."""
     harmless: str = ""
     """Why the finding, though true, cannot change a result."""
     workaround: str = ""
-    """What the use does only because it is being checked."""
+    """What the use does only because it is being checked, or runs without a GPU."""
 
     def run(self, *variants):
         """The use, with the edits in the fields of these names."""
@@ -89,7 +92,10 @@ class Case:
                 edits = getattr(self, variant)
                 for edit in (edits,) if isinstance(edits, Edit) else edits:
                     edit.apply(undo)
-            self.use()
+            if self.is_always_wrong and not variants:
+                TestCase().assertRaises(AssertionError, self.use)
+            else:
+                self.use()
 
 
 _CASES = {}

@@ -6,6 +6,7 @@ Each wrapper gets the simulation, then torch's original, and then the arguments 
 from __future__ import annotations
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +26,7 @@ from asyncgert.frontends.torch.backward import run_backward
 from asyncgert.frontends.torch.devices import accelerator, place_of
 from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.patches import Patches
-from asyncgert.frontends.torch.private import next_node_number, no_function_mode, storage_key
+from asyncgert.frontends.torch.private import function_modes, next_node_number, no_function_mode, storage_key
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Place, Shadow, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.source import users_line
@@ -62,10 +63,19 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
         original = getattr(UntypedStorage, name).__get__
         patches.set(UntypedStorage, name, property(partial(_locate_storage, simulation, original, answer)))
     patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.set(torch._C, "DisableTorchFunction", partial(_disable_overrides, functions))
     for name, stand_in in parallel.STAND_INS.items():
         patches.set(torch._C, name, stand_in)
     patches.set(torch.cuda.nccl, "is_available", lambda tensors: False)  # without torch's warning
     patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
+
+
+def _disable_overrides(functions: FunctionMode) -> Any:
+    """A program means to get past its subclasses. Lifting our mode too would show it the CPU behind `cuda`."""
+    is_torchs = sys._getframe(1).f_code.co_filename.startswith(TORCH_FOLDER)
+    if is_torchs or function_modes() != [functions]:
+        return no_function_mode()
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any) -> Any:

@@ -101,18 +101,50 @@ class Layers(nn.Module):
         return hidden + 0  # the schedule frees the output, which tanh would need
 
 
-@case(RELEASE, ranks=(2,), plant=Edit(FSDP_BUFFERS, "reduce_scatter_stream.wait_stream(current_stream)"))
-def fsdp():
+def train_fsdp(is_hybrid=False, **options):
     from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard
 
     job.join_ranks()
     model, alone = Layers(job.new_model()), job.new_model()
-    mesh = dist.init_device_mesh("cuda", (2, 1), mesh_dim_names=("dp", "tp"))
-    options = {"dp_shard_dim": "dp", "tp_dim": "tp", "fsdp_unit_modules": [nn.Sequential]}
+    if is_hybrid:
+        mesh = dist.init_device_mesh("cuda", (2, 2, 1), mesh_dim_names=("outer", "dp", "tp"))
+        options |= {"dp_outer_dim": "outer", "hybrid_fsdp_group": mesh["outer", "dp"]._flatten().get_group()}
+    else:
+        mesh = dist.init_device_mesh("cuda", (2, 1), mesh_dim_names=("dp", "tp"))
+    options |= {"dp_shard_dim": "dp", "tp_dim": "tp", "fsdp_unit_modules": [nn.Sequential]}
     model, optimizer = fully_shard(model, job.sgd(model.parameters()), mesh, **options)
     job.train(model, optimizer, [batch for (batch,) in job.own_batches()])
     job.trained_alone(alone)
     job.assert_equal([model(job.batches().cuda())], [alone(job.batches())])
+
+
+@case(RELEASE, ranks=(2,), plant=Edit(FSDP_BUFFERS, "reduce_scatter_stream.wait_stream(current_stream)"))
+def fsdp():
+    train_fsdp()
+
+
+@case(
+    RELEASE,
+    ranks=(4,),
+    plant=Edit(FSDP_BUFFERS, "self.outer_fsdp_group_grad_reduce_stream.wait_stream(reduce_scatter_stream)"),
+)
+def hybrid_fsdp():
+    train_fsdp(is_hybrid=True, outer_dp_sharding_strategy="optim")
+
+
+IDLE = "if (buf_group_id, bucket_offset) in self.idle_buffer"
+
+
+@case(
+    RELEASE,
+    ranks=(2,),
+    finds=("race", "param_and_grad_buffer.py"),
+    fix=Edit(FSDP_BUFFERS, IDLE, f"{IDLE} and (buf_group_id == fsdp_unit_id % 2 or 'grad' in self.name)"),
+    stall=Edit(FSDP_BUFFERS, "param_gather_event.wait()", f"param_gather_event.wait(); {SLEEP}"),
+    is_always_wrong=True,
+)
+def double_buffered_fsdp():
+    train_fsdp(fsdp_double_buffer=True)
 
 
 @case(

@@ -190,6 +190,21 @@ def test_a_function_may_keep_a_name_in_its_context():
     assert clean(program) == 2
 
 
+def test_the_device_stays_when_a_program_turns_off_its_overrides():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    def program():
+        x = ones(2).as_subclass(Refusing)
+        with torch._C.DisableTorchFunction():
+            y = x + torch.ones(2, device="cuda")
+            return x.is_cuda, y.device.type, y.tolist()
+
+    assert clean(program) == (True, "cuda", [2, 2])
+
+
 def test_pageable_and_dropped_sources_of_an_upload_are_safe():
     def program():
         pageable = torch.ones(4)
