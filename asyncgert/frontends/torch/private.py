@@ -74,6 +74,12 @@ def as_kernels() -> Iterator[None]:
         yield
 
 
+def has_operator_mode() -> bool:
+    """False inside an operator that a mode is running, and when `unobserved`."""
+    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
+    return not is_off and torch._C._len_torch_dispatch_stack() > 0
+
+
 def bytes_of(storage: UntypedStorage) -> Tensor:
     """Call this `unobserved`."""
     return torch.empty(0, dtype=torch.uint8).set_(storage)

@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 import re
 import subprocess
@@ -126,6 +127,30 @@ def test_a_tensor_that_is_overwritten_counts_as_computed_again():
 def test_a_wrong_call_still_fails():
     with pytest.raises(RuntimeError, match="must match the size"):
         run(lambda: torch.ones(BIG, device="cuda") + torch.ones(BIG + 1, device="cuda"))
+
+
+def test_a_dropped_tensor_is_freed_at_once_even_after_a_stand_in():
+    def program():
+        x, side = torch.ones(BIG, device="cuda"), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            x[:4] * 2
+        del x
+        torch.ones(BIG, device="cuda")
+
+    assert verdict(program, shapes_only=True) == verdict(program) != []
+
+
+def test_saving_and_deterministic_mode():
+    def program():
+        torch.use_deterministic_algorithms(True)
+        try:
+            x = torch.empty(BIG, device="cuda")
+        finally:
+            torch.use_deterministic_algorithms(False)
+        torch.save(x, io.BytesIO())
+
+    assert listed(run(program)[0]) == ["save"]
 
 
 def test_a_replay_passes_on_what_was_never_computed():

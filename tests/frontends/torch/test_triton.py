@@ -206,6 +206,23 @@ def test_a_replay_runs_the_kernel_again_on_other_bytes():
     assert kinds(program, 2) == ["race"]
 
 
+def test_in_a_custom_operator_it_only_computes():
+    @torch.library.triton_op("test_triton::plus_one", mutates_args=())
+    def plus_one(x: torch.Tensor) -> torch.Tensor:
+        torch.library.wrap_triton(add_between)[(1,)](y := x.clone(), 0, 4, 1.0)
+        return y
+
+    def program():
+        x = plus_one(torch.zeros(4, device="cuda"))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x.copy_(plus_one(x))
+        graph.replay()
+        assert x.tolist() == [2] * 4
+
+    report = ag.check_torch(program)
+    assert not report.findings and all("custom operator" in entry for entry in report.unchecked)
+
+
 def test_a_graph_does_not_keep_its_kernels_tensors():
     def program():
         [x] = settled(torch.zeros(4))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,13 @@ from torch import Tensor
 from asyncgert.device import Buffer
 from asyncgert.device.lowlevel import Region
 from asyncgert.frontends.torch.kernels import reachable, report_kernel
-from asyncgert.frontends.torch.private import fake_mode, no_function_mode, unobserved
+from asyncgert.frontends.torch.private import (
+    fake_mode,
+    has_operator_mode,
+    no_function_mode,
+    storage_key,
+    unobserved,
+)
 from asyncgert.frontends.torch.recording import Recording
 from asyncgert.frontends.torch.shadows import Shadow
 from asyncgert.frontends.torch.simulation import Simulation
@@ -43,6 +50,9 @@ def launch(
         call = KernelCall(kernel, bound.arguments, sizes, tensors)
         if any(map(is_wrapper, tensors)):
             simulation.refuse(f"the Triton kernel {name!r} on a subclass that wraps tensors", _REMEDY)
+        if not has_operator_mode():  # in a custom operator, which is reported as a whole
+            _run(simulation, call, tensors, [storage_key(each.untyped_storage()) for each in tensors])
+            return
         owners = [reachable(simulation, each, name) if each.numel() else None for each in tensors]
         shadows = list(filter(None, owners))
         simulation.look_at_aliases(shadows)
@@ -66,10 +76,10 @@ def _run(
     simulation: Simulation,
     call: KernelCall,
     tensors: list[Tensor],
-    owners: list[Shadow | None],
+    owners: Sequence[Any],
     capture: Recording | None = None,
 ) -> dict[Shadow, Touched]:
-    """`owners` has the shadow of each tensor that is not empty."""
+    """`owners` has a key for each tensor's storage, normally its shadow, or None to leave it out."""
     with unobserved():
         memory = Memory(
             simulation,
