@@ -10,6 +10,7 @@ import inspect
 import os
 import pickle
 import shlex
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -148,6 +149,15 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     else:
         return None  # pytest calls the test
     return True
+
+
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """unittest calls its tests itself, so they never get to `pytest_pyfunc_call`."""
+    unittest = sys.modules.get("unittest")
+    if unittest and isinstance(getattr(item, "instance", None), unittest.TestCase):
+        for name in filter(item.get_closest_marker, _MARKS):
+            message = f"`@pytest.mark.{name}` does nothing in a `TestCase`; call `ag.{name}` in the test"
+            item.warn(pytest.PytestWarning(message))
 
 
 def _read_marks(item: pytest.Function, name: str) -> tuple[dict[str, Any], str | None]:

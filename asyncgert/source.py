@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OURS = os.path.dirname(__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
-_TEST_RUNNER = f"{os.sep}_pytest{os.sep}"
+_TEST_RUNNER = f"{os.sep}pluggy{os.sep}"  # pytest calls each test and fixture through this
 _MOST_REMEMBERED = 20_000
 # What the interpreter puts between an `await` and a generator or a task. They have no attribute for it.
 _WRAPPERS = (

@@ -47,7 +47,7 @@ def check(
         int | None, typer.Option(min=1, metavar="GIB", help="Of each device: 32, or 80 with --shapes-only.")
     ] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Only count the findings in files that match.")
+        list[str] | None, typer.Option(metavar="PATTERN", help="Do not fail on findings in files that match.")
     ] = None,
     allow_unchecked: Annotated[
         bool, typer.Option("--allow-unchecked", help="Exit with 0 even if a part could not be modelled.")

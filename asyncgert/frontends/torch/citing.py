@@ -47,6 +47,8 @@ def with_choice(site: Site, chosen: Site) -> Site:
     if chosen == site or (chosen[0] == site[0] and not is_installed(chosen[0])):
         return site
     lines = _lines(site)
+    if _CHOSEN in lines:  # by an earlier launch of the same call
+        return site
     if is_installed(chosen[0]) and not is_installed(site[0]):  # torch's own libraries have only this line
         return SiteInLibrary.of(site, {_CHOSEN: chosen, _CALLED: lines[""]})
     return SiteInLibrary.of(site, {"": lines.pop(""), _CHOSEN: chosen, **lines})

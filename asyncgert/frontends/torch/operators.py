@@ -336,6 +336,8 @@ class _OperatorCall:
         simulation, written = self.simulation, []
         fills = self.schema.fills_results or (self.schema.is_empty and simulation.fills_empty)
         filled_on = stream if fills else None
+        if len(self.results) > 1:
+            simulation.naming.expect_several_tensors()
         for tensor in self.results[: self.schema.results_on_device]:
             storage = storage_of(tensor)
             if storage is None:

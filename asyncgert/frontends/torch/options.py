@@ -75,7 +75,7 @@ def checked_options(
         timeout,
         modes[modes.index(queries)],
         shapes_only,
-        (*_patterns(ignore, "`ignore`"), *_projects_patterns(folder or Path.cwd())),
+        (*_patterns(ignore, "`ignore`"), *_projects_patterns(folder)),
     )
 
 
@@ -88,10 +88,14 @@ def _patterns(patterns: object, what: str) -> list[str]:
     raise DeviceArgumentError(f"{what} must be a list of globs, such as ['*/timm/*'], not {patterns!r}")
 
 
-def _projects_patterns(folder: Path) -> list[str]:
+def _projects_patterns(folder: Path | None) -> list[str]:
     """Those of the nearest `pyproject.toml`, in `folder` or above it."""
+    try:
+        folder = folder or Path.cwd()
+    except FileNotFoundError:  # the current folder has been removed
+        return []
     files = (each / "pyproject.toml" for each in (folder, *folder.parents))
-    if (file := next(filter(Path.is_file, files), None)) is None:
+    if (file := next(filter(os.path.isfile, files), None)) is None:
         return []
     try:
         tools = tomllib.loads(file.read_text("utf-8-sig")).get("tool", {})

@@ -56,6 +56,8 @@ class Check:
         self.world = World(self.simulation, link)
         self.job = Job(options) if link is None else None
         self._trace, self._patches = trace, Patches()
+        self._earlier_jobs: list[Job] = []  # whose processes have outlived the test that started them
+        self._default_device = default_device()
 
     def begin(self) -> None:
         if not _ONE_AT_A_TIME.acquire(blocking=False):
@@ -69,6 +71,16 @@ class Check:
 
     def put_torch_back(self) -> None:
         self._patches.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        device = default_device()
+        self.put_torch_back()
+        try:
+            yield
+        finally:
+            self.begin()
+            _restore_default_device(device)
 
     @boundary
     def end_after(self, fn: Callable[[], object]) -> Outcome:
@@ -88,13 +100,19 @@ class Check:
         simulation.shadows.live.clear()
         return Outcome(report, error, simulation.has_launched)
 
-    def take_finished_job(self) -> Job | None:
-        """The processes that the program has started so far, if they have all ended."""
-        if (job := self.job) is None or not job.has_ended:
-            return None
-        self.job = Job(self.simulation.options)
-        job.end(wait=True)
-        return job
+    def take_jobs(self, begin_anew: bool, stop: bool) -> list[Job]:
+        """Those whose processes have all ended, or with `stop` all.
+
+        With `begin_anew`, later processes get a job of their own, so one that lives on does not hide them.
+        """
+        if self.job is not None and self.job.ranks and (begin_anew or self.job.has_ended):
+            self._earlier_jobs.append(self.job)
+            self.job = Job(self.simulation.options)
+        jobs = [job for job in self._earlier_jobs if stop or job.has_ended]
+        for job in jobs:
+            self._earlier_jobs.remove(job)
+            job.end(wait=job.has_ended)
+        return jobs
 
     def on_finding(self, tell: Callable[[Finding], object]) -> None:
         self.simulation.controls.checker.on_finding(lambda finding: tell(self._reworded(finding)))
@@ -125,7 +143,7 @@ class Check:
         patches.wrap(BaseProcess, "start", self._start_process)
         for name in "terminate", "kill":
             patches.wrap(BaseProcess, name, self._terminate_process)
-        patches.callback(_restore_default_device, default_device())
+        patches.callback(_restore_default_device, self._default_device)
         patches.enter_context(modes())
 
     def _start_process(self, start: Callable[..., None], process: Any) -> None:
@@ -141,7 +159,8 @@ class Check:
 
     def _terminate_process(self, terminate: Callable[..., None], process: Any) -> None:
         if self.job is not None and Simulation.current is not None:
-            self.job.before_terminating(process)
+            for job in self.job, *self._earlier_jobs:
+                job.before_terminating(process)
         terminate(process)
 
     def _fork(self, start: Callable[..., None], process: Any, ticket: Ticket) -> None:
@@ -165,6 +184,8 @@ class Check:
                     simulation.recordings.popitem()[1].end()
                     simulation.controls.abandon_captures()
                     simulation.skip("a capture that never ended", with_line=False)
+            if synchronize:
+                simulation.look_at_early_arrays(is_last_look=True)
             for each in simulation.devices if synchronize else ():
                 with suppress(DeviceError, DeadlockError):  # which are findings too
                     simulation.synchronize(each)

@@ -59,6 +59,7 @@ class GenericStream(_StandIn, _TorchStream):
         with simulation:
             index = index_of(simulation, device)
             stream = cls.of(simulation.streams.take(index, priority, simulation.vendor.priorities))
+            simulation.naming.hand_out(stream.simulated.name, index)
         stream.priority = priority
         return stream
 

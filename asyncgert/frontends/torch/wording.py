@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from asyncgert.frontends.torch.citing import with_all_sites
@@ -22,6 +23,7 @@ _WORDING = {
     "copy_output": "clone `{target}` before {before}, or give the two graphs a pool each",
     "record": "record `{target}` before {before}",
 }
+_QUOTED_STREAM = re.compile(r"(?<=stream ')[^'\n]+(?=')")
 _NAME_NO_STREAM = "move_free", "keep_for_graph", "copy_output", "split_batch", "record"  # as their target
 # A backend's or a future's own stream can be ordered only through the Work or the future.
 _ON_HIDDEN_STREAM = {
@@ -47,19 +49,25 @@ _AFTER_HIDDEN_STREAM = {
 def reworded(finding: Finding, device_type: str, current: int | None, naming: Naming) -> Finding:
     """`current` is the device that a fix need not name."""
 
+    def renamed(name: str) -> str:
+        own, device = split_device(name)
+        return naming.stream_now(own, device)[0] + name.removeprefix(own)
+
     def variable(name: str) -> str:
         """Code for it if we know any, and otherwise a blank for the user to fill in."""
         own, device = split_device(name)
         if own == "default":
             return f"torch.{device_type}.default_stream({'' if device == current else device})"
-        if own in naming.streams or (name == edit.target and edit.action in _NAME_NO_STREAM):
+        if name == edit.target and edit.action in _NAME_NO_STREAM:
             return own
         if name == edit.target and edit.action == "record_stream":
             return name if name in naming.tensors else f"<the tensor of {edit.after and edit.after.name!r}>"
+        own, is_code = naming.stream_now(own, device)
         is_argument = name == {"wait_stream": edit.target, "record_stream": edit.stream}.get(edit.action)
-        return own if is_argument and own == "stream" else f"<stream {name!r}>"
+        return own if is_code or (is_argument and own == "stream") else f"<stream {renamed(name)!r}>"
 
     finding, hidden_streams = with_all_sites(finding), naming.hidden_streams
+    finding = replace(finding, message=_QUOTED_STREAM.sub(lambda name: renamed(name[0]), finding.message))
     if finding.edit is None:
         return finding
     edit = finding.edit

@@ -23,6 +23,9 @@ class Prefetcher:
         with torch.cuda.stream(self.stream):
             return double(x)
 
+def choose(stream):
+    torch.cuda.set_stream(stream)
+
 def double(x):
     return x * 2
 """
@@ -65,6 +68,26 @@ def test_the_users_line_is_found_across_a_submit(library):
 
     [race] = ag.check_torch(program).findings
     assert quoted(race)[-1] == "pool.submit(library.Prefetcher().fetch, x).result()"
+
+
+def test_the_users_line_is_found_across_a_helper_of_pytest():
+    def program():
+        x = torch.ones(4, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert pytest.approx([1.0] * 4) == x
+
+    [race, *_] = ag.check_torch(program).findings
+    assert "pytest.approx" in quoted(race)[-1]
+
+
+def test_a_call_of_several_launches_on_a_stream_that_a_library_chose(library):
+    def program():
+        x = torch.ones(4, device="cuda")
+        library.choose(torch.cuda.Stream())
+        x.nonzero()
+
+    [race, *_] = ag.check_torch(program).findings
+    assert quoted(race)[1:] == ["torch.cuda.set_stream(stream)", "x.nonzero()"]
 
 
 def test_torchs_own_library_on_its_own_thread():
@@ -118,9 +141,20 @@ def freed_out_of_a_dict():
     torch.zeros(4, device="cuda")
 
 
+def freed_out_of_a_tuple():
+    side, x = torch.cuda.Stream(), torch.ones(4, device="cuda")
+    best = x.topk(4)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        best.values.sum()
+    del best
+    torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda")
+
+
 @pytest.mark.parametrize(
     ("program", "call"),
     [
+        (freed_out_of_a_tuple, "`<the tensor of 'sum'>.record_stream(side)`"),
         (held_by_an_object, "`<stream 'holder'>.wait_stream("),
         (second_of_a_name, "`<stream 'side_2'>.wait_stream("),
         (freed_out_of_a_dict, "`<the tensor of 'sum'>.record_stream(side)`"),

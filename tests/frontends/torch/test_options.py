@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import asyncgert as ag
+from asyncgert.frontends.torch.options import checked_options
 from tests.frontends.torch.test_command import RACE, START, check
 
 
@@ -157,6 +158,12 @@ def test_a_wrong_table_is_named(racy_package, table):
     (racy_package / "pyproject.toml").write_text(f"[tool.asyncgert]\n{table}")
     result = check("their_pkg/train.py")
     assert (result.exit_code, "pyproject.toml" in result.output) == (2, True)
+
+
+def test_the_current_folder_may_be_gone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert checked_options(ignore="theirs/*").ignore == ("theirs/*",)
 
 
 def test_a_broken_pyproject_only_warns(racy_package):

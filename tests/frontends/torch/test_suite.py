@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 CONFTEST = """
+import multiprocessing
 import pytest, torch
 
 HAS_CUDA = torch.cuda.is_available()
@@ -36,15 +37,25 @@ def racy_setup():
 def racy_teardown():
     yield
     race()
+
+def race_and_live_on(has_raced):
+    kept = torch.ones(4, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        kept.cumsum(0)
+    has_raced.set()
+    FORK.Event().wait()
+
+FORK = multiprocessing.get_context("fork")
 """
 TESTS = """
 import unittest
 import pytest, torch
 import asyncgert as ag
-from conftest import HAS_CUDA, race
+from conftest import FORK, HAS_CUDA, race, race_and_live_on
 
 pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="no GPU")
 CONSTANT = torch.ones(4, device="cuda")
+torch.cuda.Stream().cuda_stream
 
 def test_passed_with_a_constant():
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -107,9 +118,48 @@ def test_passed_with_a_check_of_its_own():
 def test_passed_as_ignored():
     import theirs
 
+def test_failure_of_a_refusal_in_its_own_check():
+    ag.check_torch(lambda: torch.ones(1, device=1))
+
+def test_passed_with_its_default_device():
+    torch.set_default_device("cuda")
+    try:
+        ag.check_torch(print)
+        assert torch.ones(1).is_cuda
+    finally:
+        torch.set_default_device(None)
+
+def test_passed_leaving_a_process():
+    FORK.Process(target=race_and_live_on, args=[has_raced := FORK.Event()], daemon=True).start()
+    has_raced.wait()
+
+def test_failure_in_a_later_process():
+    (process := FORK.Process(target=race)).start()
+    process.join()
+
+def test_passed_with_the_whole_pool():
+    side = torch.cuda.Stream()
+    others = [torch.cuda.Stream() for _ in range(32)]
+
+def test_failure_with_its_own_names():
+    x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        x.neg()
+
+def test_failure_and_no_error_as_pytest_prints_a_tensor(unawaited):
+    raise ValueError
+
+def test_error_for_an_array_that_was_never_waited_for():
+    global KEPT
+    KEPT = torch.ones(4, device="cuda").to("cpu", non_blocking=True).numpy()
+
 class Old(unittest.TestCase):
     def test_failure_in_a_class(self):
-        race()
+        with self.subTest():
+            race()
+
+    @pytest.mark.explore
+    def test_passed_with_a_warning(self): pass
 """
 RACE = 'import torch\nx = torch.ones(4, device="cuda")\nwith torch.cuda.stream(torch.cuda.Stream()): x.sum()'
 
@@ -117,6 +167,7 @@ RACE = 'import torch\nx = torch.ones(4, device="cuda")\nwith torch.cuda.stream(t
 @pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
 def test_each_test_gets_its_own_verdict(tmp_path, workers):
     files = {"conftest.py": CONFTEST, "test_it.py": TESTS, "theirs.py": RACE, "test_error_on_import.py": RACE}
+    files["test_error_before_a_skip.py"] = f"{RACE}\nimport pytest\npytest.skip(allow_module_level=True)"
     for name, text in (files | {"pyproject.toml": '[tool.asyncgert]\nignore = ["theirs.py"]'}).items():
         (tmp_path / name).write_text(text)
     options = ["--check-torch", "--check-torch-devices", "2", "--continue-on-collection-errors"]
@@ -125,9 +176,14 @@ def test_each_test_gets_its_own_verdict(tmp_path, workers):
 
     cases = ElementTree.parse(tmp_path / "out.xml").findall(".//testcase")
     outcomes = {case.get("name"): [child.tag for child in case] or ["passed"] for case in cases}
-    assert len(outcomes) == 21, run.stdout
+    assert len(outcomes) == 31, run.stdout
     assert outcomes == {name: [name.split("_")[1]] for name in outcomes}, run.stdout
     assert "race: nothing orders 'ones' and 'sum'" in run.stdout
     assert "illegal-capture" in run.stdout
     assert "1 finding ignored" in run.stdout
-    assert "`data_ptr()`" in run.stdout.partition("= check_torch =")[2]
+    assert "on stream 'side', 'neg' reads" in run.stdout
+    assert "`side.wait_stream(torch.cuda.default_stream())` before 'neg'" in run.stdout
+    assert "`@pytest.mark.explore` does nothing in a `TestCase`" in run.stdout
+    summary = run.stdout.partition("= check_torch =")[2]
+    assert "`data_ptr()`" in summary and "in test_it.py\n" in summary, summary
+    assert "FAILED at the end of the session" in summary and "'cumsum'" in summary, summary
