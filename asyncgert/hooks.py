@@ -153,6 +153,12 @@ def needs_ahead(most: int) -> Callable[[Method], Method]:
     return mark
 
 
+def errors_only(method: Method) -> Method:
+    """Marks an `execute_end` that is not called for kernels that succeed, and so costs those nothing."""
+    vars(method)["errors_only"] = True
+    return method
+
+
 class Subscriber(Protocol):
     """Hears of every run of a session. Subclass it and override what you need.
 

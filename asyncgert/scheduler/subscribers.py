@@ -12,6 +12,7 @@ from asyncgert.listeners import Listeners
 
 # Set only in runs that have subscribers, so it may belong to an enclosing run.
 current_execution: ContextVar[Execution | None] = ContextVar("asyncgert.execution", default=None)
+_END_AFTER_ERROR = "execute_end, after a kernel's error,"  # as the log words it
 
 
 class Subscribers(Listeners[Subscriber]):
@@ -34,6 +35,8 @@ class Subscribers(Listeners[Subscriber]):
 
     def replace(self, members: Iterable[Subscriber]) -> None:
         super().replace(members)
+        every_end = self.methods[_END_AFTER_ERROR] = self.methods["execute_end"]
+        self.methods["execute_end"] = [each for each in every_end if not _is_for_errors_only(each[1])]
         self.starts, self.ends = self.methods["execute_start"], self.methods["execute_end"]
         wanted = [getattr(method, "most_ahead", None) for _, method in self.methods["key_wait_start"]]
         self.most_ahead = None if None in wanted else max(filter(None, wanted), default=0)
@@ -52,4 +55,8 @@ class Subscribers(Listeners[Subscriber]):
 
     def end(self, execution: Execution, error: BaseException | None) -> None:
         execution.end, execution.outcome = perf_counter(), outcome_of(error)
-        self.tell("execute_end", execution, error)
+        self.tell("execute_end" if error is None else _END_AFTER_ERROR, execution, error)
+
+
+def _is_for_errors_only(method: object) -> bool:
+    return getattr(method, "errors_only", None) is True

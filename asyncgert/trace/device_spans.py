@@ -26,9 +26,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from asyncgert.hooks import CollectivePart
+from asyncgert.trace.failures import brief_location
 from asyncgert.trace.host_spans import HostSpans
 from asyncgert.trace.model import SpanTable
-from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord, brief_location
+from asyncgert.trace.recorder import DEVICE_KINDS, DeviceRecord
 
 
 class _Wait(NamedTuple):
@@ -85,6 +86,8 @@ def add_device_spans(
                 name, span_ids = f"{name} waits for other ranks", order.wait_ids
                 if part.began is not None:
                     end, outcome = min(end, part.began), outcome if part.absent else "ok"
+        if outcome == "failed":
+            details = {**details, **(record.failure or {})}
         if found := texts.get((number, own_id)):
             details = {**details, "finding": "\n".join(found)}
         track, run = record.stream.name + names.suffix, host.run(record.run)

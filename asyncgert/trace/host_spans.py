@@ -15,8 +15,9 @@ from time import perf_counter
 from typing import Any
 
 from asyncgert.hooks import Execution, NodeInfo, RunInfo, UserSpan
+from asyncgert.trace.failures import brief_location
 from asyncgert.trace.model import SpanTable, TracedRun
-from asyncgert.trace.recorder import KeyWait, Record, Recorder, brief_location
+from asyncgert.trace.recorder import KeyWait, Record, Recorder
 
 
 class HostSpans:
@@ -29,6 +30,7 @@ class HostSpans:
         self._last_waits: dict[Execution, int] = {}
         self._details: dict[int, dict[str, Any]] = {}  # shared by all of a node's spans
         self._threads: dict[int, str] = {}
+        self._failures = dict(recorder.failures.copy())
         for info in list(recorder.kept_runs):
             self.run(info)
 
@@ -40,7 +42,8 @@ class HostSpans:
             label = None if info.label is None else str(info.label)
             start, end = self._time(record.start), self._time(record.end)
             parent = self.run(info.parent.run if info.parent else None)
-            run = TracedRun(record.id, info.graph, info.part, label, start, end, record.outcome, parent)
+            outcome, details = record.outcome, record.failure or {}
+            run = TracedRun(record.id, info.graph, info.part, label, start, end, outcome, parent, details)
             self.runs[info] = run
         return run
 
@@ -104,6 +107,8 @@ class HostSpans:
         outcome = record.outcome  # read before `end`, as another thread may be setting `end` and then this
         start = self._time(record.start)
         end = max(start, self._time(record.end))
+        if outcome == "failed":
+            details = {**details, **self._failures.get(record, {})}
         run, position, attempt = (self.run(of.run), of.position, of.attempt) if of else (None, (), 1)
         return self._spans.add(name, kind, track, start, end, run, outcome, start, details, position, attempt)
 

@@ -10,6 +10,9 @@ Clock = Literal["wall", "virtual"]
 CLOCKS: dict[str, Clock] = {
     "kernel": "wall",
     "key-wait": "wall",
+    "batch-wait": "wall",
+    "shared": "wall",
+    "flow-wait": "wall",
     "user": "wall",
     "launch": "virtual",
     "copy": "virtual",
@@ -19,7 +22,7 @@ CLOCKS: dict[str, Clock] = {
     "event-wait": "virtual",
     "collective-wait": "virtual",
 }
-WAITS = ("key-wait", "event-wait", "collective-wait")
+WAITS = ("key-wait", "batch-wait", "shared", "flow-wait", "event-wait", "collective-wait")
 OVERLAYS = ("user", "replay")  # their time is that of other spans, so they are on no path and are no work
 
 
@@ -32,7 +35,7 @@ class TracedRun:
     graph: str
     """The graph's name."""
     part: str
-    """Which part of the graph ran: "init", "main" or "deinit"."""
+    """What ran: a graph's "init", "main" or "deinit", or a "batch" or "cache" call that runs share."""
     label: str | None
     """The `label` that the run was given, as text."""
     start: float
@@ -44,6 +47,8 @@ class TracedRun:
     # Runs may nest deeply, so comparing or printing this would recurse.
     parent: TracedRun | None = field(repr=False, compare=False)
     """The run whose kernel waits for this one."""
+    details: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    """Why it failed, as in a span's details: `error`, `raised_at` and `message`."""
 
     @property
     def duration(self) -> float:
@@ -106,7 +111,7 @@ class Span:
         item = "".join([f"[{index}]" for index in self.position])
         attempt = f" (attempt {self.attempt})" if self.attempt > 1 else ""
         # "fetch[3] waits for db", since "fetch waits for db[3]" would seem to name another key.
-        node, *keys = self.name.partition(" waits for ") if self.kind == "key-wait" else [self.name]
+        node, *keys = self.name.partition(" waits for ") if self.kind in WAITS else [self.name]
         return "".join([node, item, attempt, *keys])
 
 

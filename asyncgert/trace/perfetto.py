@@ -163,7 +163,7 @@ def _span_event(spans: SpanTable, id: int, pid: int, tid: int) -> TraceEvent:
 
 
 def _run_event(run: TracedRun, tid: int) -> TraceEvent:
-    args = {"id": run.id, "graph": run.graph, "part": run.part, "outcome": run.outcome}
+    args = {"id": run.id, "graph": run.graph, "part": run.part, "outcome": run.outcome, **run.details}
     if run.label is not None:
         args["label"] = run.label
     if run.parent is not None:

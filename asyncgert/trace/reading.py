@@ -57,8 +57,14 @@ _DETAIL = _Check(
     "text, a number or a list of texts",
     lambda value: value is None or _TEXT.fits(value) or _TIME.fits(value) or _TEXTS.fits(value),
 )
+_FAILURE = ("error", "raised_at", "message")
 # The details that are computed with. Any other is only shown.
 _DETAILS = {
+    **dict.fromkeys(_FAILURE, _TEXT),
+    "finding": _TEXT,
+    "cache": _TEXT,
+    "batch": _whole(1),
+    "items": _NUMBER,
     "keys": _TEXTS,
     "holders": _TEXTS,
     "holding": _TEXTS,
@@ -203,7 +209,8 @@ def _runs(slices: list[_Slice]) -> dict[int, TracedRun]:
         graph, part = args.take("graph", _TEXT), args.take("part", _TEXT)
         label = args.optional("label", _TEXT)
         outcome, parent = args.take("outcome", _OUTCOME), runs.get(args.optional("parent", earlier))
-        runs[id] = TracedRun(id, graph, part, label, start, end, outcome, parent)
+        details = {key: args.take(key, _TEXT) for key in _FAILURE if key in args.values}
+        runs[id] = TracedRun(id, graph, part, label, start, end, outcome, parent, details)
     return runs
 
 

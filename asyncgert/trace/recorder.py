@@ -12,7 +12,6 @@ one kept record would keep all earlier ones alive, and a bounded trace would gro
 from __future__ import annotations
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -35,11 +34,12 @@ from asyncgert.hooks import (
     UserSpan,
     describe_node,
     describe_section,
+    errors_only,
     needs_ahead,
     outcome_of,
 )
-from asyncgert.source import Location
 from asyncgert.trace.devices import DeviceNames, peer_names
+from asyncgert.trace.failures import Failure, brief_location, describe_failure
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {
@@ -61,6 +61,7 @@ class RunRecord:
     start: float
     end: float | None = None
     outcome: str = "unfinished"
+    failure: Failure | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -102,6 +103,7 @@ class DeviceRecord:
     start: float = 0
     end: float | None = None
     outcome: str = "unfinished"
+    failure: Failure | None = None
 
     @property
     def part(self) -> CollectivePart | None:
@@ -119,8 +121,8 @@ Record = Execution | UserSpan | KeyWait | DeviceRecord
 class Recorder(Subscriber):
     """With a bound, the records that ended first are dropped first, so a stuck kernel stays in view."""
 
-    def __init__(self, bound: int | None) -> None:
-        self.bound = bound
+    def __init__(self, bound: int | None, keeps_messages: bool = False) -> None:
+        self.bound, self.keeps_messages = bound, keeps_messages
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
         self.running: set[Execution | UserSpan] = set()  # a set, since a dict is slow with many removals
@@ -128,6 +130,7 @@ class Recorder(Subscriber):
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
         self.kept_runs: dict[RunInfo, None] = {}  # keeps them in `runs`; with a bound, only until they end
         self.blocking: deque[tuple[Execution, float]] = deque(maxlen=bound)
+        self.failures: deque[tuple[Record, Failure]] = deque(maxlen=bound)  # of the host's records
         self.markers: deque[DeviceRecord] = deque(maxlen=bound)
         self.memory: deque[tuple[DeviceLog, int, float, int]] = deque(maxlen=bound)  # peer, time, bytes
         self.findings: deque[tuple[int, tuple[int, ...], str]] = deque(maxlen=bound)
@@ -142,10 +145,16 @@ class Recorder(Subscriber):
             self.execute_start = self.running.add  # type: ignore[method-assign, assignment]
             self.execute_end = self.span_end  # type: ignore[method-assign, assignment]
 
+    @errors_only
+    def execute_end(self, execution: Execution, error: BaseException | None) -> None:
+        self.note_failure(execution, error)
+
     def span_start(self, span: UserSpan) -> None:
         self.running.add(span)
 
     def span_end(self, span: UserSpan | Execution, error: BaseException | None) -> None:
+        if error is not None:
+            self.note_failure(span, error)
         self.records.append(span)
         self.running.remove(span)
 
@@ -155,7 +164,7 @@ class Recorder(Subscriber):
 
     def model_end(self, run: RunInfo, error: BaseException | None) -> None:
         record = self.runs[run]
-        record.end, record.outcome = self._now(), outcome_of(error)
+        record.end, record.failure, record.outcome = self._now(), self.describe(error), outcome_of(error)
         if self.bound is not None:
             del self.kept_runs[run]
 
@@ -174,11 +183,26 @@ class Recorder(Subscriber):
         wait.end = self._now()
         wait.outcome = "ok" if request.active else "cancelled" if request.error is None else "failed"
         wait.released_by = None if released_by is None else _party(released_by)
+        if request.error is not None:  # it has yet to be raised, at the line that asked for the keys
+            self.note_failure(wait, request.error, getattr(request.owner, "location", None))
         self.records.append(wait)
         del self.open[request]
 
     def loop_blocked(self, execution: Execution, seconds: float) -> None:
         self.blocking.append((execution, seconds))
+
+    def describe(self, error: BaseException | None, site: tuple[str, int] | None = None) -> Failure | None:
+        """None unless `error` is a failure."""
+        if error is None or outcome_of(error) != "failed":
+            return None
+        return describe_failure(error, self.keeps_messages, site)
+
+    def note_failure(
+        self, record: Record, error: BaseException | None, site: tuple[str, int] | None = None
+    ) -> None:
+        """Have the span of one of the host's records say why it failed, if it did."""
+        if (failure := self.describe(error, site)) is not None:
+            self.failures.append((record, failure))
 
     def add_device(self) -> int:
         """The number of a device that is new to this trace."""
@@ -237,6 +261,7 @@ class DeviceRecorder(Observer):
         if of_everything is not None:
             self._default_logs = [DeviceLog(of_everything, of_everything.add_device(), self.clock)]
         self._queued: dict[DeviceOperation, Sequence[DeviceLog]] = {}
+        self._dropped: set[DeviceOperation] = set()  # of those
         self._allocated: dict[int, Sequence[DeviceLog]] = {}
         self._replay_starts: dict[int, float] = {}  # by stream, while one is under way
         self._is_a_rank = False  # whether it has seen a collective with other processes
@@ -290,6 +315,19 @@ class DeviceRecorder(Observer):
             wait.after, wait.start, wait.end = after, now, now
             log.recorder.markers.append(wait)
 
+    def work_was_dropped(self, op: DeviceOperation) -> None:
+        if op in self._queued:
+            self._dropped.add(op)
+
+    def bug_was_listed(self, op_ids: tuple[int, ...], text: str, run: RunInfo | None) -> None:
+        """`run` made the call that showed it. Other runs' traces get it if it names their queued work."""
+        logs = [*self._default_logs, *self.logs_by_run.get(run, ())]
+        if self.logs_by_run:
+            logs += [log for op, own in self._queued.items() if op.id in op_ids for log in own]
+        for log in dict.fromkeys(logs):
+            if log.recorder is not None:
+                log.recorder.findings.append((log.number, op_ids, text))
+
     def finished(self, op: DeviceOperation) -> None:
         kind, start, end = op.kind, op.start, op.end
         assert end is not None
@@ -299,23 +337,22 @@ class DeviceRecorder(Observer):
             self._replay_starts[op.stream.id] = end
         elif kind == "end_replay":
             start = self._replay_starts.pop(op.stream.id, start)
+        outcome = outcome_of(op.error)
+        if op in self._dropped:
+            self._dropped.remove(op)
+            outcome = "cancelled" if op.error is None else outcome
         for log in self._queued.pop(op, ()):
             recorder = log.recorder
             if recorder is not None and isinstance(record := recorder.open.get(op), DeviceRecord):
                 record.after = tuple([other.id for other in op.after])
-                outcome = outcome_of(op.error)
                 if kind == "collective":
                     record.collective = part = op.subject.progress
                     outcome = "cancelled" if part.was_dropped else outcome
+                if outcome == "failed":
+                    record.failure = recorder.describe(op.error, op.site)
                 record.start, record.end, record.outcome = start, end, outcome
                 (recorder.markers if kind in _MARKERS else recorder.records).append(record)
                 del recorder.open[op]
-
-
-@lru_cache(maxsize=4096)  # which also lets records share the text
-def brief_location(site: tuple[str, int]) -> str:
-    """Without its folder, as traces are made to be passed around."""
-    return str(Location(os.path.basename(site[0]), site[1]))
 
 
 def _party(request: KeyRequest) -> Execution | str:

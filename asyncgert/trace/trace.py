@@ -20,14 +20,17 @@ from asyncgert.trace.summary import summarise
 class Trace:
     """Collects the spans of any number of runs. With `max_spans`, it keeps the newest.
 
-    It holds no kernel's values or exceptions, and may be read or saved at any time, from any thread. A `run`
-    argument is one of `runs`, its id or its label.
+    It holds no kernel's values or exceptions, and may be read or saved at any time, from any thread. Of an
+    exception it notes the type and the line. The message may hold users' data, so that takes `messages=True`.
+    A `run` argument is one of `runs`, its id or its label.
     """
 
-    def __init__(self, max_spans: int | None = None) -> None:
+    def __init__(self, max_spans: int | None = None, *, messages: bool = False) -> None:
         if max_spans is not None and not is_count(max_spans):
             raise TraceError(f"max_spans must be a positive integer or None, not {max_spans!r}")
-        self._content: Recorder | Recording = Recorder(max_spans)
+        if not isinstance(messages, bool):
+            raise TraceError(f"messages must be True or False, not {messages!r}")
+        self._content: Recorder | Recording = Recorder(max_spans, messages)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trace:
