@@ -71,7 +71,7 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
 
 
 def _disable_overrides(functions: FunctionMode) -> Any:
-    """A program means to get past its subclasses. Lifting our mode too would show it the CPU behind `cuda`."""
+    """A program means to get past its subclasses. Lifting our mode too would show the CPU behind `cuda`."""
     is_torchs = sys._getframe(1).f_code.co_filename.startswith(TORCH_FOLDER)
     if is_torchs or function_modes() != [functions]:
         return no_function_mode()

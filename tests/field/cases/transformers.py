@@ -37,7 +37,8 @@ def on_the_cpu(beams):
 
 
 def assert_generates(kind, beams=1, **options):
-    actual, expected = generate("cuda", cache_implementation=kind, num_beams=beams, **options), on_the_cpu(beams)
+    actual = generate("cuda", cache_implementation=kind, num_beams=beams, **options)
+    expected = on_the_cpu(beams)
     torch.testing.assert_close(torch.cat(actual.logits).cpu(), torch.cat(expected.logits), atol=1e-3, rtol=0)
 
 
