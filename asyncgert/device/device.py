@@ -59,8 +59,8 @@ class Device(DeviceHandle):
     """A simulated accelerator. It is usable at once; `async with`, or its session, drains and closes it.
 
     With `check`, it lists the program's ordering bugs in `findings`. With a `seed`, any operation may be
-    delayed past any other that is not ordered after it. A `trace` gets a span for every operation.
-    `wait_timeout` is how many seconds a wait may go without progress before it counts as a deadlock.
+    delayed past any other that is not ordered after it. A `trace` gets a span for every operation, and the
+    findings. `wait_timeout` is how many seconds a wait may go without progress before it is a deadlock.
     """
 
     def __init__(
@@ -84,7 +84,8 @@ class Device(DeviceHandle):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
         seed = None if seed is None else index(seed)
         driver = Driver(None if seed is None else SeededTiming(seed), wait_timeout)
-        self._set_up(DeviceState(self, profile, driver), Checking() if check else None, seed)
+        state = DeviceState(self, profile, driver)
+        self._set_up(state, Checking(state.host, state.engine.observers) if check else None, seed)
         if self.checking is not None:
             self.add_observer(self.checking)
         if trace is not None:

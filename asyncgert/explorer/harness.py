@@ -84,6 +84,7 @@ class _ScenarioRun:
         self._choices = Choices(strategy)
         self._device = device = Device(harness.profile, check=True, trace=trace, wait_timeout=None)
         self._controls = DeviceControls(device)
+        self._controls.checker.on_finding(lambda finding: None)  # a trace gets each with its schedule, later
         device.add_observer(coverage := Coverage())
         self._coverage = coverage
         device.rng = ChosenRandom(self._choices)

@@ -71,7 +71,7 @@ class Checker:
         self._warnings.clear()
 
     def on_finding(self, tell: Callable[[Finding], object]) -> None:
-        """Call `tell` with each new finding, from now on."""
+        """Call `tell` with each new finding, from now on, in place of whoever was told before."""
         self._findings.on_new = tell
 
     def touch(self, op: CheckedOp, memory: CheckedMemory, ranges: Ranges, writes: bool) -> None:

@@ -92,7 +92,10 @@ class Trace:
         return DeviceRecorder(self.recorder())
 
     def add_finding(self, op_ids: Iterable[int], text: str) -> None:
-        """Show a finding, and mark these operations of the device that was observed last."""
+        """Show a finding, and mark these operations of the device that was observed last.
+
+        A checked device adds its own. This is for a tool that has taken them over, with `on_finding`.
+        """
         recorder = self.recorder()
         recorder.findings.append((recorder.devices, tuple(op_ids), text))
 

@@ -46,6 +46,20 @@ async def use_streams(device):
     device.free(x)
 
 
+async def race(device, is_ordered=False):
+    """Of two operations that are far thinner than a pixel, among others like them."""
+    a, b, x = device.stream("a"), device.stream("b"), device.alloc(4, name="x")
+    for stream in a, b:
+        stream.launch(None, duration=5000, name="before")
+        stream.launch(None, duration=0.001, name="neighbour")
+    a.launch(None, writes=[x], duration=0.001, name="fill")
+    if is_ordered:
+        b.wait_stream(a)
+    b.launch(None, reads=[x], duration=0, name="use")
+    b.launch(None, duration=5000, name="after")
+    await device.synchronize()
+
+
 async def everything():
     """A trace with every kind of span, outcome of a run and link."""
     trace, gate = ag.Trace(), Gate()

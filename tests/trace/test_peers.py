@@ -153,8 +153,7 @@ async def test_a_mismatch_is_marked_on_each_ranks_call():
             for sizes in (4, 4), (4, 5):
                 for device, size in zip(group.devices, sizes, strict=True):
                     group.all_reduce(device.default_stream, device.alloc(size))
-    [finding] = first.findings
-    trace.add_finding(finding.op_ids, str(finding))
+    assert len(first.findings) == 1
     parts = [(span.outcome, "finding" in span.details) for span in of_kind(trace, "collective")]
     assert parts == [("ok", False)] * 2 + [("failed", True)] * 2
     assert "lack a rank" not in trace.summary()
@@ -169,8 +168,7 @@ async def test_a_race_in_a_replay_is_marked_on_that_replays_operation():
         await a.synchronize()
         a.replay(graph)
         b.launch(None, reads=[x], name="read")
-    [finding] = device.findings
-    trace.add_finding(finding.op_ids, str(finding))
+    assert len(device.findings) == 1
     assert [(span.name, span.start) for span in trace.spans if "finding" in span.details] == [
         ("write", 5),
         ("read", 5),

@@ -8,6 +8,7 @@ only then is it known which record releases it; and the end of a collective, whi
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from asyncgert.device.checking.collectives import CollectiveChecking
@@ -18,7 +19,10 @@ from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.device.core.signal import Signal
 from asyncgert.device.events import Marker
 from asyncgert.device.memory.buffer import Allocation
+from asyncgert.device.owners.owner import Owner, current_owner
 from asyncgert.errors import DeadlockError
+from asyncgert.hooks import Observer
+from asyncgert.listeners import Listeners
 from asyncgert.ordering.bits import Bit, FlagBit, NotifyBit
 from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp
@@ -29,8 +33,9 @@ _FEW = 16
 
 
 class Checking(Monitor):
-    def __init__(self) -> None:
+    def __init__(self, host: Owner, observers: Listeners[Observer]) -> None:
         self.checker = Checker()
+        self.checker.on_finding(partial(_announce, host, observers))
         self._counterparts = counterparts = Counterparts(self.checker)
         self.ops, self.memories = counterparts.ops, counterparts.memories
         self.stream_of = counterparts.stream
@@ -117,6 +122,7 @@ class Checking(Monitor):
 
     def device_has_halted(self) -> None:
         self._is_halted = True
+        self.checker.bits.conclude()  # for a trace, which never asks for the findings
 
     def deadlock_was_found(self, error: DeadlockError, parties: Iterable[Party]) -> None:
         """Make `error` a finding that names the operations at which `parties` stand."""
@@ -210,6 +216,12 @@ class Checking(Monitor):
         self._last_of_closed = [last for last in self._last_of_closed if not last.is_settled]
         self._before_default = [last for last in self._before_default if not last.is_settled]
         self._room = _FEW + 2 * len(self._last_of_closed)
+
+
+def _announce(host: Owner, observers: Listeners[Observer], finding: Finding) -> None:
+    if observers.methods["bug_was_listed"]:
+        owner = (current_owner() or host).nearest_live(host)
+        observers.tell("bug_was_listed", finding.op_ids, str(finding), owner.run)
 
 
 def _waits_for_bit(op: Operation, checked: CheckedOp) -> bool:

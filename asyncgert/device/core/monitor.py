@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncgert.device.core.operation import Operation, StreamState
 from asyncgert.errors import DeadlockError
-from asyncgert.hooks import Observer
+from asyncgert.hooks import Observer, RunInfo
 from asyncgert.ordering.findings import Finding
 from asyncgert.waiting.waitfor import Party
 
@@ -39,6 +39,9 @@ class Monitor(Observer):
 
     def bug_was_found(self, finding: Finding) -> None:
         """The device has refused a call, or failed a collective."""
+
+    def bug_was_listed(self, op_ids: tuple[int, ...], text: str, run: RunInfo | None) -> None:
+        """The checker has a new finding, which a call of `run` has shown."""
 
     def deadlock_was_found(self, error: DeadlockError, parties: Iterable[Party]) -> None:
         """`error` is about to be raised, and `parties` are those that it concerns."""

@@ -76,6 +76,7 @@ class Simulation:
         self.devices = self.device, *(self.device.add_peer() for _ in range(1, devices))
         self.default_streams = tuple(device.default_stream for device in self.devices)
         self.controls = DeviceControls(self.device)
+        self.controls.checker.on_finding(lambda finding: None)  # the trace gets each in torch's words, later
         vendor = vendor_of(self.device.profile)
         self.vendor = vendor or CUDA
         self.offers_npu = vendor is not CUDA
