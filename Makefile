@@ -9,25 +9,37 @@ NEED_EXTRAS := field frontends ops lowering cli/test_bad_files.py cli/test_check
 	runtime/test_clusters.py trace/test_browser.py trace/test_otel.py
 CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/test_explore.py::test_a_cluster
 
-.PHONY: demo test test-core test-lowest coverage lint bench models mutants soak installs field
+INTERPRETED := ASYNCGERT_INTERPRETED=1
+COMPILE := -m asyncgert.compiling.build
+SECOND_PASS := -m "interpreted or both_ways"
+
+.PHONY: compile demo test test-core test-lowest coverage lint bench models mutants soak installs field
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
 
+# Rebuilds what has changed, in this checkout. With `VENV=...` it borrows an environment, and installs nothing.
+compile: $(if $(filter file,$(origin VENV)),$(VENV)/.has-compile)
+	$(INTERPRETED) $(BIN)/python $(COMPILE)
+
 test: $(VENV)/.has-test
+	$(INTERPRETED) $(BIN)/python $(COMPILE)
 	$(BIN)/$(PYTEST)
+	$(INTERPRETED) $(BIN)/$(PYTEST) $(SECOND_PASS)
 
 # The tests that need no extra, in an environment that has none.
 test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/python -m pip install -q -e ".[test-core]" $(PINS)
+	$(INTERPRETED) .venv-core/bin/python $(COMPILE)
 	.venv-core/bin/$(PYTEST) $(CORE_TESTS)
+	$(INTERPRETED) .venv-core/bin/$(PYTEST) $(CORE_TESTS) $(SECOND_PASS)
 
 test-lowest:
 	$(MAKE) test-core PINS="$(shell sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)"
 
 coverage: $(VENV)/.has-test
-	$(BIN)/$(PYTEST) $(CORE_TESTS) --cov=asyncgert --cov-branch --cov-report=
+	$(INTERPRETED) $(BIN)/$(PYTEST) $(CORE_TESTS) --cov=asyncgert --cov-branch --cov-report=
 	for folder in scheduler waiting device ordering; do \
 		$(BIN)/coverage report --include="asyncgert/$$folder/*" --fail-under=95 -m || exit; \
 	done
@@ -44,16 +56,16 @@ models: $(VENV)/.has-test
 
 # Bugs that are planted by editing the source. Each must make some test fail.
 mutants: $(VENV)/.has-test
-	$(BIN)/$(PYTEST) -o python_files=mutants.py
+	$(INTERPRETED) $(BIN)/$(PYTEST) -o python_files=mutants.py
 
 # `make bench ONLY=scheduler` runs one suite.
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench compile
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Long versions of what `make test` samples: the checker against brute force, on one device and with peers
 # and graphs, a million troubled runs, the example service under overload, and damaged traces and
 # schedule strings.
-soak: $(VENV)/.has-test
+soak: $(VENV)/.has-test compile
 	$(BIN)/python -m tests.ordering.soak 200000
 	$(BIN)/python -m tests.ordering.peer_soak 200000
 	$(BIN)/python -m tests.soak.runs 1000000
@@ -61,7 +73,7 @@ soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.soak.traces 12000
 	$(BIN)/python -m tests.soak.schedules 10000
 
-# The demo, installed outside the checkout from a wheel and from the git URL of the last commit.
+# The demo, installed outside the checkout from a wheel, and with no C compiler from the last commit's git URL.
 installs:
 	$(PYTHON) -m tests.installs
 

@@ -7,6 +7,10 @@ import importlib.util as _util
 import typing as _typing
 from importlib import import_module as _import
 
+from asyncgert.compiling import choose as _choose_compiled_or_not
+
+_choose_compiled_or_not()
+
 if _typing.TYPE_CHECKING:
     from asyncgert._public import *  # noqa: F403
 else:

@@ -6,24 +6,31 @@ library. As in pytest, a wrapper can have itself passed over too, with `__traceb
 
 The walk stops at a `boundary`. A kernel of ours that a worker calls has no user's line above it, and whatever
 lies beyond the worker, such as the call of `asyncio.run`, has nothing to do with it.
+
+A compiled function has no frame while it runs, so a walk never meets it. It shows only in a traceback.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import gc
+import inspect
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import takewhile
-from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple, TypeVar
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+from asyncgert.places import Places
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OURS = os.path.dirname(__file__) + os.sep
+# The second is how a traceback names the file of a compiled function.
+_OURS = os.path.dirname(__file__) + os.sep, "asyncgert/"
 _STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
 _TEST_RUNNER = f"{os.sep}pluggy{os.sep}"  # pytest calls each test and fixture through this
 _MOST_REMEMBERED = 20_000
@@ -50,20 +57,39 @@ _Role = Literal["the user's", "passed over", "a boundary"]
 _boundaries: list[CodeType] = []
 # By the code's id, since hashing code is slow. Each entry holds its code, so that no other can take that id.
 _roles: dict[int, tuple[_Role, CodeType]] = {}
-# By the code's id and the instruction; None where the walk goes on. `_roles` holds that code.
-_lines: dict[int, dict[int, Location | None]] = {}
 
 
 def boundary(fn: Function) -> Function:
-    """Marks a function that calls kernels or callbacks, such as a worker's. No walk goes beyond it."""
-    _boundaries.append(fn.__code__)
-    return fn
+    """Marks a function that calls kernels or callbacks, such as a worker's. No walk goes beyond it.
+
+    A compiled one gets a Python function around it, for the sake of its frame. That costs a call each time
+    that it is entered or resumed, so mark the outermost function that will do. It must be a `def` or an
+    `async def`. Put `types.coroutine` above this decorator, not below.
+    """
+    marked: Any = fn if isinstance(fn, FunctionType) else functools.wraps(fn)(_with_a_frame(fn))
+    if not any(marked.__code__ is each for each in _boundaries):
+        _boundaries.append(marked.__code__)
+    return cast(Function, marked)
+
+
+def _with_a_frame(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from fn(*args, **kwargs))
+
+    async def wait(*args: Any, **kwargs: Any) -> Any:
+        return await fn(*args, **kwargs)
+
+    if fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return wait
+    return generate if fn.__code__.co_flags & inspect.CO_GENERATOR else call
 
 
 def _role(code: CodeType) -> _Role:
     if (known := _roles.get(id(code))) is None:
         if len(_roles) > _MOST_REMEMBERED:
-            _lines.clear()
             _roles.clear()
         known = _roles[id(code)] = _find_role(code), code
     return known[0]
@@ -112,27 +138,15 @@ def own_frame(frame: FrameType) -> FrameType | None:
     return None
 
 
-def users_line() -> Location:
-    """The line of `users_frame()`, for a function of ours that may be called millions of times.
-
-    It remembers the answer for each place that it has passed, so most calls are one look into a table.
-    """
-    frame = sys._getframe(2)  # the function that asks is ours, so start with its caller
-    while True:
-        try:
-            line = _lines[id(frame.f_code)][frame.f_lasti]
-        except KeyError:
-            line = None if _role(frame.f_code) == "passed over" else line_of(frame)
-            _lines.setdefault(id(frame.f_code), {})[frame.f_lasti] = line
-        if line is not None:
-            return line
-        if (outer := frame.f_back) is None:
-            return line_of(frame)
-        frame = outer
-
-
 def line_of(frame: FrameType) -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+# `users_line()` is the line of `users_frame()`, for a function of ours that may be called millions of times.
+users_line: Callable[[], Location] = Places(
+    lambda frame: None if _role(frame.f_code) == "passed over" else line_of(frame),
+    lambda outermost: Location(__file__, 0) if outermost is None else line_of(outermost),
+).nearest
 
 
 def is_ours(site: tuple[str, int]) -> bool:

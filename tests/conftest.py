@@ -1,9 +1,12 @@
 import asyncio
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from asyncgert import compiling
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +18,20 @@ def pytest_asyncio_loop_factories(config, item):
     import uvloop
 
     return {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs the suite compiled, and then `-m "interpreted or both_ways"` on the source."""
+    folders = {Path(__file__).parent / name.split(".")[1] for name in compiling.modules()}
+    for item in items:
+        if item.path.parent in folders:
+            item.add_marker("both_ways")
+    if compiling.is_compiled():
+        config.hook.pytest_deselected(
+            items=[item for item in items if item.get_closest_marker("interpreted")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("interpreted")]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """Install the package as a user would, with no extras, and run its demo outside the checkout."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,12 +11,17 @@ from pathlib import Path
 CHECKOUT = Path(__file__).parents[1]
 
 
-def check(requirement, folder):
+def check(requirement, folder, kind, **environment):
     def run(program, *args, **options):
         return subprocess.run([folder / "bin" / program, *args], cwd=folder, text=True, **options)
 
     venv.create(folder, with_pip=True)
-    run("python", "-m", "pip", "install", "-q", requirement, check=True)
+    run("python", "-m", "pip", "install", "-q", requirement, check=True, env=os.environ | environment)
+    assert f"({kind}" in run("asyncgert", "--version", capture_output=True).stdout
+    forced = run(
+        "asyncgert", "--version", capture_output=True, env=os.environ | {"ASYNCGERT_INTERPRETED": "1"}
+    )
+    assert "(interpreted" in forced.stdout
     run("asyncgert", "demo", "--trace", "demo.html", check=True)
     assert "<canvas" in (folder / "demo.html").read_text(encoding="utf-8")
     (folder / "script.py").touch()
@@ -33,6 +39,6 @@ if __name__ == "__main__":
         subprocess.run(
             [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch, CHECKOUT], check=True
         )
-        check(*scratch.glob("*.whl"), scratch / "from-wheel")
-        check(f"git+{CHECKOUT.as_uri()}", scratch / "from-git")
-    print("Both installs work.")
+        check(*scratch.glob("*.whl"), scratch / "from-wheel", "compiled")
+        check(f"git+{CHECKOUT.as_uri()}", scratch / "from-git", "interpreted", CC="no-such-compiler")
+    print("Both installs work: compiled, and with no C compiler.")

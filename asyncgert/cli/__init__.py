@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from asyncgert import compiling
 from asyncgert.cli import check, demo, explore, graph, run, trace
 from asyncgert.cli.terminal import reporting_bad_input
 
@@ -23,13 +24,16 @@ app.command(context_settings=check.SETTINGS)(reporting_bad_input(check.check))
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        typer.echo(f"asyncgert {version('asyncgert')}")
+        typer.echo(f"asyncgert {version('asyncgert')} ({compiling.describe()})")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show the version, and if it is compiled."),
+    ] = False,
 ) -> None:
     pass
 

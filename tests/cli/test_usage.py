@@ -3,6 +3,7 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
+from asyncgert import compiling
 from asyncgert.cli import app
 
 
@@ -14,4 +15,7 @@ def test_each_command_has_help_and_refuses_a_missing_argument(command):
 
 
 def test_the_version():
-    assert CliRunner().invoke(app, ["--version"]).stdout == f"asyncgert {version('asyncgert')}\n"
+    kind = "compiled)\n" if compiling.is_compiled() else "interpreted: "
+    assert (
+        CliRunner().invoke(app, ["--version"]).stdout.startswith(f"asyncgert {version('asyncgert')} ({kind}")
+    )
