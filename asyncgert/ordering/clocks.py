@@ -92,6 +92,7 @@ class CheckedOp:
     # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.
     accesses: list[Any] = field(default_factory=list)
     bit: Any = None
+    replayed_pool: Any = None  # that of its replay's graph, if it uses some of that pool's memory
     interval: Interval | None = None  # of which it is the end
     # Until it is placed:
     after: Sequence[CheckedOp] = ()  # what it waits for, besides the previous op of its stream

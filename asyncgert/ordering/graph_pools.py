@@ -12,7 +12,7 @@ There are three rules:
 - Within one replay, frees are judged as `reuse.py` judges any others, in pools that only that replay has.
 - Replays must never overlap, so each writes `whole`, which stands for the pool, from its start to its end.
 - The rest goes by address, which is the same under every timing: an output that another graph has
-  overwritten, and work outside the graphs that races with a replay for a block.
+  overwritten, and outside work that races for a block. The replay of another pool's graph is outside work.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ class GraphMemory(CheckedMemory):
         replay: Replay | None = self.graph_pool.replay
         if replay is None:
             return False
+        op.replayed_pool = self.graph_pool
         replay.memories.add(self)
         return CheckedMemory.note_use(self, op)
 
@@ -117,9 +118,9 @@ def _shifted(ranges: Ranges, by: int) -> Ranges:
 
 
 def _left_to_this_rule(conflicts: Conflicts, memory: GraphMemory, op: CheckedOp) -> Conflicts:
-    """Those with an op outside the replays, and in terms of the bytes of `memory`."""
+    """Those with an op outside the pool's own replays, and in terms of the bytes of `memory`."""
     return [
         conflict._replace(start=conflict.start - memory.base, stop=conflict.stop - memory.base)
         for conflict in conflicts
-        if op.replayed is None or conflict.other.replayed is None
+        if not (op.replayed_pool is conflict.other.replayed_pool is memory.graph_pool)
     ]

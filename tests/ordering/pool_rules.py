@@ -39,11 +39,12 @@ class TruthWithGraphs(Truth):
                 yield "unordered replays", pool, (a, b)
 
     def _races_for_blocks(self):
-        """Between two replays, or within one, the other rules say more."""
-        replay_of = self.unrolled.replay_of
+        """Between two replays of the block's own pool, or within one, the other rules say more."""
+        pool_of = {call: self.pools[replay.target] for call, replay in self.unrolled.replay_of.items()}
         for one, other in self.sharers:
+            pool = self.pools[self.unrolled.graph_of[one]]
             for a, b in itertools.product(self.uses.get(one, ()), self.uses.get(other, ())):
-                is_outside = a[0] not in replay_of or b[0] not in replay_of
+                is_outside = pool_of.get(a[0]) != pool or pool_of.get(b[0]) != pool
                 if is_outside and self.position[a[0]] < self.position[b[0]] and self.conflict(a, b):
                     yield "race for a block", one, (a[0], b[0])
 

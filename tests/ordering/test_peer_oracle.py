@@ -23,6 +23,10 @@ def test_programs_with_peers_collectives_and_graphs_agree_with_brute_force():
     assert seen["values compared"] > 10 * PROGRAMS
 
 
+def test_a_program_in_which_another_pools_replay_races_for_a_block():
+    assert on_new_loop(compare(range(50_785, 50_786)))["race for a block"] == 1
+
+
 def assert_caught(programs=PROGRAMS):
     with pytest.raises(AssertionError, match=r"not real|missed|wrong value|not as direct|not fixed"):
         on_new_loop(compare(range(programs)))

@@ -157,3 +157,23 @@ async def test_a_join_that_the_capture_needs_is_not_called_needless():
 
     device = await checked(scenario)
     assert (device.findings, device.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+async def test_the_replay_of_another_pools_graph_races_for_a_block(is_ordered):
+    async def scenario(device):
+        a, b = device.stream("a"), device.stream("b")
+        with a.capture() as maker:
+            a.launch(None, writes=[output := device.alloc(4, stream=a)])
+        with b.capture() as reader:
+            b.launch(None, reads=[output], name="use")
+        device.free(output)
+        with a.capture(pool=maker.pool) as taker:
+            a.launch(None, writes=[device.alloc(4, stream=a)], name="fill")
+        b.replay(reader)
+        if is_ordered:
+            a.wait_stream(b)
+        a.replay(taker)
+
+    found = [(finding.kind, finding.ops) for finding in (await checked(scenario)).findings]
+    assert found == ([] if is_ordered else [("race", ("use", "fill"))])
