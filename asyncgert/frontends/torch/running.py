@@ -143,6 +143,8 @@ class Check:
         patches.wrap(BaseProcess, "start", self._start_process)
         for name in "terminate", "kill":
             patches.wrap(BaseProcess, name, self._terminate_process)
+        if self.job is not None:
+            patches.enter_context(self.job.interrupting())
         patches.callback(_restore_default_device, self._default_device)
         patches.enter_context(modes())
 

@@ -212,13 +212,22 @@ def test_the_programs_own_ranks_are_stopped_if_one_never_joins(short_grace):
     assert "rank 1 raised ZeroDivisionError" in check_here(program).unchecked[0]
 
 
-def test_a_timeout_also_ends_a_program_that_waits_for_its_processes(short_grace):
-    def program():
-        mp.get_context("fork").Process(target=block).start()
-        block()
+def test_a_timeout_also_ends_a_program_that_waits_for_its_processes(short_grace, request):
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
 
+    def program():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a shell's background job
+        mp.get_context("fork").Process(target=block).start()
+        try:
+            block()
+        except KeyboardInterrupt as interrupt:  # and not pytest's own timeout
+            interrupts.append(interrupt)
+            raise
+
+    interrupts = []
     with pytest.raises(TimeoutError):
         check_here(program, timeout=0.2)
+    assert interrupts
 
 
 # One report, one trace, and the output
@@ -452,7 +461,7 @@ def test_memory_stays_flat(monkeypatch):
 
 
 STUCK = """
-import multiprocessing, os, sys, threading
+import multiprocessing, signal, sys, threading
 import asyncgert as ag
 
 def stuck():
@@ -467,6 +476,7 @@ def forks():
         process.join()
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may run in a shell's background
     for line in sys.stdin:
         try:
             ag.check_torch(stuck, ranks=2) if line == "ranks\\n" else ag.check_torch(forks)

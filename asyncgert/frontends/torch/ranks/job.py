@@ -12,8 +12,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import connection, util
 from multiprocessing.process import BaseProcess
@@ -43,8 +43,7 @@ class Job:
         self._pipes = ExitStack()  # its own ends
         self._relays: list[Relay] = []
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
-        self._can_interrupt = threading.current_thread() is threading.main_thread()
-        self._is_closed = self._stops_all = False
+        self._is_closed = self._stops_all = self._can_interrupt = False
         self._thread = threading.Thread(target=self._serve, name="asyncgert's ranks", daemon=True)
         self._done = threading.Event()
         util.register_after_fork(self, lambda job: job._pipes.close())  # noqa: SLF001
@@ -75,6 +74,20 @@ class Job:
             self._readers[self._news] = self._news.recv
             self._thread.start()
         self._wake_up()
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """Meanwhile the timeout also ends a program that goes on waiting for its stopped processes.
+
+        SIGINT would not do: a shell's background job ignores it, and a program may catch it.
+        """
+        with ExitStack() as undo:
+            if self._deadline is not None and threading.current_thread() is threading.main_thread():
+                before = signal.signal(signal.SIGURG, signal.default_int_handler)
+                undo.callback(signal.signal, signal.SIGURG, before or signal.SIG_DFL)
+                undo.callback(setattr, self, "_can_interrupt", False)
+                self._can_interrupt = True
+            yield
 
     def before_terminating(self, process: BaseProcess) -> None:
         """The program ends one of its own processes, as a Pool does. That is no failure."""
@@ -168,7 +181,7 @@ class Job:
                 self._deadline = now + GRACE
             elif self.has_timed_out and self._can_interrupt and not self._is_closed:
                 self._deadline = None  # the program still waits for them, as on a queue
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         if self._is_closed and all(rank.is_daemon for rank in live):  # Python's exit would end them too
             self._stops_all = True
         for rank in live:
