@@ -65,7 +65,7 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     patches.set(torch._C, "DisableTorchFunction", partial(_disable_overrides, functions))
     for name, stand_in in parallel.STAND_INS.items():
-        patches.set(torch._C, name, stand_in)
+        patches.add(torch._C, name, stand_in)
     patches.set(torch.cuda.nccl, "is_available", lambda tensors: False)  # without torch's warning
     patches.set(vars(torch.backends.cudnn)["m"], "is_acceptable", lambda tensor: False)
 

@@ -72,7 +72,7 @@ class _Groups:
         simulation = self._simulation
         patches.callback(self._destroy_leftovers)
         for module in c10d, dist:
-            patches.set(module, "ProcessGroupNCCL", Backend)
+            patches.add(module, "ProcessGroupNCCL", Backend)
         patches.set(c10d, "_NCCL_AVAILABLE", True)
         patches.set(c10d, "default_pg_nccl_timeout", c10d.default_pg_timeout)
         patches.set(c10d, "BarrierOptions", _BarrierOptions)
@@ -107,9 +107,9 @@ class _Groups:
         for table in "_plugins", "default_device_backend_map", "backend_capability", "backend_type_map":
             patches.enter_context(mock.patch.dict(getattr(names, table)))
         patches.set(names, "backend_list", list(names.backend_list))
-        patches.set(names, "HCCL", "hccl")
+        patches.add(names, "HCCL", "hccl")
         names.register_backend("hccl", create, extended_api=True, devices=["npu"])
-        patches.set(dist, "is_hccl_available", lambda: True)
+        patches.add(dist, "is_hccl_available", lambda: True)
 
     def _destroy_leftovers(self) -> None:
         """A group must not outlive the check that its backend belongs to."""

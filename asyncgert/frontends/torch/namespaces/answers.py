@@ -113,14 +113,14 @@ accelerator_capability = _of_any_device(
 def install(patches: Patches) -> None:
     for setter, getter, first in _SETTINGS:
         for name, function in zip((setter, getter), setting(first), strict=True):
-            patches.set(torch._C, name, function)
+            patches.add(torch._C, name, function)
     for name in "get_results", "get_validators":  # nothing is tuned
-        patches.set(torch._C, f"_cuda_tunableop_{name}", always(()))
-    patches.set(torch._C, "_cuda_tunableop_set_numerical_check_tolerances", always(None))
+        patches.add(torch._C, f"_cuda_tunableop_{name}", always(()))
+    patches.add(torch._C, "_cuda_tunableop_set_numerical_check_tolerances", always(None))
     patches.set(torch._C, "_get_blas_default_backend", always(torch._C._BlasBackend.Cublas))
     for kernel in "flash", "mem_efficient", "cudnn":  # a CUDA build would ask the driver
         patches.set(torch._C, f"_can_use_{kernel}_attention", always(False))
-    patches.set(torch._C, "_has_gds", False)
+    patches.add(torch._C, "_has_gds", False)
     if labels := sys.modules.get("torch.cuda.graph_annotations"):  # since torch 2.14
         patches.set(labels, "is_available", always(False))
     markers = [

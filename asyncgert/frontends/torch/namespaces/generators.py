@@ -163,7 +163,7 @@ def install(patches: Patches, simulation: Simulation) -> None:
     )
     simulation.random.default_keys.update(map(generator_key, defaults))
     patches.set(torch.cuda, "default_generators", defaults)
-    patches.set(torch._C, "_accelerator_getDefaultGenerator", defaults.__getitem__)
+    patches.add(torch._C, "_accelerator_getDefaultGenerator", defaults.__getitem__)
     patches.wrap(torch.random, "_manual_seed_impl", seed_everything)
     if torch.distributed.is_available():
         simulation.random.serve_dtensor(patches)

@@ -71,12 +71,12 @@ def install(patches: Patches, simulation: Simulation, stand_ins: Mapping[str, An
         return movable.cuda(*args, **kwargs)
 
     npu = _module("torch.npu", {"__getattr__": look_up, "__all__": list(contents)})
-    patches.set(torch, "npu", npu)
+    patches.add(torch, "npu", npu)
     patches.add_module(npu)
     patches.add_module(_module("torch_npu", {"npu": npu, "_C": torch._C, "__version__": torch.__version__}))
-    patches.set(torch.Tensor, "npu", to_npu)
-    patches.set(torch.Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu"))
-    patches.set(torch.nn.Module, "npu", to_npu)
+    patches.add(torch.Tensor, "npu", to_npu)
+    patches.add(torch.Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu"))
+    patches.add(torch.nn.Module, "npu", to_npu)
 
 
 def _module(name: str, contents: dict[str, Any]) -> ModuleType:

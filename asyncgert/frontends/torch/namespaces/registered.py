@@ -93,4 +93,4 @@ def install(patches: Patches, simulation: Simulation) -> None:
     for module in torch.cuda, torch.cuda.profiler:
         patches.set(module, "cudart", lambda: runtime)
     for module in torch.cuda, torch._C:
-        patches.set(module, "_cudart", runtime)
+        patches.add(module, "_cudart", runtime)

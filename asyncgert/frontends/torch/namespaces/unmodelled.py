@@ -96,7 +96,7 @@ def stand_ins() -> dict[Any, Any]:
 
 
 def install(patches: Patches) -> None:
-    patches.set(
+    patches.add(
         torch._C, "_cuda_jiterator_compile_and_launch_kernel", refusal("a jiterator kernel", _USE_LAUNCH)
     )
-    patches.set(torch._C, "_cuda_memorySnapshot", _snapshot)
+    patches.add(torch._C, "_cuda_memorySnapshot", _snapshot)
