@@ -1,17 +1,20 @@
-"""Checks a case in a process of its own, as libraries keep state in their modules."""
+"""Checks a case in a process of its own, as libraries keep state in their modules.
+
+All those processes are forks of one server, so that torch is imported just once.
+"""
 
 import io
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import traceback
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import partial
 from importlib import metadata
-from multiprocessing import forkserver
+from multiprocessing import forkserver, get_context
 from pathlib import Path
+from unittest import mock
 
 import asyncgert as ag
 from tests.field.declaring import all_cases, run_case
@@ -19,11 +22,12 @@ from tests.field.declaring import all_cases, run_case
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 600
 PRELOADED = ["asyncgert.frontends.torch.processes", "torch._dynamo", "torch.distributed.fsdp", "pydantic"]
+_SERVER = get_context("forkserver")
 
 
-def _beside(release):
+def _folders_of(releases):
     """A release in `requirements/beside.txt` has a folder of its own, which goes first on the path."""
-    return Path(sys.prefix, "beside", release)
+    return [str(Path(sys.prefix, "beside", release)) for release in releases]
 
 
 def environment_for(case):
@@ -31,7 +35,7 @@ def environment_for(case):
 
 
 def environment_with(releases):
-    path = os.pathsep.join(map(str, [*map(_beside, releases), ROOT]))
+    path = os.pathsep.join([*_folders_of(releases), str(ROOT)])
     return {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
 
 
@@ -43,10 +47,11 @@ def variants_of(case):
 
 def judge(case, ranks, variant):
     """Whether the verdict is the expected one, the verdict in a few words, and all that the run printed."""
+    _SERVER.set_forkserver_preload(PRELOADED)
+    forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
-        run = _run_here if ranks and not _beside(case.release).exists() else _run_apart
-        output, saved = run(case, ranks, variant, folder), Path(folder, "report.json")
-        if not saved.exists():
+        output = _run_on_ranks(case, ranks, variant, folder) if ranks else _run_apart(case, variant, folder)
+        if not (saved := Path(folder, "report.json")).exists():
             return False, "raised", output
         return *verdict_on(case, variant, json.loads(saved.read_text())), output
 
@@ -66,38 +71,39 @@ def verdict_on(case, variant, report):
     return is_expected, verdict
 
 
-def _run_apart(case, ranks, variant, folder):
-    command = [sys.executable, "-m", "tests.field.judging", case.name, str(ranks or 0), variant]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    try:
-        run = subprocess.run(command, cwd=folder, env=environment_for(case), timeout=2 * TIMEOUT, **options)
-    except subprocess.TimeoutExpired as error:
-        return str(error)
-    return run.stdout
+def _run_apart(case, variant, folder):
+    output = Path(folder, "output.txt")
+    process = _SERVER.Process(target=_check_into, args=(output, case.name, variant))
+    process.start()
+    process.join(TIMEOUT)
+    process.kill()
+    return output.read_text(errors="replace")
 
 
-def _run_here(case, ranks, variant, folder):
-    """Ranks are new processes anyway. All are forks of one server, so that torch is imported just once."""
-    forkserver.set_forkserver_preload(PRELOADED)
-    forkserver.ensure_running()
+def _check_into(output, name, variant):
+    os.chdir(output.parent)
+    with output.open("w") as file:
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(file.fileno(), stream.fileno())
+    _check(all_cases()[name], None, variant)
+
+
+def _run_on_ranks(case, ranks, variant, folder):
+    """Ranks are new processes anyway."""
     with chdir(folder), redirect_stdout(io.StringIO()) as output, redirect_stderr(output):
         try:
-            _check(case.name, ranks, variant)
+            _check(case, ranks, variant)
         except Exception:
             traceback.print_exc()
     return output.getvalue()
 
 
-def _check(name, ranks, variant):
-    case = all_cases()[name]
+def _check(case, ranks, variant):
     library, version = case.release.split("==")
-    if (installed := metadata.version(library).partition("+")[0]) != version:
-        raise LookupError(f"{name} needs {case.release}, not {installed}. Pin it in tests/field/requirements")
-    use = partial(run_case, name, *filter(None, [variant]))
-    report = ag.check_torch(use, ranks=int(ranks) or None, timeout=TIMEOUT, **case.options)
+    use = partial(run_case, case.name, *filter(None, [variant]))
+    with mock.patch.object(sys, "path", _folders_of([case.release, *case.beside]) + sys.path):
+        if (installed := metadata.version(library).partition("+")[0]) != version:
+            raise LookupError(f"{case.name} needs {case.release}, not {installed}. Pin it in requirements/")
+        report = ag.check_torch(use, ranks=ranks, timeout=TIMEOUT, **case.options)
     print(report)
     Path("report.json").write_text(json.dumps(report.to_dict()))
-
-
-if __name__ == "__main__":
-    _check(*sys.argv[1:])
