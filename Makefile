@@ -79,7 +79,7 @@ installs:
 
 # Real libraries under the checker. `make field ONLY="FILE FILE.CASE -v"` runs some, and prints their reports.
 field: $(FIELD)/.has-libraries $(addprefix $(FIELD)/beside/,$(shell grep '^[a-z]' tests/field/requirements/beside.txt))
-	$(if $(ONLY),,$(FIELD)/bin/python -m pytest -q tests/frontends/torch/test_triton.py)
+	$(if $(ONLY),,$(FIELD)/bin/python -m pytest -q tests/field/triton_kernels.py)
 	$(FIELD)/bin/python -m tests.field $(ONLY)
 	$(if $(ONLY),,$(FIELD)/bin/python -m tests.field.suites)
 

@@ -338,9 +338,9 @@ def test_a_guarded_synchronise_runs(profile, device):
 def test_seeding_and_memory_statistics_do_not_reach_for_a_driver():
     def program():
         torch.manual_seed(0)
-        return torch.ones(1, device="cuda").item(), torch.cuda.memory_stats()
+        return torch.ones(1, device="cuda").item(), torch.cuda.memory_stats()["allocation.all.allocated"]
 
-    assert clean(program) == (1, {})
+    assert clean(program) == (1, 1)
 
 
 def distinct_streams(module, priority=0):

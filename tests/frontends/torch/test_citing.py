@@ -72,12 +72,12 @@ def test_the_users_line_is_found_across_a_submit(library):
 
 def test_the_users_line_is_found_across_a_helper_of_pytest():
     def program():
-        x = torch.ones(4, device="cuda")
+        singular = torch.zeros(2, 2, device="cuda")
         with torch.cuda.stream(torch.cuda.Stream()):
-            assert pytest.approx([1.0] * 4) == x
+            pytest.raises(RuntimeError, torch.linalg.inv, singular)  # noqa: RUF061
 
     [race, *_] = ag.check_torch(program).findings
-    assert "pytest.approx" in quoted(race)[-1]
+    assert "pytest.raises" in quoted(race)[-1]
 
 
 def test_a_call_of_several_launches_on_a_stream_that_a_library_chose(library):

@@ -325,7 +325,7 @@ def test_memory_stays_flat_over_many_replays():
     graph, _ = captured(work)
     live = []
     for _ in range(2):
-        for _ in range(500):  # which is enough to fill the trace
+        for _ in range(700):  # which is enough to fill the trace
             graph.replay()
         torch.cuda.synchronize()
         gc.collect()

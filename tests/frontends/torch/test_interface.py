@@ -305,7 +305,7 @@ def test_bad_calls(call, error, message):
 
 def test_a_torch_with_other_internals_is_refused_and_put_back(monkeypatch):
     monkeypatch.delattr(torch.serialization, "location_tag")
-    with pytest.raises(ag.UnsupportedError, match=r"Use torch 2\.13"):
+    with pytest.raises(ag.UnsupportedError, match=r"location_tag.*Install torch 2\.13"):
         ag.check_torch(ones)
     assert torch.cuda.Stream is ImportedStream and "asyncgert" not in ImportedStream.__module__
 

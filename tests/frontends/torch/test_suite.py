@@ -95,9 +95,9 @@ def test_skipped_for_a_third_device():
     torch.ones(1, device=2)
 
 def test_failure_inside_a_capture():
-    torch.cuda.set_stream(torch.cuda.Stream())
-    torch.cuda.CUDAGraph().capture_begin()
-    CONSTANT.sum().item()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.CUDAGraph().capture_begin()
+        CONSTANT.sum().item()
 
 def test_passed_after_that():
     assert CONSTANT.sum().item() == 4
@@ -182,7 +182,7 @@ def test_each_test_gets_its_own_verdict(tmp_path, workers):
     assert "illegal-capture" in run.stdout
     assert "1 finding ignored" in run.stdout
     assert "on stream 'side', 'neg' reads" in run.stdout
-    assert "`side.wait_stream(torch.cuda.default_stream())` before 'neg'" in run.stdout
+    assert "`side.wait_stream(torch.cuda.default_stream(0))` before 'neg'" in run.stdout
     assert "`@pytest.mark.explore` does nothing in a `TestCase`" in run.stdout
     summary = run.stdout.partition("= check_torch =")[2]
     assert "`data_ptr()`" in summary and "in test_it.py\n" in summary, summary

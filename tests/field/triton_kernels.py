@@ -1,17 +1,16 @@
-"""Triton is too large for `make test`, so these run under `make field`."""
+"""Tests of Triton's kernels. It is too large for `make test`, so only `make field` collects this file."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.language.extra.libdevice import rsqrt
 
 import asyncgert as ag
 from tests.frontends.torch.support import checked, clean, findings, kinds, lines
-
-triton = pytest.importorskip("triton")
-tl = pytest.importorskip("triton.language")
-rsqrt = pytest.importorskip("triton.language.extra.libdevice").rsqrt
 
 
 @triton.jit
@@ -278,7 +277,7 @@ def test_what_cannot_run_is_refused_and_triton_is_put_back():
 
     before = state()
     with pytest.raises(
-        ag.UnsupportedError, match=r"'in_assembly'.*test_triton.py:\d+.*inline_asm.*torch_launch"
+        ag.UnsupportedError, match=r"'in_assembly'.*triton_kernels.py:\d+.*inline_asm.*torch_launch"
     ):
         ag.check_torch(lambda: in_assembly[(1,)](torch.ones(1, device="cuda")))
     with pytest.raises(ag.DeviceArgumentError, match="ordinary CPU memory"):
@@ -304,7 +303,7 @@ assert "triton" not in sys.modules
 os.environ["TRITON_INTERPRET"] = "1"
 
 def program():
-    from tests.frontends.torch.test_triton import two_halves
+    from tests.field.triton_kernels import two_halves
     two_halves(34)
 
 assert len(ag.check_torch(program).findings) == 1
