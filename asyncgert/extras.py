@@ -1,6 +1,7 @@
 """The optional dependencies, which are imported on first use."""
 
 import importlib.util
+import os
 import sys
 
 from asyncgert.errors import MissingExtraError
@@ -9,6 +10,7 @@ from asyncgert.errors import MissingExtraError
 _EXTRAS = {
     "dask": ("distributed", "dask[distributed]>=2024.12"),
     "onnx": ("onnx", "onnx>=1.24"),
+    "onnxruntime": ("onnxruntime", "onnxruntime>=1.32"),
     "otel": ("opentelemetry.trace", "opentelemetry-api>=1.27"),
     "torch": ("torch", "torch>=2.13"),
 }
@@ -16,6 +18,9 @@ _EXTRAS = {
 
 def require_extra(extra: str, purpose: str) -> None:
     module, requirement = _EXTRAS[extra]
+    if module == "onnxruntime" and module not in sys.modules:
+        # Its official builds report their use to Microsoft, unless this is set when they are imported.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         importlib.import_module(module)
     except ImportError as error:

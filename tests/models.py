@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
+FOREST = Path(__file__).parent / "data/forest.onnx"  # scikit-learn's; see make_forest.py beside it
 
 
 @functools.cache
@@ -21,6 +22,25 @@ def minilm_path(filename="onnx/model.onnx"):
         return Path(hf_hub_download(MINILM, filename))
     except Exception as error:
         pytest.skip(f"cannot download {filename} of {MINILM}: {error}")
+
+
+def optimised_minilm(folder):
+    """MiniLM as onnxruntime saves it, with operators of its own, and its weights as external data."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(Path(folder) / "optimised.onnx")
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    onnxruntime.InferenceSession(minilm_path(), options, providers=["CPUExecutionProvider"])
+    return Path(options.optimized_model_filepath)
+
+
+def int8_minilm_path():
+    return minilm_path("onnx/model_quantized.onnx")
+
+
+def forest_feeds(rows, seed=0):
+    return {"X": np.random.default_rng(seed).standard_normal((rows, 12), np.float32)}
 
 
 def minilm_feeds(batch, length, seed=0):
@@ -49,10 +69,10 @@ def image_feeds(model, seed=0):
     return {name: np.random.default_rng(seed).standard_normal((1, 3, 224, 224), np.float32)}
 
 
-def oracle(model, optimize=True):
-    """Return a function from feeds to outputs by name, as onnxruntime computes them on one thread."""
+def oracle(model, optimize=True, threads=1):
+    """Return a function from feeds to outputs by name, as onnxruntime computes them."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 import asyncgert as ag
-from asyncgert.cli.options import Model, Streams, load_model
+from asyncgert.cli.options import Backend, Model, Streams, load_model
 from asyncgert.cli.terminal import BadInput, say, show_table
 from asyncgert.lowering import PassDump
 
@@ -17,6 +17,7 @@ def graph(
     path: Model,
     format: Annotated[Format, typer.Option("--format", "-f", help="How to show it.")] = "summary",
     streams: Streams = None,
+    backend: Backend = "numpy",
     after: Annotated[
         str | None, typer.Option(metavar="PASS", help="Show it as this pass first left it.")
     ] = None,
@@ -25,7 +26,8 @@ def graph(
     model = load_model(path)
     dumps: list[PassDump] = []
     placement = "device" if streams else "host"
-    lowered = ag.lower(model, placement, streams=streams or 1, dump=dumps.append if after else None)
+    dump = dumps.append if after else None
+    lowered = ag.lower(model, placement, backend=backend, streams=streams or 1, dump=dump)
     if after:
         stages = {dump.name: dump.graph for dump in dumps if dump.round <= 1}
         if after not in stages:

@@ -1,7 +1,7 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,6 +14,7 @@ from asyncgert.source import Location
 PYTHON_FILE = SizeLimit("a Python file", 64 * MiB, BadInput, "Keep data in files of its own.")
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="An ONNX model.", show_default=False)]
+Backend = Annotated[Literal["numpy", "onnxruntime"], typer.Option(help="What computes the operators.")]
 Requests = Annotated[int, typer.Option("--requests", "-n", min=1, help="How many runs to make.")]
 Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, help="How many runs overlap.")]
 Streams = Annotated[

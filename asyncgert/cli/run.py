@@ -9,7 +9,7 @@ import typer
 import asyncgert as ag
 from asyncgert.cli import arrays, load_test
 from asyncgert.cli.made_up import make_up, some_of
-from asyncgert.cli.options import Concurrency, Model, Requests, Streams, load_model
+from asyncgert.cli.options import Backend, Concurrency, Model, Requests, Streams, load_model
 from asyncgert.cli.terminal import BadInput, run_loop, say, show_table, stop
 from asyncgert.cli.trace import TraceFile, tracing_to
 from asyncgert.files import require_writable
@@ -40,6 +40,10 @@ def run(
     streams: Streams = None,
     check: Annotated[bool, typer.Option("--check", help="Check the device's order for races.")] = False,
     trace: TraceFile = None,
+    backend: Backend = "numpy",
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="onnxruntime's threads for an operator (default: the cores).")
+    ] = None,
 ) -> None:
     """Run a model many times at once, and report throughput and latency."""
     sources = [arrays.split_source(source) for source in inputs or ()]
@@ -52,7 +56,8 @@ def run(
         say(f"No file gives {some_of(list(made_up.feeds))}, so made-up values are used.", stderr=True)
     feeds = given | made_up.feeds
     device = ag.Device(check=check) if streams or check else None
-    graph = ag.lower(model, "device" if device else "host", streams=streams or 1)
+    placement = "device" if device else "host"
+    graph = ag.lower(model, placement, backend=backend, threads=threads, streams=streams or 1)
     with tracing_to(trace) as recording:
         try:
             results = run_loop(_serve(graph, device, recording, feeds, requests, concurrency))

@@ -13,6 +13,7 @@ from asyncgert.graph.compute import Operator
 from asyncgert.kernels.tiling import MOST_WORKSPACES
 
 EVENT_IDS = "event_id"  # GE's name. It is the only scheduling attribute without a leading `_`
+UNNAMED_OUTPUTS = "_unnamed_outputs"  # the positions of the optional outputs that a file leaves out
 
 Form = tuple[str, Callable[[Any], bool]]  # what a value must be, in words and as a test
 
@@ -73,15 +74,23 @@ def stream_label(node: Operator) -> str:
     return str(node.attrs.get("_user_stream_label") or node.attrs.get("_stream_label", ""))
 
 
-def bind(node: Operator) -> tuple[ops.OpSpec, ops.Body]:
-    """The function that computes this node, with its attributes filled in."""
+def spec_of(node: Operator) -> ops.OpSpec:
     attrs = {name: _snapshot(v) for name, v in node.attrs.items() if name[:1] != "_" and name != EVENT_IDS}
     given = tuple(value is not None for value in node.inputs)
-    spec = ops.OpSpec(node.type, node.opset, attrs, given, len(node.outputs), node.domain)
+    return ops.OpSpec(node.type, node.opset, attrs, given, len(node.outputs), node.domain)
+
+
+def bind(node: Operator) -> tuple[ops.OpSpec, ops.Body]:
+    """The function that computes this node, with its attributes filled in."""
+    spec = spec_of(node)
     try:
         return spec, ops.bind(spec)
     except ModelError as error:
-        raise ModelError(f"Node {node.name!r}: {error}") from error.__cause__
+        raise about(node, error) from error.__cause__
+
+
+def about(node: Operator, error: ModelError) -> ModelError:
+    return ModelError(f"Node {node.name!r}: {error}")
 
 
 def _snapshot(attribute: Any) -> Any:

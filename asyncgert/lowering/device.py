@@ -31,7 +31,7 @@ from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.lowering.costs import estimate_costs
 from asyncgert.lowering.host import call_body, computed
 from asyncgert.lowering.launch import DeviceOptions, add_infer_shape, add_launch
-from asyncgert.lowering.routing import ARITHMETIC, Route, Routing, reads_only_shape
+from asyncgert.lowering.routing import ARITHMETIC, Bodies, Route, Routing, reads_only_shape
 from asyncgert.lowering.stream_work import PlannedBuffer, StreamWork, Submission
 from asyncgert.lowering.streams import StreamAssignment, assign_streams
 
@@ -55,11 +55,11 @@ class _Forms:
 
 
 class DeviceLowering:
-    def __init__(self, model: ComputeGraph, options: DeviceOptions) -> None:
+    def __init__(self, model: ComputeGraph, options: DeviceOptions, bodies: Bodies) -> None:
         self.g = g = LoweringBuilder(model.name, location=model.location)
         self._model, self._options = model, options
         self._attached, events = attached_events(model)
-        self._routing = Routing(model, self._attached)
+        self._routing = Routing(model, self._attached, bodies)
         self._assignment = StreamAssignment(model.nodes, {})
         if options.streams > 1:
             costs = estimate_costs(model, self._routing)

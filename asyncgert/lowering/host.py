@@ -30,20 +30,30 @@ class HostLowering:
             spec, storage = add_variable(g, name, "host")
             self._holders[value] = g.call("ViewVariable", spec, storage)
         results = self.subgraph(model, [add_feed(g, value) for value in model.inputs.values()])
-        return {name: add_output_copy(g, name, x) for name, x in zip(model.outputs, results, strict=True)}
+        outputs = zip(model.outputs.values(), results, strict=True)
+        return {output.name: self._add_output(output.name, output.value, x) for output, x in outputs}
 
     def subgraph(self, graph: ComputeGraph, inputs: Sequence[ValueHolder]) -> tuple[ValueHolder, ...]:
         self._holders.update(zip(graph.inputs.values(), inputs, strict=True))
         self._holders.update((value, self.g.const(value.data)) for value in graph.constants)
-        for node in graph.nodes:
-            arguments = [computed(self._holders, value) for value in node.inputs]
-            with self.g.compute_node(node.name, node.location):
-                if is_control_flow(node):
-                    results = CONTROL_FLOW[node.type].lower(self, node, arguments)
-                else:
-                    results = call_body(self.g, node, *attributes.bind(node), arguments, "compute")
-            self._holders.update(zip(node.outputs, results, strict=True))
+        self._add_operators(graph)
         return tuple(computed(self._holders, output.value) for output in graph.outputs.values())
+
+    def _add_operators(self, graph: ComputeGraph) -> None:
+        for node in graph.nodes:
+            self._add_operator(node)
+
+    def _add_operator(self, node: Operator) -> None:
+        arguments = [computed(self._holders, value) for value in node.inputs]
+        with self.g.compute_node(node.name, node.location):
+            if is_control_flow(node):
+                results = CONTROL_FLOW[node.type].lower(self, node, arguments)
+            else:
+                results = call_body(self.g, node, *attributes.bind(node), arguments, "compute")
+        self._holders.update(zip(node.outputs, results, strict=True))
+
+    def _add_output(self, name: str, value: Value, result: ValueHolder) -> ValueHolder:
+        return add_output_copy(self.g, name, result)
 
 
 def computed(known: Mapping[Value | None, T], value: Value | None) -> T:

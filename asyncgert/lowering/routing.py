@@ -47,10 +47,25 @@ class Route(enum.Enum):
     CONTROL = enum.auto()
 
 
+class Bodies:
+    """Where the operators' bodies and device rules come from. These are the registered ones, on NumPy."""
+
+    def bind(self, node: Operator) -> tuple[ops.OpSpec, ops.Body]:
+        return attributes.bind(node)
+
+    def on_device(self, node: Operator, spec: ops.OpSpec, body: ops.Body) -> DeviceOperator | None:
+        rule = device_rule(spec)
+        return DeviceOperator(node.name, spec, body, rule) if rule else None
+
+    def bind_cheap(self, node: Operator, bound: tuple[ops.OpSpec, ops.Body]) -> tuple[ops.OpSpec, ops.Body]:
+        """What to use in place of `bound` for a view, or for arithmetic on shapes."""
+        return bound
+
+
 class Routing:
     """The route of every operator, also of those in subgraphs, and what is known of the values."""
 
-    def __init__(self, model: ComputeGraph, with_events: Collection[Operator]) -> None:
+    def __init__(self, model: ComputeGraph, with_events: Collection[Operator], bodies: Bodies) -> None:
         self.routes: dict[Operator, Route] = {}
         self.bound: dict[Operator, tuple[ops.OpSpec, ops.Body]] = {}  # all but the containers
         self.on_device: dict[Operator, DeviceOperator] = {}  # those that have a device rule
@@ -60,13 +75,13 @@ class Routing:
         self._opaque: set[Value] = set()  # known not to be tensors of numbers
         self._from_shapes: set[Value] = set()  # computed on the host, from shapes and constants alone
         self._small: set[Value] = set()  # those of them that surely have few elements
-        self._model, self._with_events = model, with_events
+        self._model, self._with_events, self._bodies = model, with_events, bodies
         self._outputs = {output.value for output in model.outputs.values()}
         for node in model.walk():
             if not is_control_flow(node):
-                spec, body = self.bound[node] = attributes.bind(node)
-                if rule := device_rule(spec):
-                    self.on_device[node] = DeviceOperator(node.name, spec, body, rule)
+                spec, body = self.bound[node] = bodies.bind(node)
+                if op := bodies.on_device(node, spec, body):
+                    self.on_device[node] = op
         self._decides_a_shape = self._shape_deciders()
         for value in model.variables.values():
             (self.numeric if value.type is None or _holds_numbers(value) else self._opaque).add(value)
@@ -90,6 +105,8 @@ class Routing:
             self._add_literal(value, np.size(value.data))  # type: ignore[arg-type]
         for node in graph.nodes:
             route = self.routes[node] = Route.CONTROL if is_control_flow(node) else self._route(node)
+            if route is Route.VIEW or (route is Route.SHAPE and node.type in ARITHMETIC):
+                self.bound[node] = self._bodies.bind_cheap(node, self.bound[node])
             for subgraph in node.subgraphs:
                 self._route_all(subgraph)
             if _makes_other_than_numbers(node):

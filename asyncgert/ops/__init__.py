@@ -10,6 +10,7 @@ from asyncgert.ops import (  # noqa: F401
     old_versions,
     recurrent,
     reductions,
+    registry,
     resize,
     spatial,
     spectral,
@@ -21,6 +22,8 @@ from asyncgert.ops.spec import Body, OpSpec
 
 # isort: split
 from asyncgert.ops import builtin_rules  # noqa: F401 (rules come after the bodies that they describe)
+
+registry.end_built_ins()
 
 __all__ = [
     "Body",

@@ -91,14 +91,14 @@ def _one_node_graph(spec: OpSpec, inputs: list[str]) -> GraphProto:
     if not defs.has(spec.type, spec.opset, spec.domain):
         raise ModelError(f"{spec.type} does not take these inputs, outputs and attributes.")
     schema = defs.get_schema(spec.type, spec.opset, spec.domain)
-    _check(spec, schema)
+    check_spec(spec, schema)
     outputs = [f"output_{index}" for index in range(spec.outputs)]
     node = helper.make_node(spec.type, inputs, outputs, domain=spec.domain)
-    node.attribute.extend(_attribute(name, value, schema) for name, value in spec.attrs.items())
+    node.attribute.extend(make_attribute(name, value, schema) for name, value in spec.attrs.items())
     return helper.make_graph([node], spec.type, [], [helper.make_empty_tensor_value_info(o) for o in outputs])
 
 
-def _check(spec: OpSpec, schema: OpSchema) -> None:
+def check_spec(spec: OpSpec, schema: OpSchema) -> None:
     what = f"{spec.type} of opset {spec.opset}"
     for kind, count, least, most in (
         ("inputs", len(spec.inputs), schema.min_input, schema.max_input),
@@ -118,7 +118,7 @@ def _check(spec: OpSpec, schema: OpSchema) -> None:
             raise ModelError(f"{what} needs the attribute {name!r}.")
 
 
-def _attribute(name: str, value: Any, schema: OpSchema) -> AttributeProto:
+def make_attribute(name: str, value: Any, schema: OpSchema) -> AttributeProto:
     from onnx import AttributeProto, helper, numpy_helper
 
     kind = int(schema.attributes[name].type)  # type: ignore[call-overload]

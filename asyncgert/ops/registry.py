@@ -8,6 +8,7 @@ sends a node there if it does not fit the body's signature, and a run does if th
 import contextvars
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class _Definition:
 
 _definitions: dict[tuple[str, str], list[_Definition]] = {}
 _device_rules: dict[tuple[str, str], DeviceRule] = {}
+_built_in: dict[int, object] = {}  # our own definitions and rules, by id; holding them keeps that from reuse
 
 
 def adapter(type: str, adapt: Adapter, *, since: int, until: int | None = None, domain: str = "") -> None:
@@ -97,6 +99,22 @@ def on_device(
 def device_rule(spec: OpSpec) -> DeviceRule | None:
     rule = _device_rules.get((spec.domain, spec.type))
     return rule if rule and rule.applies(spec) else None
+
+
+def end_built_ins() -> None:
+    """Whatever is registered from now on is the user's, and so comes before any backend's."""
+    ours = (*itertools.chain(*_definitions.values()), *_device_rules.values())
+    _built_in.update((id(each), each) for each in ours)
+
+
+def has_users_body(type: str, opset: int, domain: str = "") -> bool:
+    definition = _find(type, opset, domain)
+    return definition is not None and id(definition) not in _built_in
+
+
+def has_users_rule(spec: OpSpec) -> bool:
+    rule = _device_rules.get((spec.domain, spec.type))
+    return rule is not None and id(rule) not in _built_in
 
 
 def quietly(function: Body, *args: Any) -> Any:

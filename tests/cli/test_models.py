@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -236,3 +237,28 @@ def test_a_finding_gives_status_1(monkeypatch):
     monkeypatch.setattr(ag, "lower", lower_badly)
     result = invoke("run m.onnx --streams 2 --check")
     assert result.exit_code == 1 and "race:" in result.stdout
+
+
+@pytest.mark.parametrize("options", ["--threads 1", "--streams 2 --check"])
+def test_run_takes_a_backend_with_operators_of_its_own(options):
+    text = MODEL.replace("18]", '18, "com.microsoft" : 1]').replace("Softmax", "com.microsoft.Gelu")
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    refused = invoke("run m.onnx -i all.npz")
+    assert refused.exit_code == 2 and "--backend onnxruntime" in refused.stderr
+    assert invoke(f"run m.onnx -i all.npz -o out.npz --backend onnxruntime {options}").exit_code == 0
+    with np.load("out.npz") as saved:
+        np.testing.assert_array_equal(saved["soft"], oracle("m.onnx")({"x": X, "index": [1]})["soft"])
+
+
+def test_a_missing_backend_is_bad_input(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = invoke("run m.onnx --backend onnxruntime")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    requirement = project["project"]["optional-dependencies"]["onnxruntime"][-1]
+    assert result.exit_code == 2 and f'pip install "{requirement}"' in result.stderr
+
+
+def test_graph_takes_a_backend():
+    assert "1 kernels in the main graph" in invoke("graph m.onnx --backend onnxruntime").stdout
+    wrong = invoke("graph m.onnx --backend tvm")
+    assert wrong.exit_code == 2 and "'onnxruntime'" in wrong.stderr

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -13,14 +15,17 @@ def unary(body, *functions, opset=18):
     return parse(f"g (float[2] x) => (float[2] y) {{ {body} }}" + FUNCTION.join(["", *functions]), opset)
 
 
-def test_all_unknown_operators_are_listed_at_load():
+@pytest.mark.parametrize("theirs", [(), ("MaxRoiPool", "Multinomial")], ids=["with onnxruntime", "without"])
+def test_all_unknown_operators_are_listed_at_load(theirs, monkeypatch):
+    if theirs:
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
     model = unary("""a = Frob(x)  b = acme.Blend(a)  c = acme.Blend(b)  d = Multinomial(c)
         y = If(d) <then_branch = t () => (float r) { r = MaxRoiPool<pooled_shape = [1, 1]>(x, x) },
                    else_branch = e () => (float r) { r = Relu(x) }>""")
     with pytest.raises(ag.ModelError) as caught:
         ag.load_onnx(model)
-    standard = ", ".join(f"{type} (opset 18, 1x)" for type in ("Frob", "MaxRoiPool", "Multinomial"))
-    assert f"{standard}, acme.Blend (opset 1, 2x)." in str(caught.value)
+    standard = ", ".join(f"{type} (opset 18, 1x)" for type in ("Frob", *theirs))
+    assert f"operators: {standard}, acme.Blend (opset 1, 2x)." in str(caught.value)
 
 
 @pytest.mark.parametrize(

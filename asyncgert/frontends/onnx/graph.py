@@ -12,6 +12,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import AttributeProto
@@ -22,6 +23,7 @@ from asyncgert.frontends.onnx.attributes import declared_types, read_attribute
 from asyncgert.frontends.onnx.order import in_dependency_order
 from asyncgert.frontends.onnx.tensors import read_sparse_tensor, read_tensor, read_type
 from asyncgert.graph.compute import DEFAULT_OPSET, MAX_NESTING, ComputeGraph, Value
+from asyncgert.lowering.attributes import UNNAMED_OUTPUTS
 from asyncgert.lowering.control import CONTROL_FLOW
 from asyncgert.ops.spec import OLDEST_OPSET, Array
 from asyncgert.source import Location
@@ -122,7 +124,7 @@ class _Importer:
         _require_known(domain, scope.opsets.get(domain, 1))
         opset = _effective_opset(node.op_type, domain, scope.opsets.get(domain))
         declared = declared_types(node.op_type, opset or (1 if domain else graph.opset), domain)
-        attrs = {}
+        attrs: dict[str, Any] = {}
         for key, (attribute, origin) in scope.bound(node).items():
             is_graph = attribute.HasField("g") and attribute.type == declared.get(key) == AttributeProto.GRAPH
             if is_graph and node.op_type in CONTROL_FLOW:
@@ -134,6 +136,9 @@ class _Importer:
                 attrs[key] = read_attribute(attribute, declared.get(key), what, self._tensor)
         # Trailing outputs without a name are not wanted, except where their number decides the meaning.
         outputs = max((index + 1 for index, output in enumerate(node.output) if output), default=1)
+        unnamed = [index for index, output in enumerate(node.output[: outputs - 1]) if not output]
+        if unnamed and node.op_type not in {"Split", *CONTROL_FLOW}:
+            attrs[UNNAMED_OUTPUTS] = unnamed
         results = graph.op(
             node.op_type,
             *map(scope.value, node.input),

@@ -24,7 +24,7 @@ def load_onnx(source: str | os.PathLike[str] | ModelProto) -> ComputeGraph:
     """Read a model, with its external data, and inline its local functions. A ModelProto is left unchanged.
 
     Raises:
-        ModelError: The model is unreadable, malformed or too large, or has operators that cannot run.
+        ModelError: The model is unreadable, malformed or too large, or has operators that no backend can run.
     """
     return read_model(source, users_line())
 
@@ -50,7 +50,7 @@ def read_model(source: str | os.PathLike[str] | ModelProto, location: Location) 
         )
     with WEIGHTS.reporting_memory(path or "The model"):
         model = import_model(proto, path, location)
-    check_operators(model)
+    check_operators(model, "onnxruntime")  # which runs the most; `lower` checks again for its own backend
     return model
 
 

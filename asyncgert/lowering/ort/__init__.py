@@ -1,0 +1,1 @@
+"""`backend="onnxruntime"`. Importing this folder does not import that library, which is an extra."""
