@@ -21,28 +21,33 @@ class Places(Generic[T]):
         self, answer_at: Callable[[FrameType], T | None], otherwise: Callable[[FrameType | None], T]
     ) -> None:
         self._answer_at, self._otherwise = answer_at, otherwise
-        self._answers: dict[int, dict[int, T | None]] = {}  # by the code's id, since hashing code is slow
-        self._codes: dict[int, CodeType] = {}  # so that no other code can take such an id
+        # By the instruction and the code's id, since hashing code is slow. Each entry holds its code,
+        # so that no other can take that id. `_latest` is by the instruction alone, which mostly will do.
+        self._answers: dict[tuple[int, int], tuple[CodeType, T | None]] = {}
+        self._latest: dict[int, tuple[CodeType, T | None]] = {}
 
     def nearest(self) -> T:
         """The innermost answer. The function that asks must be one of those that have none."""
         frame = sys._getframe(2)
         while True:
             try:
-                answer = self._answers[id(frame.f_code)][frame.f_lasti]
+                code, answer = self._latest[frame.f_lasti]
+                if code is not frame.f_code:
+                    answer = self._look_up(frame)
             except KeyError:
-                answer = self._learn(frame)
+                answer = self._look_up(frame)
             if answer is not None:
                 return answer
             if (outer := frame.f_back) is None:
                 return self._otherwise(frame)
             frame = outer
 
-    def _learn(self, frame: FrameType) -> T | None:
-        if len(self._codes) > _MOST_REMEMBERED:
-            self._answers.clear()
-            self._codes.clear()
-        answer, code = self._answer_at(frame), frame.f_code
-        self._codes[id(code)] = code
-        self._answers.setdefault(id(code), {})[frame.f_lasti] = answer
-        return answer
+    def _look_up(self, frame: FrameType) -> T | None:
+        code, instruction = frame.f_code, frame.f_lasti
+        if (known := self._answers.get((instruction, id(code)))) is None:
+            if len(self._answers) > _MOST_REMEMBERED:
+                self._answers.clear()
+                self._latest.clear()
+            known = self._answers[instruction, id(code)] = code, self._answer_at(frame)
+        self._latest[instruction] = known
+        return known[1]

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 Ranges = Sequence[tuple[int, int]]  # sorted; none is empty, and none overlaps another
 Number = TypeVar("Number", int, float)
 Value = TypeVar("Value")
+# A value for each of some ranges, as a sorted list of `(start, stop, value)` that do not overlap. After
+# assigning "a" to `[(0, 8)]` and "b" to `[(2, 4)]` it is `[(0, 2, "a"), (2, 4, "b"), (4, 8, "a")]`.
+Entries = list[tuple[int, int, Value]]
 
 
 def merged(ranges: Iterable[tuple[Number, Number]]) -> list[tuple[Number, Number]]:
@@ -35,49 +38,57 @@ def merged_runs(starts: NDArray[Any], length: int) -> Ranges:
     return list(zip(firsts.tolist(), (lasts + length).tolist(), strict=True))
 
 
-class RangeMap(list[tuple[int, int, Value]]):
-    """A value for each of some ranges, as a sorted list of `(start, stop, value)` that do not overlap.
+def overlapping(entries: Entries[Value], start: int, stop: int) -> Entries[Value]:
+    """The entries that overlap `start:stop`, uncut."""
+    first, end = _window(entries, start, stop, 0)
+    return entries[first:end]
 
-    After `assign([(0, 8)], "a")` and `assign([(2, 4)], "b")` it is `[(0, 2, "a"), (2, 4, "b"), (4, 8, "a")]`.
-    """
+
+def assign(entries: Entries[Value], ranges: Ranges, value: Value | None) -> None:
+    """Give `ranges` this value. With None, remove them."""
+    if not ranges:
+        return
+    start, stop = ranges[0]
+    if len(ranges) == 1 and (not entries or (start <= entries[0][0] and entries[-1][1] <= stop)):
+        if value is None:
+            entries.clear()
+        elif len(entries) == 1:
+            entries[0] = start, stop, value
+        else:
+            entries[:] = ((start, stop, value),)
+        return
+    # A strided view has many ranges, so the list is spliced only once: `rebuilt` replaces `begin:done`.
+    rebuilt: Entries[Value] = []
+    begin = done = _window(entries, start, stop, 0)[0]
+    for start, stop in ranges:
+        first, end = _window(entries, start, stop, done)
+        rebuilt += entries[done:first]
+        done = end
+        if first < end:
+            low, _, old = entries[first]
+            if low < start:
+                rebuilt.append((low, start, old))
+            _, high, old = entries[end - 1]
+            if high > stop:  # what sticks out stays in the list, where the next range may cut it again
+                done -= 1
+                entries[done] = stop, high, old
+        if value is not None:
+            rebuilt.append((start, stop, value))
+    entries[begin:done] = rebuilt
+
+
+def _window(entries: Entries[Value], start: int, stop: int, low: int) -> tuple[int, int]:
+    """The slice of the entries, from index `low` on, that overlap `start:stop`."""
+    first = bisect_left(entries, (start,), low)
+    if first > low and entries[first - 1][1] > start:
+        first -= 1
+    return first, bisect_left(entries, (stop,), first)
+
+
+class RangeMap(list[tuple[int, int, Value]]):
+    """`Entries` with those two as its methods."""
 
     __slots__ = ()
 
-    def overlapping(self, start: int, stop: int) -> list[tuple[int, int, Value]]:
-        """The entries that overlap `start:stop`, uncut."""
-        first, end = self._window(start, stop, 0)
-        return self[first:end]
-
-    def assign(self, ranges: Ranges, value: Value | None) -> None:
-        """Give `ranges` this value. With None, remove them."""
-        if not ranges:
-            return
-        start, stop = ranges[0]
-        if len(ranges) == 1 and (not self or (start <= self[0][0] and self[-1][1] <= stop)):
-            self[:] = () if value is None else ((start, stop, value),)
-            return
-        # A strided view has many ranges, so the list is spliced only once: `rebuilt` replaces `begin:done`.
-        rebuilt: list[tuple[int, int, Value]] = []
-        begin = done = self._window(start, stop, 0)[0]
-        for start, stop in ranges:
-            first, end = self._window(start, stop, done)
-            rebuilt += self[done:first]
-            done = end
-            if first < end:
-                low, _, old = self[first]
-                if low < start:
-                    rebuilt.append((low, start, old))
-                _, high, old = self[end - 1]
-                if high > stop:  # what sticks out stays in the list, where the next range may cut it again
-                    done -= 1
-                    self[done] = stop, high, old
-            if value is not None:
-                rebuilt.append((start, stop, value))
-        self[begin:done] = rebuilt
-
-    def _window(self, start: int, stop: int, low: int) -> tuple[int, int]:
-        """The slice of the entries, from index `low` on, that overlap `start:stop`."""
-        first = bisect_left(self, (start,), low)
-        if first > low and self[first - 1][1] > start:
-            first -= 1
-        return first, bisect_left(self, (stop,), first)
+    overlapping = overlapping
+    assign = assign

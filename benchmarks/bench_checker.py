@@ -68,17 +68,16 @@ async def relay_on_sanitizer() -> None:
 def against_sanitizer() -> Iterator[Figure]:
     samples = interleave(
         {
-            "checked": timed(lambda: asyncio.run(relay_on_device(True))),
-            "unchecked": timed(lambda: asyncio.run(relay_on_device(False))),
-            "sanitizer": timed(lambda: asyncio.run(relay_on_sanitizer())),
+            "checked": timed(lambda: asyncio.run(relay_on_device(True)), time.process_time),
+            "unchecked": timed(lambda: asyncio.run(relay_on_device(False)), time.process_time),
+            "sanitizer": timed(lambda: asyncio.run(relay_on_sanitizer()), time.process_time),
         },
         rounds=11,
     )
     samples["checking"] = [a - b for a, b in zip(samples["checked"], samples["unchecked"], strict=True)]
-    yield Figure(
-        "checking a launch / PyTorch's sanitizer", ratio(samples, "checking", "sanitizer"), at_most=1
-    )
-    yield Figure("simulating and checking it / PyTorch's sanitizer", ratio(samples, "checked", "sanitizer"))
+    gain = ratio(samples, "sanitizer", "checking")
+    yield Figure("checking a launch: faster than PyTorch's sanitizer", gain, at_least=12)
+    yield Figure("the same, with simulating it too", ratio(samples, "sanitizer", "checked"))
     yield Figure("a checked launch", 1e6 * min(samples["checked"]) / LAUNCHES, "us")
 
 
@@ -179,5 +178,5 @@ def figures() -> Iterator[Figure]:
         yield Figure(f"{title}: more memory", large(live_blocks) - small(live_blocks), "blocks", at_most=5000)
     title = "5,000 leases / 500, the host running ahead"
     small, large = (partial(run_checked, lease_ahead, size) for size in (500, 5000))
-    yield cpu_growth(title, small, large, rounds=7, at_most=None)
+    yield cpu_growth(title, small, large, rounds=7)
     yield growth_without_collector(title, small, large)

@@ -117,8 +117,8 @@ def small_runs(device: Callable[[], ag.Device | None]) -> float:
 def against_simpy(steps: Program, body: Callable[[], None] | None, rounds: int) -> float:
     ends: set[float] = set()
     engines = {
-        "simpy": timed(lambda: ends.add(on_simpy(steps, body))),
-        "device": timed(lambda: ends.add(on_device(steps, body))),
+        "simpy": timed(lambda: ends.add(on_simpy(steps, body)), time.process_time),
+        "device": timed(lambda: ends.add(on_device(steps, body)), time.process_time),
     }
     samples = interleave(engines, rounds)
     assert len(ends) == 1, "the two simulators must agree on the end time"
@@ -140,8 +140,8 @@ def figures() -> Iterator[Figure]:
     steps = program(100_000)
     gain = against_simpy(steps, None, 7)
     yield Figure("faster than SimPy with a Store per stream", gain, at_least=5)
-    gain = against_simpy(steps[:30_000], int, 3)
-    yield Figure("the same for 30,000 operations, with each launch calling a function", gain)
+    gain = against_simpy(steps, int, 7)
+    yield Figure("the same, with each launch calling a function", gain, at_least=10)
 
     batch = steps[:10_000]
     small, large = (partial(in_batches, batch, count) for count in (10, 100))

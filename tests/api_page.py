@@ -51,7 +51,15 @@ HANDED_OUT = [
     GraphPool,
     StreamCoverage,
 ]
-MARKER_INTERNALS = ["captured", "device_state", "latest_record", "quota", "resource", "signal"]
+MARKER_INTERNALS = [
+    "captured",
+    "device_state",
+    "latest_record",
+    "quota",
+    "resource",
+    "signal",
+    "unused_record",
+]
 # What one folder of the package uses of another's public class.
 INTERNAL = {
     "Buffer": ["allocation", "layout"],
@@ -139,7 +147,7 @@ def members(kind):
             for name, value in vars(base).items():
                 if isinstance(value, property | functools.cached_property):
                     attributes[name] = value.__doc__
-                elif inspect.isfunction(getattr(value, "__func__", value)):
+                elif hasattr(getattr(value, "__func__", value), "__code__"):  # a function, compiled or not
                     methods[name] = getattr(kind, name)
     rows = {name: f"| `.{name}` | {first_paragraph(text)} |" for name, text in attributes.items()}
     rows |= {name: entry(f".{name}", methods[name]) for name in sorted(methods)}

@@ -34,6 +34,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+@pytest.mark.interpreted  # compiled, a private method is only a C function
 def test_the_architecture_page_names_code_that_exists():
     text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     folders = "|".join(path.parent.name for path in ROOT.glob("asyncgert/*/__init__.py"))

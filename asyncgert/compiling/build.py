@@ -25,6 +25,7 @@ from asyncgert import compiling
 DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # annotations are for mypy; as C types they would refuse subclasses
+    "nonecheck": True,  # or None in place of an object would crash the process
     "auto_pickle": False,
     "emit_code_comments": False,
 }

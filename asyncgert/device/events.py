@@ -6,8 +6,8 @@ from collections.abc import Coroutine
 from typing import Any, Literal
 
 from asyncgert.device.capture import Point
-from asyncgert.device.core.operation import Operation
-from asyncgert.device.core.signal import Signal, SignalHandle
+from asyncgert.device.core.operation import Operation, SignalHandle
+from asyncgert.device.core.signal import Signal
 from asyncgert.device.owners.owner import Resource
 from asyncgert.device.owners.quota import Quota
 from asyncgert.device.state import DeviceState
@@ -32,7 +32,8 @@ class Marker(SignalHandle):
         self.resource = Resource(self, call, None if quota is None else quota.release)
         self.latest_record: Operation | None = None
         self.captured: Point | None = None  # in place of that, if a capture took its latest record
-        self.signal = None
+        self.unused_record: Any = None  # the checker's latest, until someone waits for that or asks about it
+        self.signal: Signal | None = None
         if kind in ("flag", "notify"):
             self.signal = Signal(device.engine, f"{kind} {name!r}", call.owner, wait_clears=kind == "notify")
         if quota is not None:
@@ -94,7 +95,7 @@ def prepare_record(op: Operation) -> None:
     marker: Marker = op.subject
     if marker.signal is not None:
         marker.signal.recording.add(op.stream)
-        op.action = marker.signal.record
+        op.action = _record_signal
     elif marker.quota is None:
         marker.device_state.event_slots.take_for(op)
     marker.latest_record, marker.captured = op, None
@@ -103,9 +104,18 @@ def prepare_record(op: Operation) -> None:
 def prepare_wait(op: Operation) -> None:
     marker: Marker = op.subject
     if marker.signal is not None:
-        op.action = marker.signal.wait
+        op.action = _wait_for_signal
     elif marker.latest_record is not None:
         op.after = (marker.latest_record,)
+
+
+# A bound method for each operation would be one more object for the cycle collector to walk.
+def _record_signal(op: Operation) -> Any:
+    return op.subject.signal.record(op)
+
+
+def _wait_for_signal(op: Operation) -> Any:
+    return op.subject.signal.wait(op)
 
 
 def prepare_reset(op: Operation) -> None:

@@ -16,6 +16,7 @@ from asyncgert.device.state import DeviceState
 from asyncgert.errors import DeviceArgumentError, StateError
 
 _BYTES_PER_BUDGET = 256  # so that work on large arrays yields to the loop after every launch
+_GENERATORS = GeneratorType, AsyncGeneratorType
 
 
 def checked_operands(
@@ -29,10 +30,11 @@ def checked_operands(
     operands = tuple(operands)
     for operand in operands:
         if isinstance(operand, Buffer):
-            if operand.allocation.device is not device:
+            allocation = operand.allocation
+            if allocation.device is not device:
                 _check_reach(device, operand, reaches_peers)
-            if operand.allocation.reclaimed:
-                raise StateError(f"{operand!r} can no longer be used: {operand.allocation.reclaimed}")
+            if allocation.reclaimed:
+                raise StateError(f"{operand!r} can no longer be used: {allocation.reclaimed}")
         elif not isinstance(operand, np.ndarray):
             raise DeviceArgumentError(
                 f"the device works on buffers and NumPy arrays, not on a {type(operand).__name__}; "
@@ -94,7 +96,7 @@ def _refuse_unstarted(result: object) -> None:
     if isinstance(result, CoroutineType):
         result.close()
         raise TypeError("a launch runs a plain function; use `stream.callback` for a coroutine")
-    if isinstance(result, GeneratorType | AsyncGeneratorType):
+    if isinstance(result, _GENERATORS):
         raise TypeError("a launch runs a plain function whole; remove its `yield`")
 
 

@@ -307,7 +307,8 @@ class DeviceControls:
         return self._checking.checker
 
     def checked_memory(self, buffer: Buffer) -> CheckedMemory:
-        return self._checking.memories[id(buffer.allocation)]
+        memory: CheckedMemory = buffer.allocation.checked
+        return memory
 
     def checked_stream(self, stream: StreamState) -> CheckedStream:
         return self._checking.stream_of(stream)
@@ -315,10 +316,11 @@ class DeviceControls:
     def latest_checked_op(self, what: Stream | Event) -> CheckedOp | None:
         """That of a stream's latest operation, or of an event's latest record."""
         last = what.state.last if isinstance(what, Stream) else what.latest_record
-        return None if last is None else self._checking.ops[id(last)]
+        return None if last is None else self.checked_op(last)
 
     def checked_op(self, op: Operation) -> CheckedOp:
-        return self._checking.ops[id(op)]
+        checked: CheckedOp = op.checked
+        return checked
 
     def declare_launch(
         self,

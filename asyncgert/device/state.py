@@ -105,8 +105,14 @@ class DeviceState:
         """Enqueue one execution of a `Command`, whose fields are the arguments from `kind` to `writes`."""
         engine, fatal = self.engine, self.faults.fatal
         # `admit` can only refuse in these cases. A callback is either running or has parked its stream.
-        is_unusual = engine.running or engine.parked or self.closed or stream.closed or fatal
-        if (is_unusual or engine.thread != get_ident()) and not is_admitted:
+        if not is_admitted and (
+            engine.running
+            or engine.parked
+            or self.closed
+            or stream.closed
+            or fatal
+            or engine.thread != get_ident()
+        ):
             self.admit(stream)
         op = Operation()
         op.kind = kind
@@ -120,7 +126,7 @@ class DeviceState:
         op.writes = writes
         op.stream = stream
         op.after = ()
-        op.end = op.error = op.watchers = op.replayed = None
+        op.end = op.error = op.replayed = op.checked = op.watchers = None
         op.enqueued = engine.now
         host, owner = self.host, current_owner()
         op.owner = owner = host if owner is None else owner.owner_of(op, host)

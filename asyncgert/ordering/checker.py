@@ -82,7 +82,11 @@ class Checker:
         # A callback may have been enqueued before the free.
         if free is None or op.index < free.index or _stays_for_replay(memory, free, op):
             is_first = memory.pool is not None and memory.note_use(op)
-            op.accesses.append((memory, ranges, writes, memory.inherited if is_first else ()))
+            access = memory, ranges, writes, memory.inherited if is_first else ()
+            if op.accesses:
+                op.accesses.append(access)
+            else:
+                op.accesses = [access]
         else:
             self._findings.add("use-after-free", (free, op), partial(wording.use_of_freed, memory, free, op))
 
@@ -141,7 +145,7 @@ class Checker:
                     uses_graph_pool = True
             if uses_graph_pool:
                 self._judge_in_graph_pools(op)
-            op.accesses.clear()
+            op.accesses = ()
         elif is_needless and op.replayed is None:  # a capture may need a wait that its replays do not
             if not self.needed.include(op.name, op.site):
                 self._warnings.add("needless-wait", (op,), partial(wording.needless_wait, op))

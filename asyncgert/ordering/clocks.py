@@ -27,7 +27,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from asyncgert.hooks import Replayed
@@ -42,31 +41,32 @@ Origin = tuple["CheckedStream", int]  # an op's stream and index. The op itself 
 Role = Literal["work", "record", "wait", "set", "pass", "clear"]
 
 _PAGE_SIZE = 32  # streams, and as many pages make a book
+_NOT_ENQUEUED = sys.maxsize
 _EMPTY: dict[Any, Any] = {}
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class CheckedStream:
     """A stream, or the host, which has the number 0. Its ops happen in the order of their indices."""
 
-    number: int
-    name: str
-    device: int = 0
-    last: CheckedOp | None = None  # the latest to be enqueued
-    settled: int = 0  # its ops up to this index are before every op that is yet to be placed
-    awaited: int = 0  # the index of its latest op that the host itself has waited for
-    closed: bool = False
-    empty_wait: CheckedOp | None = None  # its latest wait, if that had no record
-    # These three are those of its latest placed op.
-    clock: Clock = field(default_factory=dict)
-    origin: Origin = field(init=False)
-    last_effect: int = 0
-    page: int = field(init=False)  # these two say where clocks keep its entry
-    book: int = field(init=False)
+    __slots__ = (
+        *("awaited", "book", "clock", "closed", "device", "empty_wait", "last", "last_effect", "name"),
+        *("number", "origin", "page", "settled"),
+    )
 
-    def __post_init__(self) -> None:
-        self.origin = self, 0
-        self.page, self.book = self.number // _PAGE_SIZE, self.number // _PAGE_SIZE**2
+    def __init__(self, number: int, name: str, device: int = 0) -> None:
+        self.number = number
+        self.name = name
+        self.device = device
+        self.last: CheckedOp | None = None  # the latest to be enqueued
+        self.settled = 0  # its ops up to this index are before every op that is yet to be placed
+        self.awaited = 0  # the index of its latest op that the host itself has waited for
+        self.closed = False
+        self.empty_wait: CheckedOp | None = None  # its latest wait, if that had no record
+        # These three are those of its latest placed op.
+        self.clock: Clock = _EMPTY
+        self.origin: Origin = self, 0
+        self.last_effect = 0
+        self.page, self.book = number // _PAGE_SIZE, number // _PAGE_SIZE**2  # where clocks keep its entry
 
     @property
     def is_host(self) -> bool:
@@ -78,30 +78,45 @@ class CheckedStream:
         self.clock, self.origin = {}, (self, 0)
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class CheckedOp:
     """One operation. It is *placed*, or given its clock, once all that happens before it is known."""
 
-    stream: CheckedStream
-    name: str
-    site: Site
-    op_id: int
-    replayed: Replayed | None = None
-    index: int = sys.maxsize  # in the host's order, once it is enqueued
-    role: Role = "work"
-    # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.
-    accesses: list[Any] = field(default_factory=list)
-    bit: Any = None
-    replayed_pool: Any = None  # that of its replay's graph, if it uses some of that pool's memory
-    interval: Interval | None = None  # of which it is the end
-    # Until it is placed:
-    after: Sequence[CheckedOp] = ()  # what it waits for, besides the previous op of its stream
-    missing: int = 0  # how many unplaced ops it follows directly, plus one while it is held
-    followers: list[CheckedOp] | None = None  # the ops that count it as missing
-    # Once it is placed. Before that, `clock` has only what the host knew when it enqueued the op.
-    clock: Clock = field(init=False)
-    origin: Origin = field(init=False)
-    last_effect: int = 0  # the index of its stream's latest op, up to itself, that worked or brought order
+    __slots__ = (
+        *("accesses", "after", "bit", "clock", "followers", "index", "interval", "last_effect", "missing"),
+        *("name", "op_id", "origin", "replayed", "replayed_pool", "role", "site", "stream"),
+    )
+
+    def __init__(
+        self,
+        stream: CheckedStream,
+        name: str,
+        site: Site,
+        op_id: int,
+        replayed: Replayed | None = None,
+        role: Role = "work",
+    ) -> None:
+        self.stream = stream
+        self.name = name
+        self.site = site
+        self.op_id = op_id
+        self.replayed = replayed
+        self.index = _NOT_ENQUEUED  # in the host's order
+        self.role = role
+        # Only the modules that judge an op look into these: what `Checker.touch` adds, and a `bits.Bit`.
+        self.accesses: Any = ()  # a list while it has any, so that the cycle collector has fewer to walk
+        self.bit: Any = None
+        self.replayed_pool: Any = None  # that of its replay's graph, if it uses some of that pool's memory
+        self.interval: Interval | None = None  # of which it is the end
+        # Until it is placed:
+        self.after: Sequence[CheckedOp] = ()  # what it waits for, besides the previous op of its stream
+        self.missing = 0  # how many unplaced ops it follows directly, plus one while it is held
+        self.followers: list[CheckedOp] | None = None  # the ops that count it as missing
+        # Once it is placed. Before that, `clock` has only what the host knew when it enqueued the op.
+        self.clock: Clock = _EMPTY
+        self.origin: Origin = stream.origin
+        self.last_effect = (
+            0  # the index of its stream's latest op, up to itself, that worked or brought order
+        )
 
     @property
     def is_settled(self) -> bool:
@@ -117,8 +132,9 @@ class CheckedOp:
             return index <= self.index
         return index <= stream.settled or has_seen(self.clock, stream, index)
 
-    def knows(self, stream: CheckedStream, index: int) -> bool:
+    def knows(self, origin: Origin) -> bool:
         """As `follows`, for an op that is given by its stream and index."""
+        stream, index = origin
         return index <= self.index if stream is self.stream else has_seen(self.clock, stream, index)
 
     def is_reached_after(self, earlier: CheckedOp) -> bool:
@@ -131,11 +147,11 @@ class CheckedOp:
 
     def learn_from(self, earlier: CheckedOp) -> None:
         """Come after `earlier`, and after all that it comes after."""
-        if earlier.knows(*self.origin):  # it has seen all that this op has, so its clock will do
-            clock = {} if _is_settled(earlier.origin) else earlier.clock
+        if earlier.knows(self.origin):  # it has seen all that this op has, so its clock will do
+            clock = _EMPTY if _is_settled(earlier.origin) else earlier.clock
             self.origin = earlier.stream, earlier.index
         else:
-            clock = self.clock if self.knows(*earlier.origin) else join(self.clock, earlier.clock)
+            clock = self.clock if self.knows(earlier.origin) else join(self.clock, earlier.clock)
             self.origin = self.stream, self.index
         self.clock = advance(clock, earlier)
 
@@ -192,10 +208,13 @@ def settle(clock: Clock, already_settled: Clock) -> None:
     """Settle all that `clock` has seen. The branches that it shares with `already_settled` are skipped."""
     for book_number, book in clock.items():
         old_book = already_settled.get(book_number, _EMPTY)
-        for page_number, page in () if book is old_book else book.items():
-            for stream, index in () if page is old_book.get(page_number) else page.items():
-                if index > stream.settled:
-                    stream.settled = index
+        if book is old_book:
+            continue
+        for page_number, page in book.items():
+            if page is not old_book.get(page_number):
+                for stream, index in page.items():
+                    if index > stream.settled:
+                        stream.settled = index
 
 
 def _is_settled(origin: Origin) -> bool:

@@ -18,7 +18,6 @@ There are three rules:
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream, Interval
 from asyncgert.ordering.history import Conflicts, History
@@ -28,12 +27,17 @@ from asyncgert.ranges import RangeMap, Ranges
 _DEVICE_SPAN = 1 << 62  # each device numbers its addresses from 0, and a capture may span several
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class GraphMemory(CheckedMemory):
     """An allocation that was made during a capture. Its `pool` is the stream that it was made for then."""
 
-    capture: int = 0  # a number that only its own capture has
-    overwritten: RangeMap[CheckedOp] = field(default_factory=RangeMap)  # where another graph's values are now
+    __slots__ = ("capture", "overwritten")
+
+    def __init__(
+        self, name: str, nbytes: int, address: int, pool: CheckedStream | None, capture: int
+    ) -> None:
+        super().__init__(name, nbytes, address, pool)
+        self.capture = capture  # a number that only its own capture has
+        self.overwritten: RangeMap[CheckedOp] = RangeMap()  # where another graph's values are now
 
     @property
     def base(self) -> int:
@@ -76,14 +80,15 @@ class Replay:
 
 class CheckedPool:
     def __init__(self, name: str) -> None:
-        self.whole = CheckedMemory(name, graph_pool=self)
+        self.whole = CheckedMemory(name)
+        self.whole.graph_pool = self
         self.is_released = False
         self.replay: Replay | None = None
         self._history = History()
         self._contents: RangeMap[GraphMemory] = RangeMap()  # whose values each address holds
 
     def begin_replay(self, start: CheckedOp) -> None:
-        start.accesses.append((self.whole, [(0, 1)], True, ()))
+        start.accesses = [(self.whole, [(0, 1)], True, ())]
         self.replay, self.is_released = Replay(start), False
 
     def end_replay(self, end: CheckedOp) -> None:

@@ -22,7 +22,6 @@ Invariants:
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
@@ -36,7 +35,7 @@ class HappensBefore:
     def __init__(self, judge: Callable[[CheckedOp, bool], None]) -> None:
         self.host = CheckedStream(0, "host")
         self._judge = judge
-        self._indices = itertools.count(1)
+        self._count = 0  # of the ops so far
         self._host_clock: Clock = {}  # what the host has seen end, and is not settled yet
         self._last_settled: Clock = {}
         self._unplaced: deque[CheckedOp] = deque()  # the oldest first; `settle` drops the placed ones
@@ -45,7 +44,8 @@ class HappensBefore:
         """`after` are the ops that it waits for. A `held` op is placed only after its `release`."""
         stream = op.stream
         previous, stream.last = stream.last, op
-        op.index, op.clock, op.after = next(self._indices), self._host_clock, after
+        self._count += 1
+        op.index, op.clock, op.after = self._count, self._host_clock, after
         if held or self._unplaced:
             op.missing = int(held)
             self._count_missing(op, after if previous is None else (previous, *after))
@@ -70,7 +70,8 @@ class HappensBefore:
 
     def host_acts(self, op: CheckedOp) -> None:
         """The host itself reads, writes or frees. That is over before it enqueues anything else."""
-        op.index, op.clock = next(self._indices), self._host_clock
+        self._count += 1
+        op.index, op.clock = self._count, self._host_clock
         self._judge(op, False)
         self.host_waited([op])
 
@@ -80,7 +81,7 @@ class HappensBefore:
             stream, clock = op.stream, self._host_clock
             stream.awaited = max(stream.awaited, op.index)
             if not has_seen(clock, stream, op.index):
-                if not stream.is_host and not has_seen(clock, *op.origin):
+                if not stream.is_host and not has_seen(clock, op.origin[0], op.origin[1]):
                     clock = join(clock, op.clock)
                 self._host_clock = advance(clock, op)
                 if not self._unplaced:

@@ -20,7 +20,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
-from asyncgert.ranges import RangeMap, Ranges
+from asyncgert.ranges import Entries, Ranges, assign, overlapping
 
 _FEW_WRITERS = 64
 _SWEEP_EVERY = 64  # ranges, at least
@@ -34,26 +34,7 @@ class Conflict(NamedTuple):
 
 
 Conflicts = list[Conflict]
-
-
-class _Accesses(RangeMap[CheckedOp]):
-    """The op that read each byte, or the one that wrote it."""
-
-    __slots__ = ("written",)
-
-    def __init__(self, written: bool = False) -> None:
-        self.written = written
-
-    def unordered(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
-        """The parts of `ranges` whose op does not happen before `op`."""
-        found: Conflicts = []
-        if not self or (len(self) == 1 and op.follows(self[0][2])):
-            return found
-        for start, stop in ranges:
-            for low, high, other in self.overlapping(start, stop):
-                if not op.follows(other):
-                    found.append(Conflict(max(low, start), min(high, stop), other, self.written))
-        return found
+Accesses = Entries[CheckedOp]  # the op that read each byte, or the one that wrote it
 
 
 class History:
@@ -62,11 +43,11 @@ class History:
     __slots__ = ("_parallel_reads", "_reads", "_until_sweep", "_writers", "_writes")
 
     def __init__(self) -> None:
-        self._writes = _Accesses(written=True)
+        self._writes: Accesses = []
         self._writers: dict[CheckedStream, CheckedOp] = {}  # each stream's latest write
-        self._reads = _Accesses()
+        self._reads: Accesses = []
         # Most reads follow the ones before, and replace them above. A stream whose reads do not gets its own.
-        self._parallel_reads: dict[CheckedStream, _Accesses] = {}
+        self._parallel_reads: dict[CheckedStream, Accesses] = {}
         self._until_sweep = _SWEEP_EVERY
 
     def access(self, ranges: Ranges, op: CheckedOp, writes: bool) -> Conflicts:
@@ -79,27 +60,29 @@ class History:
         accesses = self._parallel_reads.get(op.stream)
         if accesses is None:
             accesses = self._reads
-            if accesses and accesses.unordered(ranges, op):
-                accesses = self._parallel_reads[op.stream] = _Accesses()
-        accesses.assign(ranges, op)
+            if accesses and _unordered(accesses, ranges, op, False):
+                accesses = self._parallel_reads[op.stream] = []
+        assign(accesses, ranges, op)
         # After many small writes, it is cheaper to ask about each stream's latest than about every range.
-        writers = self._writers.values()
-        if len(self._writes) > len(writers) <= _FEW_WRITERS and all(map(op.follows, writers)):
+        is_cheaper = len(self._writes) > len(self._writers) <= _FEW_WRITERS
+        if is_cheaper and all(map(op.follows, self._writers.values())):
             return []
-        return self._writes.unordered(ranges, op)
+        return _unordered(self._writes, ranges, op, True)
 
     def writes_not_before(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
-        return self._writes.unordered(ranges, op)
+        return _unordered(self._writes, ranges, op, True)
 
     def _write(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
-        conflicts = self._writes.unordered(ranges, op)
-        self._writes.assign(ranges, op)
+        conflicts = _unordered(self._writes, ranges, op, True)
+        assign(self._writes, ranges, op)
         self._writers[op.stream] = op
-        for accesses in (self._reads, *self._parallel_reads.values()):
-            if accesses:
-                conflicts += accesses.unordered(ranges, op)
-                accesses.assign(ranges, None)
+        if self._reads:
+            conflicts += _unordered(self._reads, ranges, op, False)
+            assign(self._reads, ranges, None)
         if self._parallel_reads:
+            for accesses in self._parallel_reads.values():
+                conflicts += _unordered(accesses, ranges, op, False)
+                assign(accesses, ranges, None)
             self._drop_empty_readers()
         return conflicts
 
@@ -116,3 +99,15 @@ class History:
         self._parallel_reads = {
             stream: accesses for stream, accesses in self._parallel_reads.items() if accesses
         }
+
+
+def _unordered(accesses: Accesses, ranges: Ranges, op: CheckedOp, are_writes: bool) -> Conflicts:
+    """The parts of `ranges` whose op does not happen before `op`."""
+    found: Conflicts = []
+    if not accesses or (len(accesses) == 1 and op.follows(accesses[0][2])):
+        return found
+    for start, stop in ranges:
+        for low, high, other in overlapping(accesses, start, stop):
+            if not op.follows(other):
+                found.append(Conflict(max(low, start), min(high, stop), other, are_writes))
+    return found

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncgert.ordering.clocks import CheckedOp, CheckedStream
@@ -30,22 +30,31 @@ _SWEEP_EVERY = 16  # uses, at least
 Inherited = Sequence[tuple[list["FreedUse"], int]]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class CheckedMemory:
     """One allocation, or one plain array. Only device memory has a `pool` and an `address`."""
 
-    name: str
-    nbytes: int = 0
-    address: int = 0
-    pool: CheckedStream | None = None
-    history: History = field(default_factory=History)
-    freed: CheckedOp | None = None
-    last_uses: dict[CheckedStream, CheckedOp] = field(default_factory=dict)
-    # The pools' lists, each with its length at the allocation. To copy them would take quadratic time.
-    inherited: Inherited = ()
-    graph_pool: Any = None  # a `graph_pools.CheckedPool`, if it was allocated during a capture
-    private_pool: Pool | None = None  # which it comes from and goes back to, in place of its stream's
-    _sweep_at: int = field(default_factory=lambda: _SWEEP_EVERY)
+    __slots__ = (
+        *("_sweep_at", "address", "freed", "graph_pool", "history", "inherited", "last_uses", "name"),
+        *("nbytes", "pool", "private_pool"),
+    )
+
+    def __init__(
+        self, name: str, nbytes: int = 0, address: int = 0, pool: CheckedStream | None = None
+    ) -> None:
+        self.name = name
+        self.nbytes = nbytes
+        self.address = address
+        self.pool = pool
+        self.history = History()
+        self.freed: CheckedOp | None = None
+        self.last_uses: dict[CheckedStream, CheckedOp] = {}
+        # The pools' lists, each with its length at the allocation. To copy them would take quadratic time.
+        self.inherited: Inherited = ()
+        self.graph_pool: Any = None  # a `graph_pools.CheckedPool`, if it was allocated during a capture
+        self.private_pool: Pool | None = (
+            None  # which it comes from and goes back to, in place of its stream's
+        )
+        self._sweep_at = _SWEEP_EVERY
 
     def note_use(self, op: CheckedOp) -> bool:
         """Returns whether this may be the first use on its stream, which must follow what is inherited."""

@@ -34,12 +34,14 @@ def lines_run(job, size):
 
 @pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("crowd", CROWDS)
+@pytest.mark.interpreted
 def test_a_crowd_takes_linear_work(crowd, check, monkeypatch):
     monkeypatch.setattr(deadlocks, "_SEARCH_DELAY", 3600)  # the one thing here that the wall clock decides
     job = partial(run_crowd, crowd, check=check)
     assert lines_run(job, 400) < 4.6 * lines_run(job, 100)
 
 
+@pytest.mark.interpreted
 def test_a_trace_for_each_run_takes_linear_work():
     assert lines_run(run_with_a_trace_each, 200) < 4.2 * lines_run(run_with_a_trace_each, 50)
     for trace in run_with_a_trace_each(5):

@@ -51,6 +51,7 @@ def replace(monkeypatch, owner, name, bug):
         (DefaultStreamRule, "enqueue", no_default_stream_rule),
     ],
 )
+@pytest.mark.interpreted
 async def test_the_predicted_times_catch(owner, name, bug, monkeypatch):
     replace(monkeypatch, owner, name, bug)
     with pytest.raises(AssertionError):

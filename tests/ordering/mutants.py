@@ -2,6 +2,7 @@
 
 import pytest
 
+from asyncgert import ranges
 from asyncgert.device import capture
 from asyncgert.device.checking import Checking
 from asyncgert.device.checking.collectives import CollectiveChecking
@@ -19,7 +20,6 @@ from asyncgert.ordering.graph_pools import CheckedPool, Replay
 from asyncgert.ordering.happens_before import HappensBefore
 from asyncgert.ordering.history import History
 from asyncgert.ordering.reuse import FreedUse, Pool, Pools
-from asyncgert.ranges import RangeMap
 from tests.helpers import plant
 from tests.ordering import test_peer_oracle
 from tests.ordering.support import on_new_loop
@@ -27,18 +27,18 @@ from tests.ordering.test_brute_force import assert_caught
 from tests.ordering.test_signals import compare_with_every_interleaving
 
 PLANTED = {
-    "bytes that only touch overlap": (RangeMap._window, "[1] > start", "[1] >= start"),
-    "a write wipes the rest of a range": (RangeMap.assign, "if high > stop:", "if False:"),
+    "bytes that only touch overlap": (ranges._window, "[1] > start", "[1] >= start"),
+    "a write wipes the rest of a range": (ranges.assign, "if high > stop:", "if False:"),
     "a read displaces a parallel one": (
         History.access,
-        "if accesses and accesses.unordered(ranges, op):",
+        "if accesses and _unordered(accesses, ranges, op, False):",
         "if False:",
     ),
     "a sweep forgets too much": (History._sweep, "in accesses if not op.is_settled", "in accesses if False"),
     "order is not transitive": (clocks.CheckedOp.learn_from, "advance(clock,", "advance({},"),
     "a wait takes the other clock whole": (
         clocks.CheckedOp.learn_from,
-        "earlier.knows(*self.origin)",
+        "earlier.knows(self.origin)",
         "True",
     ),
     "a join loses a page": (clocks._join_books, "page | ahead", "page"),

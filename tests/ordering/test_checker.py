@@ -266,6 +266,7 @@ async def test_asking_an_unchecked_device_is_refused():
         ag.Device(trace="run.json")
 
 
+@pytest.mark.interpreted
 async def test_a_checker_that_broke_gives_no_clean_verdict(device, a, monkeypatch, caplog):
     monkeypatch.setattr(History, "access", boom)
     a.launch(None, writes=[device.alloc(1)])

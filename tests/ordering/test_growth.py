@@ -105,5 +105,6 @@ def test_memory_is_flat_with_regular_synchronisation(program):
 
 
 @pytest.mark.parametrize("program", [growing_cache, temporaries, leases_ahead])
+@pytest.mark.interpreted
 def test_work_is_linear_when_the_host_never_waits(program):
     assert on_new_loop(calls_made(program, 1024)) < 4.6 * on_new_loop(calls_made(program, 256))

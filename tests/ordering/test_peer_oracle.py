@@ -44,6 +44,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("bug", PLANTED)
+@pytest.mark.interpreted
 def test_the_comparison_catches_a_planted_bug(bug, monkeypatch):
     monkeypatch.setattr(*PLANTED[bug])
     assert_caught()

@@ -121,6 +121,7 @@ def test_the_verdict_agrees_with_every_interleaving(bit):
     ],
     ids=["no reset strands", "every wait may take a record"],
 )
+@pytest.mark.interpreted
 def test_every_interleaving_catches_a_planted_bug(bit, owner, name, bug, monkeypatch):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(AssertionError, match=r"can(not)? hang"):

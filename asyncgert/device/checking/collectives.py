@@ -24,7 +24,8 @@ class CollectiveChecking:
         checker, counterparts = self._checker, self._counterparts
         part: Part = op.subject
         checker.saw_collectives = True
-        start, end = counterparts.new_op(op), counterparts.ops.put(op, counterparts.new_op(op))
+        start, end = counterparts.new_op(op), counterparts.new_op(op)
+        op.checked = end
         counterparts.touch(start, op.reads, ())
         end.interval = Interval(start, [*start.accesses])  # before the start is judged, which clears them
         checker.order.enqueue(start, after, held=False)

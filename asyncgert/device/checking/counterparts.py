@@ -1,14 +1,13 @@
 """The checker's counterpart of each thing on a device.
 
 `ordering/` judges order, and knows nothing of devices. It has a `CheckedOp` for an operation, a
-`CheckedStream` for a stream, and a `CheckedMemory` for an allocation or an array. The device knows nothing of
-those. They are kept here, each for as long as its original lives.
+`CheckedStream` for a stream, and a `CheckedMemory` for an allocation or an array. Each lasts as long as its
+original: most in that one's `checked`, which the device never looks into, and the rest in a `ById`.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,49 +49,50 @@ class ById(dict[int, T]):
 
 
 class Counterparts:
-    def __init__(self, checker: Checker) -> None:
-        self.ops: ById[CheckedOp] = ById()
-        self.memories: ById[CheckedMemory] = ById()
-        self._streams: ById[CheckedStream] = ById()
+    def __init__(self) -> None:
+        self.checker = Checker()
+        self._arrays: ById[CheckedMemory] = ById()
         self._graph_pools: ById[CheckedPool] = ById()
-        self._checker = checker
 
-    def stream(self, stream: StreamState) -> CheckedStream:
-        if known := self._streams.get(id(stream)):
-            return known
-        if stream.id < 0:
-            return self._streams.put(stream, self._checker.order.host)
-        return self._streams.put(stream, CheckedStream(stream.id + 1, str(stream.name), stream.device_index))
+    def stream_of(self, stream: StreamState) -> CheckedStream:
+        if stream.checked is None and stream.id < 0:
+            stream.checked = self.checker.order.host
+        elif stream.checked is None:
+            stream.checked = CheckedStream(stream.id + 1, str(stream.name), stream.device_index)
+        return stream.checked  # type: ignore[no-any-return]
 
     def graph_pool(self, pool: GraphPool) -> CheckedPool:
         return self._graph_pools.get(id(pool)) or self._graph_pools.put(pool, CheckedPool(pool.name))
 
     def new_op(self, op: Operation) -> CheckedOp:
-        return CheckedOp(self.stream(op.stream), op.name, op.site, op.id, op.replayed)
+        return CheckedOp(self.stream_of(op.stream), op.find_name(), op.site, op.id, op.replayed)
 
     def add_memory(self, allocation: Allocation) -> None:
         name, capture = str(allocation.name), allocation.capture
-        pool = None if allocation.pinned else self.stream(allocation.pool)
+        pool = None if allocation.pinned else self.stream_of(allocation.pool)
         if capture is None:
             memory = CheckedMemory(name, allocation.nbytes, allocation.address, pool)
-            self._checker.pools.allocate(memory)
+            self.checker.pools.allocate(memory)
         else:
             memory = GraphMemory(name, allocation.nbytes, allocation.address, pool, capture=capture.id)
             memory.graph_pool = self.graph_pool(capture.pool)
-        self.memories.put(allocation, memory)
+        allocation.checked = memory
 
-    def touch(self, op: CheckedOp, reads: Iterable[Operand], writes: Iterable[Operand]) -> None:
+    def touch(self, op: CheckedOp, reads: tuple[Operand, ...], writes: tuple[Operand, ...]) -> None:
         """Tell the checker which bytes these operands are."""
-        touch, memories = self._checker.touch, self.memories
-        for operands, is_write in (writes, True), (reads, False):
-            for operand in operands:
-                if isinstance(operand, Buffer):
-                    touch(op, memories[id(operand.allocation)], operand.byte_ranges(), is_write)
-                    continue
-                whole = _outermost(operand)
-                if id(whole) not in memories:
-                    memories.put(whole, CheckedMemory(f"the {whole.dtype}{list(whole.shape)} array"))
-                touch(op, memories[id(whole)], _ranges_within(whole, operand), is_write)
+        for operand in writes:
+            self._touch_one(op, operand, True)
+        for operand in reads:
+            self._touch_one(op, operand, False)
+
+    def _touch_one(self, op: CheckedOp, operand: Operand, is_write: bool) -> None:
+        if isinstance(operand, Buffer):
+            self.checker.touch(op, operand.allocation.checked, operand.byte_ranges(), is_write)
+            return
+        whole = _outermost(operand)
+        if id(whole) not in self._arrays:
+            self._arrays.put(whole, CheckedMemory(f"the {whole.dtype}{list(whole.shape)} array"))
+        self.checker.touch(op, self._arrays[id(whole)], _ranges_within(whole, operand), is_write)
 
 
 def _outermost(array: Array) -> Array:

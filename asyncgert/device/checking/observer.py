@@ -24,25 +24,22 @@ from asyncgert.errors import DeadlockError
 from asyncgert.hooks import Observer
 from asyncgert.listeners import Listeners
 from asyncgert.ordering.bits import Bit, FlagBit, NotifyBit
-from asyncgert.ordering.checker import Checker
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.findings import Finding, replay_sites
 from asyncgert.waiting.waitfor import Party
 
 _FEW = 16
+# All other kinds are plainly enqueued. A "record_stream" needs nothing: the allocation keeps its marks.
+_OWN_RULES = frozenset(
+    ["synchronize", "query", "read", "write", "alloc", "free", "collective", "record_stream"]
+)
 
 
-class Checking(Monitor):
+class Checking(Counterparts, Monitor):
     def __init__(self, host: Owner, observers: Listeners[Observer]) -> None:
-        self.checker = Checker()
+        Counterparts.__init__(self)
         self.checker.on_finding(partial(_announce, host, observers))
-        self._counterparts = counterparts = Counterparts(self.checker)
-        self.ops, self.memories = counterparts.ops, counterparts.memories
-        self.stream_of = counterparts.stream
-        self._new_op, self._touch = counterparts.new_op, counterparts.touch
-        self._collectives = CollectiveChecking(self.checker, counterparts)
-        # Of each event, its latest record, until someone waits for that or asks about it.
-        self._unused_records: ById[CheckedOp | None] = ById()
+        self._collectives = CollectiveChecking(self.checker, self)
         self._bits: ById[Bit] = ById()
         self._order = self.checker.order
         self._is_halted = False
@@ -56,27 +53,28 @@ class Checking(Monitor):
         if self._is_halted:
             return
         kind = op.kind
-        if kind in ("synchronize", "query"):
-            self._order.host_waited([self.ops[id(earlier)] for earlier in op.after])
+        if kind not in _OWN_RULES:
+            self._enqueued(op)
+        elif kind in ("synchronize", "query"):
+            self._order.host_waited([earlier.checked for earlier in op.after])
         elif kind in ("read", "write"):
             self._host_access(op)
         elif kind == "alloc":
-            self._counterparts.add_memory(op.subject)
+            self.add_memory(op.subject)
         elif kind == "free":
-            marked = map(self.stream_of, op.subject.used_on)
-            self.checker.free(self.memories[id(op.subject)], self._new_op(op), marked)
+            marked = [self.stream_of(stream) for stream in op.subject.used_on]
+            self.checker.free(op.subject.checked, self.new_op(op), marked)
         elif kind == "collective":
             self._collectives.called(op, self._followed_by(op))
-        elif kind != "record_stream":  # the allocation keeps its marks for the free
-            self._enqueued(op)
 
     def finished(self, op: Any) -> None:
-        if not self._is_halted and (checked := self.ops[id(op)]).missing:
+        checked = op.checked
+        if not self._is_halted and checked.missing:
             released_by: Sequence[CheckedOp] = ()
             if op.kind == "collective":
                 released_by = self._collectives.starts_needed(op.subject)
             elif _waits_for_bit(op, checked):
-                released_by = [self.ops[id(op.after[0])]]
+                released_by = [op.after[0].checked]
             self.checker.release(checked, released_by)
 
     def stream_was_closed(self, stream: StreamState) -> None:
@@ -86,22 +84,22 @@ class Checking(Monitor):
         if len(self._last_of_closed) > self._room:
             self._forget_settled_streams()
         if stream.last is not None:
-            self._last_of_closed.append(last := self.ops[id(stream.last)])
+            self._last_of_closed.append(last := stream.last.checked)
             if stream.is_blocking:
                 self._before_default.append(last)
 
     def still_needs_stream(self, stream: StreamState) -> bool:
-        return not (self._is_halted or stream.last is None or self.ops[id(stream.last)].is_settled)
+        return not (self._is_halted or stream.last is None or stream.last.checked.is_settled)
 
-    def event_was_read(self, event: object) -> None:
-        self._unused_records.put(event, None)
+    def event_was_read(self, event: Any) -> None:
+        event.unused_record = None
 
     def work_was_dropped(self, op: Operation) -> None:
         if not self._is_halted:
-            checked = self.ops[id(op)]
-            checked.accesses.clear()
+            checked = op.checked
+            checked.accesses = ()
             if checked.interval is not None:
-                checked.interval.start.accesses.clear()
+                checked.interval.start.accesses = ()
                 checked.interval = None
             if _waits_for_bit(op, checked) and op.action is not None:  # it will end without a record
                 checked.role, checked.bit = "work", None
@@ -110,12 +108,12 @@ class Checking(Monitor):
 
     def memory_was_replayed(self, kind: str, allocation: Allocation) -> None:
         if not self._is_halted:
-            memory: Any = self.memories[id(allocation)]
+            memory: Any = allocation.checked
             replay = memory.graph_pool.replay
             (replay.allocate if kind == "alloc" else replay.free)(memory)
 
     def pool_was_released(self, pool: Any) -> None:
-        self._counterparts.graph_pool(pool).is_released = True
+        self.graph_pool(pool).is_released = True
 
     def bug_was_found(self, finding: Finding) -> None:
         self.checker.report(finding)
@@ -132,7 +130,7 @@ class Checking(Monitor):
             if isinstance(party, StreamState) and party.queue:
                 ops.append(head := party.queue[0])
                 if isinstance(party.blocker, Signal) and not self._is_halted:
-                    checked = self.ops[id(head)]
+                    checked = head.checked
                     if _waits_for_bit(head, checked):
                         checked.bit.judge_stuck(checked)
             elif isinstance(party, Signal) and party.absorbed is not None:
@@ -150,7 +148,7 @@ class Checking(Monitor):
         self.checker.report(error.finding)
 
     def _followed_by(self, op: Operation) -> list[CheckedOp]:
-        after = [self.ops[id(earlier)] for earlier in op.after]
+        after = [earlier.checked for earlier in op.after]
         if self._before_default and op.stream.is_default:
             device = op.stream.device_index
             after += [
@@ -160,32 +158,34 @@ class Checking(Monitor):
         return after
 
     def _enqueued(self, op: Operation) -> None:
-        checked = self.ops.put(op, self._new_op(op))
+        checked = self.new_op(op)
+        op.checked = checked
         after = self._followed_by(op) if op.after or self._before_default else ()
         held = op.kind == "callback"
         if op.reads or op.writes:
-            self._touch(checked, op.reads, op.writes)
+            self.touch(checked, op.reads, op.writes)
         elif op.kind in ("record", "wait", "reset"):
             held = self._give_role(checked, op)
         elif op.kind == "replay":
-            self._counterparts.graph_pool(op.subject).begin_replay(checked)
+            self.graph_pool(op.subject).begin_replay(checked)
         elif op.kind == "end_replay":
-            self._counterparts.graph_pool(op.subject).end_replay(checked)
+            self.graph_pool(op.subject).end_replay(checked)
         self._order.enqueue(checked, after, held)
 
     def _give_role(self, checked: CheckedOp, op: Operation) -> bool:
         """For a record, a wait or a reset. Returns whether it must be held until it has run."""
+        checked.role = "wait" if op.kind == "wait" else "record"
+        if not isinstance(op.subject, Marker):  # but a stream, as in `wait_stream`
+            return False
         marker = op.subject
-        if isinstance(marker, Marker) and marker.signal is not None:
+        if marker.signal is not None:
             self._give_bit(checked, op.kind, marker)
             return op.kind == "wait"
-        checked.role = "wait" if op.kind == "wait" else "record"
-        if isinstance(marker, Marker):  # and not a stream, as in `wait_stream`
-            if op.kind == "wait" and marker.latest_record is None:
-                self.checker.empty_wait(marker.name, checked)
-            elif op.kind == "record" and (unused := self._unused_records.get(id(marker))):
-                self.checker.replaced_record(marker.name, unused, checked)
-            self._unused_records.put(marker, checked if op.kind == "record" else None)
+        if op.kind == "wait" and marker.latest_record is None:
+            self.checker.empty_wait(marker.name, checked)
+        elif op.kind == "record" and marker.unused_record is not None:
+            self.checker.replaced_record(marker.name, marker.unused_record, checked)
+        marker.unused_record = checked if op.kind == "record" else None
         return False
 
     def _give_bit(self, checked: CheckedOp, kind: str, marker: Marker) -> None:
@@ -202,11 +202,11 @@ class Checking(Monitor):
         """A `read` or `write` of pinned memory. Inside a callback, it is an access of that callback."""
         stream = op.stream
         if stream.id < 0:
-            checked = self._new_op(op)
-            self._touch(checked, op.reads, op.writes)
+            checked = self.new_op(op)
+            self.touch(checked, op.reads, op.writes)
             self._order.host_acts(checked)
         elif stream.queue and stream.queue[0].kind == "callback":
-            self._touch(self.ops[id(stream.queue[0])], op.reads, op.writes)
+            self.touch(stream.queue[0].checked, op.reads, op.writes)
 
     def _forget_settled_streams(self) -> None:
         """Done each time that the list has doubled, so that streams can come and go without end."""

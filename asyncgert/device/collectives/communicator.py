@@ -15,11 +15,12 @@ import numpy as np
 from asyncgert.arguments import is_count
 from asyncgert.device.collectives.calls import Call
 from asyncgert.device.collectives.meeting import Group, Request, prepare_part
+from asyncgert.device.commands import enqueue_wait_stream
 from asyncgert.device.core.operation import Operation
 from asyncgert.device.launch import checked_operands, sized
 from asyncgert.device.memory.buffer import Array, Operand
 from asyncgert.device.state import DeviceHandle, DeviceState
-from asyncgert.device.stream import Stream, enqueue_wait_stream
+from asyncgert.device.stream import Stream
 from asyncgert.errors import DeviceArgumentError
 from asyncgert.hooks import Replayed
 from asyncgert.source import users_line

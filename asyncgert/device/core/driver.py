@@ -20,7 +20,7 @@ from threading import get_ident
 
 from asyncgert.device.core.deadlocks import Deadlocks
 from asyncgert.device.core.demand import are_linked, leads_to_runnable
-from asyncgert.device.core.engine import Engine
+from asyncgert.device.core.engine import Engine, Ready
 from asyncgert.device.core.operation import StreamState
 from asyncgert.device.core.timing import Timing
 from asyncgert.device.core.waits import GRACE_TURNS, Waits
@@ -38,6 +38,10 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
+
+
+def _stream_of(entry: Ready) -> StreamState:
+    return entry[2].stream
 
 
 class Driver:
@@ -128,5 +132,5 @@ class Driver:
         elif engine.slotless or engine.has_groups:
             helps = leads_to_runnable(wanted)
         else:
-            helps = are_linked(wanted, (op.stream for _, _, op in ready))
+            helps = are_linked(wanted, map(_stream_of, ready))
         return ready[0][0] if helps else None

@@ -223,7 +223,7 @@ class Engine:
         if self.from_threads:
             self.tell_from_threads()
         if op.label is None:
-            op.label = op.name  # the name must outlive the subject that it comes from
+            op.label = op.find_name()  # the name must outlive the subject that it comes from
         for observer, method in self.observers.methods[event]:  # `Listeners.tell`, less one call
             try:
                 method(op)

@@ -51,7 +51,7 @@ class Operation:
     __slots__ = (
         *Command._fields,
         *("__weakref__", "after", "end", "enqueued", "error", "id", "owner", "replayed", "stream"),
-        "watchers",
+        *("checked", "watchers"),
     )
 
     # Copied from the command. When it has ended, it lets go of the subject and the operands.
@@ -74,6 +74,7 @@ class Operation:
     error: BaseException | None
     replayed: Replayed | None
     watchers: dict[Watcher, None] | None
+    checked: Any  # the checker's counterpart of it, which the core only carries
 
     @property
     def command(self) -> Command:
@@ -86,6 +87,9 @@ class Operation:
 
     @property
     def name(self) -> str:
+        return self.find_name()
+
+    def find_name(self) -> str:
         if self.label is not None:
             return str(self.label)
         if self.kind in ("launch", "callback"):
@@ -121,7 +125,7 @@ class StreamState(Party):
 
     __slots__ = (
         *("__weakref__", "blocker", "branch", "closed", "device", "event_slots", "id", "is_blocking"),
-        *("is_default", "last", "name", "queue", "time", "unvisited"),
+        *("checked", "is_default", "last", "name", "queue", "time", "unvisited"),
     )
 
     def __init__(self, device: Any, id: int, name: str) -> None:
@@ -138,6 +142,7 @@ class StreamState(Party):
         self.event_slots = 0  # that its unfinished records hold
         self.closed: str | None = None  # why it takes no more work
         self.branch: Any = None  # its part in a capture, while one records its commands
+        self.checked: Any = None  # the checker's counterpart of it
 
     @property
     def device_index(self) -> int:
@@ -183,6 +188,12 @@ class StreamHandle:
     """What the modules below `Stream` know of one."""
 
     state: StreamState
+
+
+class SignalHandle:
+    """What the core knows of an event or a notify."""
+
+    signal: Any  # a `Signal`, or None
 
 
 class StreamCount(dict[StreamState, int]):

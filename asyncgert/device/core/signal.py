@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from asyncgert.device.core.engine import Engine
-from asyncgert.device.core.operation import Operation, StreamCount, StreamState
+from asyncgert.device.core.operation import Operation, SignalHandle, StreamCount, StreamState
 from asyncgert.waiting.waitfor import Party
 
 
@@ -78,12 +78,6 @@ class Signal(Party):
         if self.absorbed is not None:
             return f"{text}; {_located(self.absorbed)} was absorbed, because the bit was already set"
         return text if self._cleared_by is None else f"{text}; {_located(self._cleared_by)} cleared it"
-
-
-class SignalHandle:
-    """What the core knows of an event or a notify."""
-
-    signal: Signal | None
 
 
 def signal_of(op: Operation) -> Signal | None:

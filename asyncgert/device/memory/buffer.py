@@ -50,6 +50,7 @@ class Allocation:
         self.taint: RangeMap[Fault] | None = None  # the bytes that failed work was to write
         self.block: Block | None = None
         self.segment: Segment | None = None
+        self.checked: Any = None  # the checker's counterpart of it
         self._elements: Array | None = None
 
     @property

@@ -20,7 +20,7 @@ def list_holders(holders: Sequence[str]) -> str:
     return "".join(f"\n  {holder}" for holder in holders[:_LISTED]) + more
 
 
-class Quota:
+class Quota(Party):
     """A limit, and what counts against it."""
 
     def __init__(self, plural: str, limit: int | None) -> None:
@@ -56,7 +56,7 @@ class Quota:
         return [f"{resource.name!r}, {resource}" for resource in self.holders]
 
 
-class EventSlots(Quota, Party):
+class EventSlots(Quota):
     """Flags and leased events hold a slot for life. Any other event holds one for each unfinished record.
 
     Records that find none get theirs in the order of enqueueing, which cannot by itself make a cycle.
