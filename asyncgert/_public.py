@@ -28,8 +28,10 @@ from asyncgert.errors import InputError as InputError
 from asyncgert.errors import KernelError as KernelError
 from asyncgert.errors import MissingExtraError as MissingExtraError
 from asyncgert.errors import ModelError as ModelError
+from asyncgert.errors import OverloadedError as OverloadedError
 from asyncgert.errors import ScenarioError as ScenarioError
 from asyncgert.errors import ScheduleError as ScheduleError
+from asyncgert.errors import StalledError as StalledError
 from asyncgert.errors import StateError as StateError
 from asyncgert.errors import TraceError as TraceError
 from asyncgert.errors import UnsupportedError as UnsupportedError
@@ -40,6 +42,8 @@ from asyncgert.frontends.torch import check_torch as check_torch
 from asyncgert.frontends.torch import torch_launch as torch_launch
 from asyncgert.graph import LAUNCH as LAUNCH
 from asyncgert.graph import USE_MEMORY as USE_MEMORY
+from asyncgert.graph import Batch as Batch
+from asyncgert.graph import Cache as Cache
 from asyncgert.graph import ExecuteGraph as ExecuteGraph
 from asyncgert.graph import GraphBuilder as GraphBuilder
 from asyncgert.graph import Kernel as Kernel
@@ -60,6 +64,8 @@ from asyncgert.runtime.in_kernel import span as span
 from asyncgert.runtime.in_kernel import to_thread as to_thread
 from asyncgert.runtime.session import Session as Session
 from asyncgert.runtime.snapshot import Snapshot as Snapshot
+from asyncgert.runtime.snapshot import Stats as Stats
+from asyncgert.scheduler.limits import Limit as Limit
 from asyncgert.trace import OpenTelemetrySubscriber as OpenTelemetrySubscriber
 from asyncgert.trace import Span as Span
 from asyncgert.trace import Trace as Trace

@@ -1,9 +1,12 @@
 """Checks of arguments that several folders share."""
 
+import math
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 _INTEGERS = int, Integral  # `int` first, since asking an abstract class is slow
+_REALS = int, float, Real
 
 
 def is_count(value: object, least: int = 1) -> bool:
@@ -16,3 +19,8 @@ def checked_count(value: int, what: str, error: Callable[[str], Exception], leas
         kind = "a positive integer" if least == 1 else f"an integer, {least} or more"
         raise error(f"{what} must be {kind}, not {value!r}")
     return int(value)
+
+
+def is_amount(value: Any) -> bool:
+    """Whether it is a finite number, zero or more."""
+    return isinstance(value, _REALS) and 0 <= float(value) < math.inf

@@ -55,6 +55,19 @@ class DeadlockError(Error):
         """The `ag.Finding` that a checked device lists for it, or None."""
 
 
+class OverloadedError(Error):
+    """A request was refused, as `max_waiting` others already wait for one of its keys."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+        """The key whose queue is full."""
+
+
+class StalledError(Error, TimeoutError):
+    """A flow's reader kept its generator paused for longer than `max_pause`."""
+
+
 class StateError(Error, RuntimeError):
     """An object was used before it was opened, after it was closed, or from the wrong event loop."""
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Method = TypeVar("Method", bound=Callable[..., None])
 Outcome = Literal["unfinished", "ok", "failed", "cancelled"]
+Part = Literal["init", "main", "deinit", "batch", "cache"]
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
@@ -20,18 +21,20 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class RunInfo:
-    """One execution of a graph's Init, main graph or DeInit."""
+    """One execution of a graph's Init, main graph or DeInit, or of a call that several runs share."""
 
     number: int
     """Counts up within a session."""
     graph: str
     """The graph's name."""
-    part: Literal["init", "main", "deinit"]
-    """Which part of the graph runs."""
+    part: Part
+    """Which part of the graph runs: "init", "main" or "deinit". A shared call has "batch" or "cache"."""
     label: str | None
     """The `label` that the run was given."""
     parent: Execution | None = None
     """The kernel that waits for it, if subscribers hear of that one's run."""
+    members: int = 0
+    """The size of a batch, and otherwise 0."""
 
 
 class NodeInfo(Protocol):
@@ -89,6 +92,36 @@ class Execution:
 
 
 @dataclass(slots=True, eq=False)
+class Production(Execution):
+    """The execution of a generator of `g.produce`."""
+
+    items: int = 0
+    """How many it has yielded. This is final at its end."""
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    """A node's wait for a batch, a cache or a flow. It is filled in like an Execution."""
+
+    kind: Literal["batch", "cache", "flow", "readers"]
+    """What it waits for. A generator that is paused waits for its "readers"."""
+    execution: Execution
+    """The node's. One with a batch or a cache never starts, as the shared run calls its kernel."""
+    start: float
+    """By `time.perf_counter`."""
+    detail: str = ""
+    """For a cache "hit", "miss" or "joined". For a flow, the name of its node."""
+    shared: RunInfo | None = None
+    """The run of the batch or of the cache's call, once that has begun."""
+    began: float | None = None
+    """When that run began, or when the node joined it."""
+    end: float | None = None
+    """None until the wait is over."""
+    outcome: Outcome = "unfinished"
+    """One of "unfinished", "ok", "failed" or "cancelled"."""
+
+
+@dataclass(slots=True, eq=False)
 class UserSpan:
     """One `with ag.span(name):` inside a kernel. It is filled in like an Execution."""
 
@@ -133,6 +166,10 @@ class KeyRequest(Protocol):
     @property
     def execution(self) -> Execution | None:
         """The node's. For a critical section, that of the kernel around it, if subscribers hear of it."""
+
+    @property
+    def paced_by(self) -> tuple[str, ...]:
+        """Those of its keys at which it had to wait only for the rate."""
 
     @property
     def active(self) -> bool:
@@ -188,6 +225,14 @@ class Subscriber(Protocol):
 
     def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
         """`released_by` made way for it. None if it gave up or was refused."""
+        return
+
+    def wait_start(self, wait: Wait) -> None:
+        """A node has come to its batch or its cache, or a kernel has begun to wait on a flow."""
+        return
+
+    def wait_end(self, wait: Wait, error: BaseException | None) -> None:
+        """That wait is over."""
         return
 
     def span_start(self, span: UserSpan) -> None:

@@ -1,7 +1,9 @@
 """Small kernels and ways to steer a test by events, not by time."""
 
 import asyncio
+import functools
 import inspect
+import selectors
 import sys
 import textwrap
 import threading
@@ -27,6 +29,43 @@ async def settle(turns=30):
     """Let everything that can happen on the loop happen."""
     for _ in range(turns):
         await asyncio.sleep(0)
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Its clock jumps to the next timer whenever nothing is ready. It is not for threads."""
+
+    def __init__(self):
+        self.now, loop = 0.0, self
+
+        class Jumping(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "everything waits, and no timer is set"
+                loop.now += timeout
+                return []
+
+        super().__init__(Jumping())
+
+    def time(self):
+        return self.now
+
+
+def in_virtual_time(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            runner.run(test(*args, **kwargs))
+
+    del run.__wrapped__  # or pytest-asyncio would take it
+    run.__signature__ = inspect.signature(test)
+    return run
+
+
+def now():
+    return round(asyncio.get_running_loop().time(), 6)
+
+
+def text_of(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 async def identity(value=None, *_):

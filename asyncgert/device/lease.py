@@ -96,7 +96,9 @@ class Loan(Request):
         owner.loans[self] = None
 
     def is_nested(self) -> bool:
-        return bool(blocked_holds()) or any(owner.run and owner.loans for owner in self.owner.lineage())
+        return any(hold.keeps_others_out for hold in blocked_holds()) or any(
+            owner.run and owner.loans for owner in self.owner.lineage()
+        )
 
     def holds_of_asker(self) -> tuple[Hold, ...]:
         return blocked_holds() + self.owner.holds()

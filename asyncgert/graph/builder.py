@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, Unpack, overload
@@ -20,11 +21,11 @@ from asyncgert.errors import GraphError
 from asyncgert.graph.call import CallOptions, configure
 from asyncgert.graph.draft import DraftFrame, DraftNode, ValueHolder, mistake
 from asyncgert.graph.execute_graph import ExecuteGraph, Feed, GraphInput
-from asyncgert.graph.frame import MISSING, Control
+from asyncgert.graph.frame import MISSING, Control, FlowOptions
 from asyncgert.graph.freeze import freeze
 from asyncgert.graph.kernel import AnyKernel, Kernel, Placement, as_kernel
 from asyncgert.graph.names import Names
-from asyncgert.graph.template import contains
+from asyncgert.graph.template import contains, instances_in
 from asyncgert.graph.traps import warn_of_generator, warn_of_hidden
 from asyncgert.source import Location, users_line
 
@@ -46,6 +47,7 @@ class GraphBuilder:
         self._init = DraftFrame("Init", None)
         self._main = DraftFrame("Main", self._init)
         self._deinit = DraftFrame("DeInit", self._init)
+        self._init.add_item = self._add_item
         self._frame = self._main
         self._is_last = False
         self._compute_node: str | None = None
@@ -121,6 +123,42 @@ class GraphBuilder:
         """
         return self._add_kernel(self._frame, kernel, args, outputs, options)
 
+    def produce(
+        self,
+        kernel: AnyKernel,
+        *args: Any,
+        buffer: int = 16,
+        max_pause: float | None = None,
+        **options: Unpack[CallOptions],
+    ) -> ValueHolder:
+        """Add a node that runs a generator function. Its value is a flow, which other kernels iterate.
+
+        The generator pauses while a reader is `buffer` items behind. A pause of over `max_pause` seconds
+        fails the run.
+        """
+        flow = FlowOptions(buffer, max_pause)
+        return self._add_kernel(self._frame, kernel, args, 1, options, flow=flow)  # type: ignore[no-any-return]
+
+    def format(self, template: str | ValueHolder[str], /, *args: Any, **kwargs: Any) -> ValueHolder[str]:
+        """Add a node for `template.format(*args, **kwargs)`."""
+        if not isinstance(template, str | ValueHolder):
+            raise mistake(f"g.format takes a template such as 'tenant:{{}}', not {template!r}")
+        for holder in instances_in([template, args, kwargs], ValueHolder):
+            self._frame.check_readable(holder)
+        stem = f"format({_brief(template)})"
+        return self._add_kernel(self._frame, _FORMAT, (template, *args), 1, {"kwargs": kwargs}, stem=stem)  # type: ignore[no-any-return]
+
+    def _add_item(self, whole: ValueHolder, key: Any) -> ValueHolder:
+        if isinstance(key, slice) and contains([key.start, key.stop, key.step], ValueHolder):
+            key = self.call(slice, key.start, key.stop, key.step, runs_on="loop")
+        for holder in instances_in([whole, key], ValueHolder):
+            self._frame.check_readable(holder)
+        item = self._add_kernel(
+            self._frame, _GET_ITEM, (whole, key), 1, {}, stem=f"{_brief(whole)}[{_brief(key)}]"
+        )
+        self._frame.aliases.append((item, whole))  # a part of a resource must not outlive it
+        return item  # type: ignore[no-any-return]
+
     def guard(
         self, resource: ValueHolder, release: AnyKernel, *args: Any, **options: Unpack[CallOptions]
     ) -> ValueHolder:
@@ -129,6 +167,11 @@ class GraphBuilder:
         The resource is not produced before `args` are. Returns the guarder's control-only holder.
         """
         self._frame.check_readable(resource)
+        if resource.node is not None and resource.node.cache is not None:
+            raise mistake(
+                f"the result of {resource.description} is cached, and other runs share it, so it cannot be "
+                "released; drop the cache or the guarder"
+            )
         guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options, is_guarder=True)
         if resource.guarder is None:
             resource.guarder = guarder
@@ -239,7 +282,7 @@ class GraphBuilder:
             raise mistake(f"build() was called inside {self._frame.name!r}; leave that block first")
         if not isinstance(outputs, Mapping):
             raise mistake("build() takes a dict from output names to holders; write {'name': holder}")
-        self._main.results = tuple(map(self._as_holder, outputs.values()))
+        self._main.results = tuple([self._as_holder(value, may_be_flow=True) for value in outputs.values()])
         frames = freeze(self._init, self._main, self._deinit, tuple(outputs))
         at_load = tuple(key for key, holder in self._inputs.items() if holder.frame is self._init)
         per_run = tuple(key for key, holder in self._inputs.items() if holder.frame is self._main)
@@ -261,10 +304,10 @@ class GraphBuilder:
             self._variables[name][1].placement = placement
         return self._variables[name]
 
-    def _as_holder(self, value: Any) -> ValueHolder:
+    def _as_holder(self, value: Any, may_be_flow: bool = False) -> ValueHolder:
         if not isinstance(value, ValueHolder):
             return self.const(value)
-        self._frame.check_readable(value)
+        self._frame.check_readable(value, may_be_flow)
         return value
 
     @contextmanager
@@ -284,12 +327,14 @@ class GraphBuilder:
         outputs: int,
         options: CallOptions,
         is_guarder: bool = False,
+        flow: FlowOptions | None = None,
+        stem: str | None = None,
     ) -> Any:
         node, name = None, options.get("name")
         try:
             action = self._shared_kernel(kernel)
-            node = self._new_node(frame, action, name)
-            node.is_guarder = is_guarder
+            node = self._new_node(frame, action, name, stem)
+            node.is_guarder, node.flow = is_guarder, flow
             if not is_count(outputs, least=0):
                 raise GraphError(f"outputs must be a count, not {outputs!r}")
             configure(node, action, args, options)
@@ -298,7 +343,7 @@ class GraphBuilder:
             raise GraphError(f"{node or f'{label} added at {users_line()}'}: {error.problem}") from None
         if self._warns_of_traps:
             warn_of_hidden(ValueHolder, action.fn, options.get("fallback"), options.get("kwargs"), *args)
-            if node.keys or node.key_inputs or node.policy or is_guarder:
+            if (node.keys or node.key_inputs or node.policy or is_guarder) and flow is None:
                 warn_of_generator(node, action.fn, is_guarder)
         return self._attach(node, [node.placement] * outputs)
 
@@ -310,7 +355,9 @@ class GraphBuilder:
             self._kernels[id(given)] = given, as_kernel(given)
         return self._kernels[id(given)][1]
 
-    def _new_node(self, frame: DraftFrame, action: Kernel[..., Any] | Control, name: str | None) -> DraftNode:
+    def _new_node(
+        self, frame: DraftFrame, action: Kernel[..., Any] | Control, name: str | None, stem: str | None = None
+    ) -> DraftNode:
         node_type = action if isinstance(action, str) else action.type
         if name is not None and not (isinstance(name, str) and name):
             raise mistake(f"a node's name must be a non-empty string, not {name!r}")
@@ -319,7 +366,7 @@ class GraphBuilder:
         )
         node.is_last = self._is_last and frame is self._main
         if name is None:
-            self._names.make_up(node)
+            self._names.make_up(node, stem)
         return node
 
     def _attach(self, node: DraftNode, placements: Sequence[Placement | None]) -> Any:
@@ -379,6 +426,31 @@ class LoweringBuilder(GraphBuilder):
     @property
     def main_frame(self) -> DraftFrame:
         return self._main
+
+
+async def _format(template: str, /, *args: Any, **kwargs: Any) -> str:
+    return template.format(*args, **kwargs)
+
+
+async def _get_item(whole: Any, key: Any) -> Any:
+    return whole[key]
+
+
+_FORMAT, _GET_ITEM = Kernel(_format, type="format"), Kernel(_get_item, type="getitem")
+
+
+def _brief(value: object) -> str:
+    """For the name of a node that is made from it."""
+    if isinstance(value, slice):
+        parts = [value.start, value.stop, *([] if value.step is None else [value.step])]
+        return ":".join("" if part is None else _brief(part) for part in parts)
+    if not isinstance(value, ValueHolder):
+        return reprlib.repr(value)
+    if value.node is not None:
+        return value.node.name[-60:]
+    if value.constant is not MISSING:
+        return reprlib.repr(value.constant)
+    return value.label.removeprefix("feed ").removeprefix("const_data ").strip("'")
 
 
 async def _gathered(items: Any) -> Any:

@@ -12,16 +12,17 @@ Frames form a tree. A node may read the values of its own frame and of the frame
 from __future__ import annotations
 
 import dis
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from asyncgert import source
 from asyncgert.arguments import checked_count
 from asyncgert.errors import GraphError, GraphWarning
-from asyncgert.graph.frame import MISSING, Control
+from asyncgert.graph.frame import MISSING, Control, FlowOptions
 from asyncgert.graph.kernel import Kernel, Placement, RunsOn
 from asyncgert.graph.policy import Policy
+from asyncgert.graph.sharing import Batch, Cache
 from asyncgert.graph.template import Template, contains, cut_out, instances_in
 from asyncgert.graph.traps import warn_of_hidden
 from asyncgert.hooks import describe_node
@@ -72,6 +73,11 @@ class ValueHolder(Generic[T_co]):
         self.declared_placement = placement
 
     @property
+    def is_flow(self) -> bool:
+        """Whether `g.produce` made it."""
+        return self.node is not None and self.node.flow is not None
+
+    @property
     def description(self) -> str:
         """What it stands for, in words: its feed, or its node and the line that added it."""
         return self.label if self.node is None else str(self.node)
@@ -91,6 +97,8 @@ class ValueHolder(Generic[T_co]):
         node = self._kernel_node()
         if node.is_guarder:
             raise mistake(f"{node} is a guarder, and so has no outputs; use g.call")
+        if node.flow is not None:
+            raise mistake(f"{node} has only its flow as an output; yield tuples")
         return node.add_outputs([node.placement] * checked_count(count, "count", mistake, least=0))
 
     def _kernel_node(self) -> DraftNode:
@@ -114,11 +122,14 @@ class ValueHolder(Generic[T_co]):
 
     def ref_from(self, other: ValueHolder) -> None:
         """Declare that this value aliases `other`, which then lives as long as either is needed."""
-        self.frame.check_readable(self)
+        self.frame.check_readable(self, may_be_flow=True)
         self.frame.check_readable(other)
         self.frame.aliases.append((self, other))
         if other.node is not None:
             other.frame.aliased[other] = None
+
+    def __getitem__(self, key: Any) -> ValueHolder:
+        return self.frame.enclosing[0].add_item(self, key)
 
     def __bool__(self) -> NoReturn:
         raise mistake(
@@ -145,7 +156,7 @@ class ValueHolder(Generic[T_co]):
         source.warn(
             GraphWarning(
                 f"{self.description} has no value until the graph runs, so this text gets only its name. "
-                "Make the text in a kernel: g.call('about {}'.format, holder). To print a holder, use repr()"
+                "Make the text in the graph: g.format('about {}', holder). To print a holder, use repr()"
             )
         )
         return self.description
@@ -173,6 +184,11 @@ class DraftNode:
     is_guarder: bool = False
     keys: tuple[str, ...] = ()
     key_inputs: int = 0
+    costs: tuple[str, ...] = ()
+    batch: Batch | None = None
+    cache: Cache | None = None
+    flow: FlowOptions | None = None
+    flow_inputs: tuple[int, ...] = ()
     runs_on: RunsOn = "loop"
     policy: Policy | None = None
     template: Template | None = None
@@ -204,15 +220,30 @@ class DraftNode:
         if kwargs or len(inputs) < len(args):  # the inputs alone are not the arguments
             inputs = []
             template = cut_out([list(args), dict(kwargs)], ValueHolder, inputs)
-        for holder in inputs:
-            if holder.frame is not self.frame or not holder.has_value:  # most inputs need no closer look
+        flows: tuple[int, ...] = ()
+        for position, holder in enumerate(inputs):
+            if holder.node is not None and holder.node.flow is not None:
+                self._check_reader(holder)
+                flows += (position,)
+            elif holder.frame is not self.frame or not holder.has_value:  # most inputs need no closer look
                 self.frame.check_readable(holder)
         for parameter, expected in self.expects.items() if self.expects else ():
             # Finding a parameter's argument is slow, and needless unless some input is elsewhere.
             if any(holder.declared_placement not in (None, expected) for holder in inputs):
                 _check_placement(parameter, expected, kernel.argument_for(parameter, args, kwargs))
         keys = self.inputs[len(self.inputs) - self.key_inputs :]
-        self.inputs, self.template = (*inputs, *keys), template
+        self.inputs, self.template, self.flow_inputs = (*inputs, *keys), template, flows
+
+    def _check_reader(self, flow: ValueHolder) -> None:
+        self.frame.check_readable(flow, may_be_flow=not self.is_guarder)
+        fallback = self.policy and self.policy.fallback
+        if self.batch or self.cache or (self.policy and self.policy.retry):
+            problem = "a flow can be read only once, so its reader cannot have a retry, a cache or a batch"
+        elif "pool" in (self.runs_on, fallback and fallback.runs_on):
+            problem = "a flow cannot be sent to the pool"
+        else:
+            return
+        raise GraphError(f"{problem}; pass g.call(list, flow) in place of the flow of {flow.description}")
 
     def add_outputs(self, placements: Sequence[Placement | None]) -> tuple[ValueHolder, ...]:
         added = tuple([ValueHolder(self.frame, self, each) for each in placements])
@@ -251,6 +282,8 @@ def _check_placement(parameter: str, expected: Placement, argument: object) -> N
 
 class DraftFrame:
     """Init, or a frame that can read the values of its `parent`. Main and DeInit are Init's children."""
+
+    add_item: Callable[[ValueHolder, Any], ValueHolder]  # on Init: how its builder adds `holder[key]`
 
     def __init__(self, name: str, parent: DraftFrame | None, container: DraftNode | None = None) -> None:
         self.name = name
@@ -291,7 +324,13 @@ class DraftFrame:
                 f"{remedy}"
             )
 
-    def check_readable(self, holder: ValueHolder) -> None:
+    def check_readable(self, holder: ValueHolder, may_be_flow: bool = False) -> None:
+        self.check_holder(holder)
+        if holder.is_flow and not (may_be_flow and holder.frame is self):
+            raise mistake(
+                f"{holder.description} gives a flow, which only a kernel of its own graph or subgraph can "
+                "read, and the main graph can output; collect its items first, with g.call(list, flow)"
+            )
         self.check_visible(holder)
         if not holder.has_value:
             raise mistake(f"{holder.description} has no output; to run after it, pass after=[holder]")

@@ -59,7 +59,14 @@ def _notes(node: Node) -> list[str]:
     if node.keys:
         notes.append("keys " + ", ".join(node.keys))
     if node.key_inputs:
-        notes.append(f"run-time keys in the last {node.key_inputs} of its inputs")
+        what = ["run-time keys"] * (node.key_inputs > len(node.costs)) + ["costs"] * bool(node.costs)
+        notes.append(f"{' and '.join(what)} in the last {node.key_inputs} of its inputs")
+    if node.flow:
+        notes.append(f"flow with a buffer of {node.flow.buffer}")
+    if node.cache:
+        notes.append("cached")
+    if node.batch:
+        notes.append(f"batches of {node.batch.size}")
     if node.policy and node.policy.timeout:
         notes.append(f"timeout {node.policy.timeout:g} s")
     if node.policy and node.policy.retry:

@@ -18,10 +18,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from asyncgert.graph.kernel import Kernel, RunsOn
 from asyncgert.graph.policy import Policy
+from asyncgert.graph.sharing import Batch, Cache
 from asyncgert.graph.template import Template
 from asyncgert.hooks import describe_node
 from asyncgert.source import Location
@@ -45,6 +46,11 @@ class Phase(enum.IntEnum):
     EPILOGUE = 2  # guarders of values that outlive the frame; whoever started the frame says when
 
 
+class FlowOptions(NamedTuple):
+    buffer: int
+    max_pause: float | None
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node:
     """One kernel call, or one control-flow container."""
@@ -59,13 +65,24 @@ class Node:
     phase: Phase = Phase.BODY
     compute_node: str | None = None
     keys: tuple[str, ...] = ()
-    key_inputs: int = 0  # how many of its last inputs give keys at run time, and are not arguments
+    key_inputs: int = 0  # how many of its last inputs give keys and then costs, and are not arguments
+    costs: tuple[str, ...] = ()  # the keys or patterns whose costs its very last inputs give
     runs_on: RunsOn = "loop"
     policy: Policy | None = None
     is_guarder: bool = False  # its first input is the resource
     template: Template | None = None  # makes (args, kwargs) of the inputs. None: they are the args themselves
     subgraphs: tuple[Frame, ...] = ()
     releases_later: bool = False  # a container whose extra last output is for a Release node
+    batch: Batch | None = None
+    cache: Cache | None = None
+    flow: FlowOptions | None = None  # if its kernel is a generator, whose items are a flow
+    flow_inputs: tuple[int, ...] = ()  # which of its inputs are flows
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether calling its kernel is all that there is to it."""
+        has_options = self.keys or self.key_inputs or self.policy or self.batch or self.cache
+        return not (has_options or self.is_guarder or self.flow or self.flow_inputs)
 
     @property
     def has_keys(self) -> bool:

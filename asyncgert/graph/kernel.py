@@ -6,12 +6,13 @@ import difflib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MethodType
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from types import BuiltinMethodType, MethodType
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
 from asyncgert.errors import GraphError
 from asyncgert.graph.retry import Retry
+from asyncgert.graph.sharing import Batch, Cache
 
 USE_MEMORY = "memory"
 """The key of the built-in kernels that allocate or free device memory."""
@@ -27,12 +28,18 @@ T = TypeVar("T")
 _registry: dict[str, Kernel[..., Any]] = {}
 
 
-class KernelOptions(TypedDict, total=False):
+class _UnbatchedOptions(TypedDict, total=False):
     timeout: float | None
     retry: Retry | None
     fallback: AnyKernel | None
+    cost: Mapping[str, Any] | None
+    cache: Cache | None
     placement: Placement | None
     expects: Mapping[str, Placement] | None
+
+
+class KernelOptions(_UnbatchedOptions, total=False):
+    batch: Batch | None
 
 
 class Kernel(Generic[P, T]):
@@ -75,12 +82,17 @@ class Kernel(Generic[P, T]):
         self.runs_on: RunsOn = self.checked_runs_on(runs_on or ("loop" if self.is_async else "thread"))
         """Where its nodes run: "loop", "thread", "compute" or "pool"."""
         self._checked_calls: set[tuple[object, ...]] = set()
+        self.identity: Hashable = id(self)  # see `identity_of`
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.fn(*args, **kwargs)
 
     def __get__(self, instance: object, owner: object = None) -> Kernel[..., T]:
-        return self if instance is None else Kernel(MethodType(self.fn, instance), **_defaults(self))
+        if instance is None:
+            return self
+        bound: Kernel[..., T] = Kernel(MethodType(self.fn, instance), **_defaults(self))
+        bound.identity = self, id(instance)
+        return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if _is_importable(self):
@@ -131,6 +143,15 @@ class Kernel(Generic[P, T]):
 @overload
 def kernel(fn: Callable[P, T], /) -> Kernel[P, T]: ...
 @overload
+def kernel(  # type: ignore[overload-overlap]  # a batch's callers have no lists, as its function does
+    name: str | None = None,
+    keys: Iterable[str] = (),
+    runs_on: RunsOn | None = None,
+    *,
+    batch: Batch,
+    **options: Unpack[_UnbatchedOptions],
+) -> Callable[[Callable[..., Any]], Kernel[..., Any]]: ...
+@overload
 def kernel(
     name: str | None = None,
     keys: Iterable[str] = (),
@@ -138,7 +159,7 @@ def kernel(
     **options: Unpack[KernelOptions],
 ) -> Callable[[Callable[P, T]], Kernel[P, T]]: ...
 def kernel(name: Any = None, keys: Iterable[str] = (), runs_on: RunsOn | None = None, **options: Any) -> Any:
-    """Give a function defaults for `keys`, `runs_on`, `timeout`, `retry`, `fallback` and placements.
+    """Give a function defaults for the options of `g.call`, such as `keys`, `retry`, `batch` and `cache`.
 
     With a name, `g.call(name, ...)` finds it too. `placement` says where its results are, "host" or "device",
     and `expects` says where the arguments of its parameters must be.
@@ -180,6 +201,13 @@ def as_kernel(given: AnyKernel) -> Kernel[..., Any]:
         remedy = f"did you mean {close[0]!r}?" if close else "import the module that registers it"
         raise GraphError(f"no kernel is registered as {given!r}; {remedy}")
     return _registry[given]
+
+
+def identity_of(fn: object) -> Hashable:
+    """Equal for the same function of the same `self`, for as long as `fn` is kept alive."""
+    if isinstance(fn, Kernel):
+        return fn.identity
+    return fn if isinstance(fn, MethodType | BuiltinMethodType | str) else id(fn)
 
 
 def checked_keys(keys: Iterable[str]) -> tuple[str, ...]:

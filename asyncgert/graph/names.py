@@ -16,9 +16,9 @@ class Names:
         self._made_up: dict[str, DraftNode] = {}
         self._uses: Counter[str] = Counter()
 
-    def make_up(self, node: DraftNode) -> None:
+    def make_up(self, node: DraftNode, stem: str | None = None) -> None:
         """Name it `fetch`, or else `fetch_2`, `fetch_3` and so on."""
-        stem = node.type if node.compute_node is None else f"{node.type}_{node.compute_node}"
+        stem = stem or (node.type if node.compute_node is None else f"{node.type}_{node.compute_node}")
         while True:
             self._uses[stem] += 1
             node.name = stem if self._uses[stem] == 1 else f"{stem}_{self._uses[stem]}"

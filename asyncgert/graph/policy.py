@@ -1,6 +1,5 @@
 """What a node does when its kernel is slow or fails."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
@@ -18,12 +17,6 @@ class Policy:
     timeout: float | None
     retry: Retry | None
     fallback: Kernel[..., Any] | None
-
-    def pause_after(self, attempt: int, error: BaseException) -> float | None:
-        """The seconds until the next attempt. None if there is to be none."""
-        if self.retry is None or attempt >= self.retry.attempts or not isinstance(error, self.retry.on):
-            return None
-        return math.ldexp(self.retry.backoff, min(attempt - 1, 64))
 
     def check_call(self, positional: int, keywords: Iterable[str]) -> None:
         """The fallback must take the node's arguments too."""

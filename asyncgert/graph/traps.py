@@ -68,7 +68,7 @@ def warn_of_generator(node: object, fn: Callable[..., Any], is_guarder: bool) ->
     else:
         problem = (
             "its body runs only when its consumer iterates it, outside this node's keys, timeout, retry and "
-            "fallback. Give those to the consumer, or collect the items in this kernel and return a list"
+            "fallback. Use g.produce in place of g.call, or collect the items and return a list"
         )
     source.warn(GraphWarning(f"the kernel of {node} is a generator function: {problem}"))
 

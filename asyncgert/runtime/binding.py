@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from asyncgert.errors import FeedError, GraphError
-from asyncgert.graph import MISSING, ExecuteGraph
+from asyncgert.graph import MISSING, ExecuteGraph, Node
 from asyncgert.scheduler.failure import add_note
 
 
@@ -22,6 +22,14 @@ def load_arguments(
             f"graph {graph.name!r} needs a device; open the session as Session(device=ag.Device())"
         )
     return [const_data[name] if kind == "const_data" else session[name] for kind, name in graph.load_inputs]
+
+
+def refuse_pool_nodes(nodes: Iterable[Node]) -> None:
+    """For a session that has no pool."""
+    for node in nodes:
+        fallback = node.policy and node.policy.fallback
+        if node.runs_on == "pool" or (fallback and fallback.runs_on == "pool"):
+            raise GraphError(f"{node} runs on a pool, but the session has none; pass Session(pool=...)")
 
 
 def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from itertools import chain
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, Unpack
 
-from asyncgert.errors import DeadlockError, GraphError, StateError
+from asyncgert.arguments import checked_count
+from asyncgert.errors import ArgumentError, DeadlockError, StateError
 from asyncgert.graph import ExecuteGraph, Node, Phase
 from asyncgert.listeners import logger
 from asyncgert.runtime import binding
-from asyncgert.runtime.runner import Runner, RunOptions
-from asyncgert.runtime.streaming import Outputs, with_emitters
+from asyncgert.runtime.each import Feeds, Results
+from asyncgert.runtime.runner import Runner, RunOptions, check_options
+from asyncgert.runtime.state import SessionState, live_scope
+from asyncgert.runtime.streaming import Outputs, flow_outputs, with_emitters
 from asyncgert.scheduler.failure import add_note, summary
-from asyncgert.scheduler.plan import Activation, Plan
+from asyncgert.scheduler.plan import OUTPUT, Activation, Plan
 from asyncgert.scheduler.threads import Job
 from asyncgert.waiting import holding
 from asyncgert.waiting.outlast import wait_out
@@ -34,11 +37,13 @@ class _Loaded(NamedTuple):
     deinit: Plan
 
 
-async def load(runner: Runner, arguments: list[Any]) -> Executor:
-    """Plan the runner's graph, and run its Init with these arguments."""
-    state = runner.state
-    planning = partial(_plan, runner.graph, has_pool=state.resources.pool is not None)
-    init_plan, main_plan, deinit_plan = await _planned(runner, planning)
+async def load(
+    state: SessionState, graph: ExecuteGraph, arguments: list[Any], max_concurrency: int | None
+) -> Executor:
+    """Plan the graph, and run its Init with these arguments."""
+    runner = Runner(state, graph.name, max_concurrency, ("session", "device") in graph.load_inputs)
+    planning = partial(_plan, graph, has_pool=state.resources.pool is not None)
+    init_plan, main_plan, deinit_plan = await _planned(state, graph, planning)
 
     state.admit()
     init = Activation(init_plan, arguments)
@@ -52,7 +57,7 @@ async def load(runner: Runner, arguments: list[Any]) -> Executor:
         finally:
             runner.end_init_work(failed=True)
         raise
-    executor = Executor(runner, _Loaded(init, main_plan, deinit_plan))
+    executor = Executor(graph, runner, _Loaded(init, main_plan, deinit_plan))
     state.unloads[executor] = executor.unload
     return executor
 
@@ -60,12 +65,13 @@ async def load(runner: Runner, arguments: list[Any]) -> Executor:
 class Executor:
     """Made by `Session.load`. Any number of its runs may overlap."""
 
-    def __init__(self, runner: Runner, loaded: _Loaded) -> None:
-        self.graph = runner.graph
+    def __init__(self, graph: ExecuteGraph, runner: Runner, loaded: _Loaded) -> None:
+        self.graph = graph
         """The graph that it runs."""
         self._runner = runner
         self._loaded: _Loaded | None = loaded  # until DeInit begins
         self._accepts_runs = True
+        self._flows = flow_outputs(graph)
         self._streaming_plan: Plan | None = None
         self._unloading: asyncio.Task[None] | None = None
 
@@ -87,6 +93,8 @@ class Executor:
         main = Activation(plan, binding.run_arguments(self.graph, feeds, out), init)
         await self._runner.execute(self._runner.begin("main", options), main.stages())
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
+        for name in self._flows:
+            results[name] = list(results[name].to[OUTPUT].items)
         if out:
             binding.deliver(self.graph, results, out)
         return results
@@ -97,18 +105,43 @@ class Executor:
     ) -> AsyncIterator[AsyncIterator[tuple[str, Any]]]:
         """Start a run, and give an iterator of `(name, value)` for each output as soon as it is ready.
 
-        The iterator ends with the run, and raises its error. Leaving the block before that cancels the run.
+        A flow gives one for each of its items. The iterator ends with the run, and raises its error.
+        Leaving the block before that cancels the run.
         """
         self._admit()
         arguments = binding.run_arguments(self.graph, _NOTHING if feeds is None else feeds, _NOTHING)
         if self._streaming_plan is None:
-            self._streaming_plan = await _planned(self._runner, lambda: Plan(with_emitters(self.graph)))
-        outputs = Outputs()
-        main = Activation(self._streaming_plan, [*arguments, outputs.emit], self._admit().init)
+            self._streaming_plan = await _planned(
+                self._runner.state, self.graph, lambda: Plan(with_emitters(self.graph))
+            )
+        outputs = Outputs(has_flows=bool(self._flows))
+        main = Activation(self._streaming_plan, [*arguments, outputs], self._admit().init)
         scope = self._runner.begin("main", options)
         assert scope.run is not None
         async with outputs.of(scope.run, self._runner.execute(scope, main.stages())):
             yield outputs
+
+    def each(
+        self,
+        source: Iterable[Feeds] | AsyncIterable[Feeds],
+        limit: int = 64,
+        return_exceptions: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> AbstractAsyncContextManager[AsyncIterator[tuple[Feeds, Any]]]:
+        """Start a run for each feeds dict of `source`, and give an iterator of `(feeds, outputs)`.
+
+        They come as the runs end, and the source is read at most `limit` ahead. A run's error is raised, or
+        with `return_exceptions` stands in for its outputs. Leaving the block cancels the runs under way.
+        """
+        check_options(options)
+
+        def admit() -> None:
+            self._admit()
+            if options.get("detached") or live_scope() is None:
+                self._runner.state.refuse_if_draining()
+
+        limit, run = checked_count(limit, "limit", ArgumentError), partial(self.run, **options)
+        return Results(self.graph.name, source, admit, run, limit, return_exceptions)
 
     def _admit(self) -> _Loaded:
         self._runner.state.admit()
@@ -165,18 +198,16 @@ def _all_nodes(graph: ExecuteGraph) -> Iterator[Node]:
     return chain(graph.init.walk(), graph.main.walk(), graph.deinit.walk())
 
 
-async def _planned(runner: Runner, plan: Callable[[], T]) -> T:
+async def _planned(state: SessionState, graph: ExecuteGraph, plan: Callable[[], T]) -> T:
     """A large graph is planned on a thread, so that the loop goes on serving."""
-    if all(count < _MOST_NODES_PLANNED_ON_LOOP for count, _ in enumerate(_all_nodes(runner.graph))):
+    if all(count < _MOST_NODES_PLANNED_ON_LOOP for count, _ in enumerate(_all_nodes(graph))):
         return plan()
     job = Job(plan)
-    await runner.state.require_open().threads.run(job)
+    await state.require_open().threads.run(job)
     return job.outcome()  # type: ignore[no-any-return]
 
 
 def _plan(graph: ExecuteGraph, has_pool: bool) -> list[Plan]:
-    for node in () if has_pool else _all_nodes(graph):
-        fallback = node.policy and node.policy.fallback
-        if node.runs_on == "pool" or (fallback and fallback.runs_on == "pool"):
-            raise GraphError(f"{node} runs on a pool, but the session has none; pass Session(pool=...)")
+    if not has_pool:
+        binding.refuse_pool_nodes(_all_nodes(graph))
     return [Plan(frame) for frame in (graph.init, graph.main, graph.deinit)]

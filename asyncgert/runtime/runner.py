@@ -5,24 +5,24 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
+from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from numbers import Real
 from time import perf_counter
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from asyncgert.errors import ArgumentError
-from asyncgert.graph import ExecuteGraph
-from asyncgert.hooks import RunInfo
+from asyncgert.hooks import Part, RunInfo
 from asyncgert.runtime.device_work import DeviceWork
 from asyncgert.runtime.state import Scope, SessionState, current_scope, live_scope, running_kernel
 from asyncgert.runtime.tracing import recorder_of
 from asyncgert.scheduler.plan import Stage
-from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.request import essential
+from asyncgert.scheduler.run import Execute, Run
 from asyncgert.scheduler.worker import Worker
 from asyncgert.trace import Trace
 from asyncgert.waiting import holding
-
-Part = Literal["init", "main", "deinit"]
 
 
 class RunOptions(TypedDict, total=False):
@@ -32,44 +32,62 @@ class RunOptions(TypedDict, total=False):
     priority: float | None  # higher goes first at every key; by default the enclosing run's, or 0
 
 
-class Runner:
-    """Runs the parts of one loaded graph."""
+def check_options(options: RunOptions) -> None:
+    if unknown := [name for name in options if name not in RunOptions.__optional_keys__]:
+        raise ArgumentError(
+            f"unknown options {unknown} for a run; its feeds go in one dict, "
+            "and const_data and max_concurrency are options of `session.load`"
+        )
+    priority = options.get("priority")
+    if priority is not None and (not isinstance(priority, int | float | Real) or math.isnan(priority)):
+        raise ArgumentError(f"priority must be a number, not {priority!r}")
 
-    def __init__(self, state: SessionState, graph: ExecuteGraph, max_concurrency: int | None) -> None:
+
+class Runner:
+    """Runs the parts of one loaded graph, or one kernel on its own."""
+
+    def __init__(
+        self, state: SessionState, name: str, max_concurrency: int | None = None, takes_device: bool = False
+    ) -> None:
         self.state = state
-        self.graph = graph
+        self.name = name
         self.runs = 0  # under way
         self._run_ended = asyncio.Event()
         self._max_workers = max_concurrency or math.inf
-        self._takes_device = ("session", "device") in graph.load_inputs
+        self._takes_device = takes_device
         self._init_work: DeviceWork | None = None
 
-    def begin(self, part: Part, options: RunOptions) -> Scope:
-        """From here on the run is under way, and an unload waits for it. `execute` must follow."""
-        if unknown := [name for name in options if name not in RunOptions.__optional_keys__]:
-            raise ArgumentError(
-                f"unknown options {unknown} for a run; its feeds go in one dict, "
-                "and const_data and max_concurrency are options of `session.load`"
-            )
+    def begin(self, part: Part, options: RunOptions, members: Sequence[Scope] = ()) -> Scope:
+        """From here on the run is under way, and an unload waits for it. `execute` must follow.
+
+        `members` are the runs that share it, if it is a batch or a cached call.
+        """
+        if options:
+            check_options(options)
         state, is_detached = self.state, bool(options.get("detached"))
         resources, parent = state.require_open(), None if is_detached else live_scope()
+        if members:
+            parent = members[0]  # which outlasts it, and stops it when the session closes
+        elif parent is None and part == "main":
+            state.refuse_if_draining()
         if (priority := options.get("priority")) is None:
             priority = parent.run.priority if parent and parent.run else 0
-        elif not isinstance(priority, Real) or math.isnan(priority):
-            raise ArgumentError(f"priority must be a number, not {priority!r}")
         label = None if options.get("label") is None else str(options["label"])
-        info = RunInfo(
-            next(state.run_numbers), self.graph.name, part, label, running_kernel() if parent else None
-        )
+        caller, size = running_kernel() if parent and not members else None, len(members) * (part == "batch")
+        info = RunInfo(next(state.run_numbers), self.name, part, label, caller, size)
         recorders = parent.recorders if parent else ()
+        if members:
+            recorders = tuple({recorder: None for member in members for recorder in member.recorders})
         if (trace := options.get("trace")) is not None and (recorder := recorder_of(trace)) not in recorders:
             recorders += (recorder,)
         everyone = resources.subscribers.extended(recorders) if recorders else resources.subscribers
         context, subscribers = contextvars.copy_context(), everyone if everyone.members else None
         run = Run(resources, info, context, subscribers, Worker, self._max_workers, priority, count(1))
-        scope = Scope(state, self, parent, run, recorders, perf_counter(), is_detached)
+        scope = Scope(state, self, parent, run, recorders, perf_counter(), is_detached, bool(members))
         context.run(current_scope.set, scope)
         context.run(holding.detach if is_detached else holding.delegate)
+        if part in ("init", "deinit") or (is_detached and essential.get() is not None):
+            context.run(essential.set, None if is_detached else run)
         self.runs += 1
         state.run_started(scope)
         return scope
@@ -127,3 +145,12 @@ class Runner:
         """Whether the caller is inside one of its runs."""
         scope = live_scope()
         return scope is not None and any(outer.runner is self for outer in scope.lineage())
+
+
+def begin_shared(state: SessionState, part: Part, name: str, members: Sequence[Run]) -> tuple[Run, Execute]:
+    """Begin the run of a batch or a cached call. Every member's traces get it."""
+    runner, scopes = Runner(state, name), [member.context[current_scope] for member in members]
+    options: RunOptions = {"priority": max(member.priority for member in members)}
+    scope = runner.begin(part, options, list(filter(None, scopes)))
+    assert scope.run is not None
+    return scope.run, partial(runner.execute, scope)

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asyncgert import source
-from asyncgert.arguments import checked_count
+from asyncgert.arguments import checked_count, is_amount
 from asyncgert.device import Device
-from asyncgert.errors import ArgumentError, GraphError, StateError
+from asyncgert.errors import ArgumentError, DeadlockError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, checked_keys
+from asyncgert.graph.costs import check_cost_names
 from asyncgert.hooks import SectionOwner, Subscriber, describe_section
 from asyncgert.kernels.variable import Variables
 from asyncgert.listeners import events_of, logger
 from asyncgert.runtime import binding
+from asyncgert.runtime.calling import Caller, CallerOptions, Prepared
 from asyncgert.runtime.device_work import SharedDevice
 from asyncgert.runtime.executor import Executor, load
-from asyncgert.runtime.runner import Runner
-from asyncgert.runtime.snapshot import Snapshot, take_snapshot
+from asyncgert.runtime.runner import begin_shared
+from asyncgert.runtime.snapshot import Snapshot, Stats, take_snapshot, take_stats
 from asyncgert.runtime.state import SessionState, live_scope, running_kernel
 from asyncgert.runtime.tracing import DeviceTracing, recorder_of
 from asyncgert.scheduler.failure import add_note, summary
-from asyncgert.scheduler.keys import KeyTable, NamedRequest
-from asyncgert.scheduler.run import Resources
+from asyncgert.scheduler.keys import KeyTable
+from asyncgert.scheduler.limits import Limit, Limits
+from asyncgert.scheduler.request import NamedRequest
+from asyncgert.scheduler.run import Resources, Sharing
 from asyncgert.scheduler.subscribers import Subscribers
 from asyncgert.scheduler.threads import Threads
 from asyncgert.trace import Trace
@@ -36,11 +41,15 @@ from asyncgert.waiting.outlast import start_hidden, wait_out
 DEFAULT_THREADS = 32
 _MOST_FORGETTABLE_GRAPHS = 128
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class Session:
     """An async context manager, tied to the loop that enters it.
 
-    `limits` gives the keys that admit more than one holder. `trace` gets every run and all device work.
+    `limits` gives keys more than one holder, or a `Limit`. A name such as "tenant:*" is for each key with
+    that prefix. `trace` gets every run and all device work.
     Leaving the session cancels its runs, whose callers get a StateError, and unloads its executors, the
     newest first.
     """
@@ -48,13 +57,13 @@ class Session:
     def __init__(
         self,
         device: Device | None = None,
-        limits: Mapping[str, int] | None = None,
+        limits: Mapping[str, int | Limit] | None = None,
         threads: int | None = None,
         pool: concurrent.futures.Executor | None = None,
         trace: Trace | None = None,
         subscribers: Iterable[Subscriber] = (),
     ) -> None:
-        limits, subscribers = _checked_limits(limits or {}), _checked_subscribers(subscribers)
+        checked_limits, subscribers = Limits(limits or {}), _checked_subscribers(subscribers)
         if pool is not None and (isinstance(pool, type) or not hasattr(pool, "submit")):
             raise ArgumentError(f"pool must be an executor, such as ProcessPoolExecutor(), not {pool!r}")
         threads = DEFAULT_THREADS if threads is None else checked_count(threads, "threads", ArgumentError)
@@ -66,11 +75,14 @@ class Session:
         if trace is not None:
             subscribers = [*subscribers, recorder_of(trace)]
             device_tracing.observe_all(recorder_of(trace))
-        keys = KeyTable(limits, shared.on_key_wait if shared else None)
-        resources = Resources(keys, Threads(threads), pool, Subscribers(subscribers))
+        keys = KeyTable(checked_limits, shared.on_key_wait if shared else None)
+        sharing = Sharing(lambda part, name, members: begin_shared(self._state, part, name, members))
+        resources = Resources(keys, Threads(threads), pool, Subscribers(subscribers), sharing)
         self._state = SessionState(self, resources, shared, device_tracing)
         self._implicit: dict[ExecuteGraph, Executor] = {}  # those that `run` has loaded
         self._forgettable: deque[ExecuteGraph] = deque()
+        self._prepared: dict[Hashable, Prepared] = {}  # for `call`
+        self._caller = self.options()
 
     async def __aenter__(self) -> Self:
         self._state.bind()
@@ -105,6 +117,8 @@ class Session:
     ) -> Executor:
         """Plan `graph` and run its Init. `max_concurrency` limits the kernels under way in one run."""
         self._state.admit()
+        if live_scope() is None:
+            self._state.refuse_if_draining()
         _check_graph(graph)
         if max_concurrency is not None:
             checked_count(max_concurrency, "max_concurrency", ArgumentError)
@@ -112,7 +126,7 @@ class Session:
         arguments = binding.load_arguments(graph, {} if const_data is None else const_data, given)
         self._state.loads += 1
         try:
-            return await load(Runner(self._state, graph, max_concurrency), arguments)
+            return await load(self._state, graph, arguments, max_concurrency)
         finally:
             self._state.load_ended()
 
@@ -129,6 +143,36 @@ class Session:
         else:
             executor = await self._load_once(graph, detached=False)
         return await executor.run(feeds, **options)
+
+    @overload
+    async def call(self, kernel: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def call(self, kernel: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def call(self, kernel: str, /, *args: Any, **kwargs: Any) -> Any: ...
+    async def call(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call one kernel with the options of its `@ag.kernel`, and no graph. It is a run like any other."""
+        return await self._caller.call(kernel, *args, **kwargs)
+
+    def options(self, **options: Unpack[CallerOptions]) -> Caller:
+        """For `session.options(...).call(...)`. It takes the options of `g.call`, and those of a run."""
+        return Caller(self._state, self._prepared, options)
+
+    async def drain(self, timeout: float | None = None) -> None:
+        """Refuse new runs for good, and wait for those under way. They may still start nested ones.
+
+        At the timeout they are cancelled, and their callers get a StateError.
+        """
+        self._state.require_open()
+        if not (timeout in (None, math.inf) or is_amount(timeout)):
+            raise ArgumentError(f"timeout must be zero or more seconds, or None, not {timeout!r}")
+        if live_scope() in self._state.scopes:
+            raise DeadlockError("draining the session would wait for this very run; drain it from outside")
+        await self._state.drain(None if timeout == math.inf else timeout)
+
+    def stats(self) -> Stats:
+        """Running totals for each entry of `limits`. It is cheap under any load, from any thread."""
+        return take_stats(self._state)
 
     async def _load_once(self, graph: ExecuteGraph, detached: bool) -> Executor:
         # A key and not a lock, so that a deadlock through the keys of its Init is seen.
@@ -155,17 +199,24 @@ class Session:
         """
         return take_snapshot(self._state)
 
-    def critical_section(self, *keys: str, detached: bool = False) -> AbstractAsyncContextManager[None]:
+    def critical_section(
+        self, *keys: str, detached: bool = False, cost: Mapping[str, float] | None = None
+    ) -> AbstractAsyncContextManager[None]:
         """Hold the same keys that kernels do, all at once.
 
-        `detached` is for a task that a kernel started and does not wait for.
+        `detached` is for a task that a kernel started and does not wait for. `cost` is as for `g.call`.
         """
         owner = SectionOwner(describe_section(where := source.users_line()))
         owner.location = where
-        return self._holding(checked_keys(keys), owner, detached)
+        keys = checked_keys(keys)
+        if cost is not None:
+            check_cost_names(cost, keys)
+        return self._holding(keys, owner, detached, cost)
 
     @asynccontextmanager
-    async def _holding(self, keys: tuple[str, ...], owner: str, detached: bool) -> AsyncIterator[None]:
+    async def _holding(
+        self, keys: tuple[str, ...], owner: str, detached: bool, cost: Mapping[str, float] | None = None
+    ) -> AsyncIterator[None]:
         table = self._state.admit().keys
         if detached:
             holding.detach()
@@ -174,6 +225,8 @@ class Session:
             request = scope.run.new_request(keys, owner, running_kernel())
         else:
             request = NamedRequest(keys, owner, subscribers=self._state.resources.subscribers)
+        if cost:
+            request.set_costs(cost.items())
         table.ask(request)
         try:
             await request.decision()
@@ -195,6 +248,8 @@ class Session:
         except Exception as error:
             errors.append(error)
         await self._state.resources.threads.close()
+        self._state.resources.keys.close()
+        self._prepared.clear()
         self._implicit.clear()
         self._forgettable.clear()
         self._state.status = "closed"
@@ -204,14 +259,6 @@ class Session:
 def _check_graph(graph: object) -> None:
     if not isinstance(graph, ExecuteGraph):
         raise GraphError(f"expected an ExecuteGraph, not {type(graph).__name__}; use g.build or ag.lower")
-
-
-def _checked_limits(limits: Mapping[str, int]) -> dict[str, int]:
-    if not isinstance(limits, Mapping):
-        raise ArgumentError(f"limits must be a dict such as {{'db': 4}}, not {limits!r}")
-    return {
-        key: checked_count(limits[key], f"limits[{key!r}]", ArgumentError) for key in checked_keys(limits)
-    }
 
 
 def _checked_subscribers(subscribers: Iterable[Subscriber]) -> list[Subscriber]:

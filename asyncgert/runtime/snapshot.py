@@ -11,15 +11,22 @@ from asyncgert import source
 from asyncgert.hooks import RunInfo
 from asyncgert.runtime.state import SessionState
 from asyncgert.scheduler.attempt import State
-from asyncgert.scheduler.keys import NamedRequest
+from asyncgert.scheduler.limits import KeyStats
 from asyncgert.scheduler.ready import WorkerState
+from asyncgert.scheduler.request import NamedRequest
 from asyncgert.scheduler.run import Run
 from asyncgert.text import printable
 
 RunState = Literal["running", "stopping", "waiting for the device"]
-Reason = Literal["keys", "a thread", "a worker", "its next attempt"]
+Reason = Literal["keys", "a thread", "a worker", "its next attempt", "its batch", "a cached call"]
 # Those that wait for keys are listed from the keys' lines, in their turn.
-_REASONS: dict[State, Reason] = {"ready": "a worker", "for thread": "a thread", "paused": "its next attempt"}
+_REASONS: dict[State, Reason] = {
+    "ready": "a worker",
+    "for thread": "a thread",
+    "paused": "its next attempt",
+    "for batch": "its batch",
+    "for cache": "a cached call",
+}
 _PLUMBING = ("asyncgert.scheduler.", "asyncgert.waiting.", __name__)
 
 
@@ -56,6 +63,8 @@ class RunningKernel:
     """Those that the node holds."""
     stack: list[str]
     """Its awaits, or its thread's calls, from the kernel inwards."""
+    waits_for: str | None = None
+    """If it is waiting on a flow: "its readers", or the name of the node whose next item it needs."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +78,15 @@ class WaitingKernel:
     keys: list[str]
     """Those that it asks for, if they are the reason."""
     reason: Reason
-    """One of "keys", "a thread", "a worker" or "its next attempt"."""
+    """One of "keys", "a thread", "a worker", "its next attempt", "its batch" or "a cached call"."""
 
 
 @dataclass(frozen=True)
 class KeyState:
     """Nodes are given by name, and critical sections by their file and line."""
 
-    limit: int
-    """How many may hold it at once."""
+    limit: int | None
+    """How many may hold it at once; None for any number."""
     holders: list[str]
     """Those that hold it, the earliest first."""
     waiters: list[str]
@@ -101,7 +110,8 @@ class Snapshot:
         doing: dict[LiveRun, list[str]] = {run: [] for run in self.runs}
         for kernel in self.running:
             holding = f", holding {', '.join(kernel.keys)}" if kernel.keys else ""
-            doing[kernel.run].append(f"  {kernel.node} has run for {kernel.elapsed:.3f} s{holding}")
+            waits = f", and waits for {kernel.waits_for}" if kernel.waits_for else ""
+            doing[kernel.run].append(f"  {kernel.node} has run for {kernel.elapsed:.3f} s{holding}{waits}")
             doing[kernel.run] += [f"    {frame}" for frame in kernel.stack]
         for waiter in self.waiting:
             doing[waiter.run].append(f"  {waiter.node} waits for {', '.join(waiter.keys) or waiter.reason}")
@@ -113,6 +123,21 @@ class Snapshot:
             line = f"; {len(key.waiters)} waiting, first {key.waiters[0]}" if key.waiters else ""
             lines.append(f"key {name!r} is held by {', '.join(key.holders) or 'nobody'}{line}")
         return "\n".join(map(printable, lines)) or "The session is idle."
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A session's totals, for metrics."""
+
+    keys: dict[str, KeyStats]
+    """For each entry of `limits`."""
+    runs: int
+    """How many are under way, with nested ones, but without batches and cached calls."""
+
+
+def take_stats(state: SessionState) -> Stats:
+    now, entries = state.now(), state.resources.keys.limits.entries
+    return Stats({name: entry.stats(now) for name, entry in entries.items()}, state.own_runs)
 
 
 def take_snapshot(state: SessionState) -> Snapshot:
@@ -136,7 +161,8 @@ def take_snapshot(state: SessionState) -> Snapshot:
     waiting: dict[NamedRequest, WaitingKernel] = {}
     for key in list(state.resources.keys.keys.values()):
         line = sorted(key.waiters.copy(), key=lambda request: request.order)
-        keys[key.name] = KeyState(key.limit, list(map(_name, key.holders.copy())), list(map(_name, line)))
+        if (holders := list(map(_name, key.holders.copy()))) or line:  # an idle one's bucket is filling
+            keys[key.name] = KeyState(key.entry.limit.holders, holders, list(map(_name, line)))
         for request in line:
             if request.execution and request.execution.run in runs and not isinstance(request.owner, str):
                 live = runs[request.execution.run]
@@ -169,7 +195,10 @@ def _running(
         return RunningKernel(step.node.name, run, max(0, now - worker.since), [], stack)
     keys = list(request.names) if (request := attempt.request) and request.active else []
     elapsed = max(0, now - (attempt.execution.start or worker.since))
-    return RunningKernel(attempt.call.node.name, run, elapsed, keys, stack)
+    waits_for = next((reader.flow.node.name for reader in attempt.readers if reader.is_waiting), None)
+    if attempt.flow is not None and attempt.flow.is_waiting:
+        waits_for = "its readers"
+    return RunningKernel(attempt.call.node.name, run, elapsed, keys, stack, waits_for)
 
 
 def _name(request: NamedRequest) -> str:

@@ -31,6 +31,7 @@ class Scope:
     recorders: tuple[Recorder, ...]  # of the traces that it or an enclosing run was given
     started: float
     is_detached: bool
+    is_shared: bool  # a batch or a cached call
 
     def lineage(self) -> Iterator[Scope]:
         """This run and those that wait for it, as far as they are still going."""
@@ -71,9 +72,12 @@ class SessionState:
         self.loads = 0  # those under way
         # How to unload each executor, the oldest first. A plain dict is slow to empty from its end.
         self.unloads: OrderedDict[object, Callable[[], Awaitable[None]]] = OrderedDict()
+        self.own_runs = 0  # those of them that are no shared calls
+        self.is_draining = False
+        self._why_stopped: str | None = None  # once runs are being stopped, for their callers
         self._loop: asyncio.AbstractEventLoop | None = None
         self._work_ended = asyncio.Event()
-        # While closing: the runs that `_stop_runs` has yet to see, and those it passed over, by their parent.
+        # From then on: the runs that `_stop_runs` has yet to see, and those it passed over, by their parent.
         self._unseen: list[Scope] = []
         self._nested: dict[Scope, list[Scope]] = {}
 
@@ -83,6 +87,10 @@ class SessionState:
                 f"this session is {self.status}, and can be entered only once; make a new Session"
             )
         self._loop, self.loop_thread = _running_loop(), threading.get_ident()
+        self.resources.sharing.context = contextvars.copy_context()
+
+    def now(self) -> float:
+        return 0 if self._loop is None else self._loop.time()
 
     def require_open(self) -> Resources:
         if self.status in ("new", "closed"):
@@ -102,13 +110,20 @@ class SessionState:
             raise StateError("the session is closing; finish its runs before leaving `async with`")
         return resources
 
+    def refuse_if_draining(self) -> None:
+        """For a run that is nested in no other."""
+        if self.is_draining:
+            raise StateError("the session is draining, and takes no new runs; send this one elsewhere")
+
     def run_started(self, scope: Scope) -> None:
         self.scopes[scope] = None
-        if self.status == "closing":
+        self.own_runs += not scope.is_shared
+        if self._why_stopped is not None:
             self._unseen.append(scope)
 
     def run_ended(self, scope: Scope) -> None:
         del self.scopes[scope]
+        self.own_runs -= not scope.is_shared
         if self._nested:
             self._unseen += self._nested.pop(scope, ())
         self._work_ended.set()
@@ -125,7 +140,7 @@ class SessionState:
     async def wind_down(self) -> list[BaseException]:
         """Stop the runs, and then unload the executors, the newest first. Returns the errors of those."""
         errors: list[BaseException] = []
-        self._unseen = list(self.scopes)
+        self._begin_stopping("the session was closed while this run was under way")
         while self.scopes or self.loads or self.unloads:
             self._stop_runs()
             if self.scopes or self.loads:
@@ -138,6 +153,24 @@ class SessionState:
         self._unseen.clear()
         return errors
 
+    async def drain(self, timeout: float | None) -> None:
+        """Wait for the runs under way, and stop them at the timeout."""
+        self.is_draining = True
+        why = "the session was drained, and this run outlasted the timeout"
+        timer = None if timeout is None else _running_loop().call_later(timeout, self._begin_stopping, why)
+        try:
+            while self.scopes or self.loads:
+                self._stop_runs()
+                await self.next_end()
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _begin_stopping(self, why: str) -> None:
+        self._why_stopped, self._unseen = why, list(self.scopes)
+        if self.is_draining:
+            self._work_ended.set()
+
     def _stop_runs(self) -> None:
         """Stop each outermost run. Each is looked at once, or closing would take quadratic time."""
         unseen, self._unseen = self._unseen, []
@@ -146,7 +179,7 @@ class SessionState:
                 # It is stopped by the kernel that waits for it, or is part of a clean-up.
                 self._nested.setdefault(scope.parent, []).append(scope)
             elif scope.run is not None and scope.run.info.part != "deinit":
-                scope.run.end_with(StateError("the session was closed while this run was under way"))
+                scope.run.end_with(StateError(self._why_stopped))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop:

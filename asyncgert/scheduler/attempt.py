@@ -3,7 +3,7 @@
     (a retry) paused --> ready --> running
                          |   ^
                          v   |
-                  for keys, or for thread
+         for keys, for thread, for batch or for cache
 
 In every state but "running" it is parked: it has no worker, and its run's `Parking` keeps it.
 """
@@ -11,14 +11,27 @@ In every state but "running" it is parked: it has no worker, and its run's `Park
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from asyncgert.hooks import Execution
-from asyncgert.scheduler.keys import NamedRequest
+from asyncgert.scheduler.flow import Flow, Reader
 from asyncgert.scheduler.plan import Call, Item
+from asyncgert.scheduler.request import NamedRequest
 
-State = Literal["paused", "ready", "for keys", "for thread", "running"]  # "ready" waits only for a worker
+# "ready" waits only for a worker.
+State = Literal["paused", "ready", "for keys", "for thread", "for batch", "for cache", "running"]
+
+
+class Membership(Protocol):
+    """An attempt's part in an execution that it shares with others. See `sharing.py`."""
+
+    def cancel(self) -> bool:
+        """False if it cannot leave, as its values are in use."""
+
+    def deliver(self) -> None:
+        """Store its result, or raise its error."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,3 +45,27 @@ class Attempt:
     turned_away_at: str | None = None  # the key that it handed back for want of a worker; see `parking.py`
     note: str | None = None  # for its error, if other attempts came before
     thread: int | None = None  # the one that is running the call, if it is not the loop's
+    is_judged: bool = False  # its `Retry` has been asked about its error, which happens only once
+    pause: float | None = None  # the answer: the seconds until the next attempt, if there is to be one
+    member: Membership | None = None
+    flow: Flow | None = None  # that it produces
+    readers: Sequence[Reader] = ()  # one for each of its inputs that is a flow
+    is_closing: bool = False  # its generator has been told to end, and is not cancelled again
+
+    def inputs(self) -> Sequence[Any]:
+        """What its kernel is called with."""
+        inputs = self.call.gather(self.item[1].values)
+        if self.readers:
+            inputs = list(inputs)
+            for position, reader in zip(self.call.node.flow_inputs, self.readers, strict=True):
+                inputs[position] = reader
+        return inputs
+
+    def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The `args` and `kwargs` that those stand for."""
+        template = self.call.node.template
+        return (self.inputs(), {}) if template is None else template.fill(self.inputs())
+
+    def interrupt_readers(self) -> None:
+        for reader in self.readers:
+            reader.interrupt()

@@ -17,7 +17,8 @@ from numpy import ndarray
 from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.scheduler.attempt import Attempt
-from asyncgert.scheduler.deadline import Deadline
+from asyncgert.scheduler.deadline import Deadline, call_within
+from asyncgert.scheduler.producer import Producer
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job, without_stop_iteration
 from asyncgert.waiting.outlast import wait_out
@@ -40,35 +41,26 @@ class Calls:
     async def make(self, timeout: float | None) -> None:
         """Store the results in the frame, or raise what the attempt's `call` raised."""
         try:
-            if timeout is None:
+            if self.attempt.flow is not None:
+                self._report_start()
+                await Producer(self.run, self.attempt).produce(timeout)
+            elif timeout is None:
                 await self._call(None)
             else:
-                await self._call_within(timeout)
+                await call_within(timeout, self._call, self._is_stopped)
         except BaseException as error:
             self._report_end(error)
             raise
         self._report_end(None)
 
-    async def _call_within(self, seconds: float) -> None:
-        deadline = Deadline(seconds)
-        try:
-            async with deadline.timeout:
-                await self._call(deadline)
-        except (Exception, asyncio.CancelledError) as error:
-            # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
-            # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
-            is_stopped = self.run.is_stopping and not self.attempt.call.node.is_guarder
-            if not deadline.timeout.expired() or (is_stopped and isinstance(error, asyncio.CancelledError)):
-                raise
-            raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
-        finally:
-            deadline.end()
+    def _is_stopped(self) -> bool:
+        return self.run.is_stopping and not self.attempt.call.node.is_guarder
 
     async def _call(self, deadline: Deadline | None) -> None:
         call, values = self.attempt.call, self._values
         if call.node.runs_on == "loop":
             self._report_start()
-            call.store(values, await call.fn(*call.gather(values)))
+            call.store(values, await call.fn(*self.attempt.inputs()))
         elif call.node.runs_on == "pool":
             self._report_start()
             await self._call_on_pool(deadline)
@@ -91,8 +83,7 @@ class Calls:
         assert pool is not None and isinstance(call.node.action, Kernel)
         if self.run.chooser is not None:
             pool = self.run.chooser.stand_in(pool)
-        inputs = call.gather(self._values)
-        args, kwargs = (inputs, {}) if call.node.template is None else call.node.template.fill(inputs)
+        args, kwargs = self.attempt.arguments()
         bound = partial(call.node.action.fn, *args, **kwargs)
         submitted = remote.submit(pool, f"the kernel of {call.node}", bound)
         future = asyncio.wrap_future(submitted)
@@ -125,7 +116,11 @@ class Calls:
         while True:
             job = Job(lambda: self._call_in_thread(base))
             try:
-                await self.run.parking.hop(self.attempt, job)
+                await (
+                    self._hop_to_read(job)
+                    if self.attempt.readers
+                    else self.run.parking.hop(self.attempt, job)
+                )
             except asyncio.CancelledError:
                 if (returned := job.outcome()) is not None:
                     await _abandon(returned[1])
@@ -138,13 +133,21 @@ class Calls:
             if not self._next_call():
                 return
 
+    async def _hop_to_read(self, job: Job) -> None:
+        threads = self.run.resources.threads
+        borrowed = threads.borrow()
+        try:
+            await threads.run(job, True, borrowed, self.attempt.interrupt_readers)
+        finally:
+            threads.give_back(borrowed)
+
     def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
         self.attempt.thread = threading.get_ident()
         try:
             while not self.run.is_stopping or self.attempt.call.node.is_guarder:
                 call, context = self.attempt.call, base.copy()
                 context.run(self._report_start)
-                result = context.run(call.fn, *call.gather(self._values))
+                result = context.run(call.fn, *self.attempt.inputs())
                 if type(result) is not ndarray and inspect.isawaitable(result):  # the first test is quicker
                     return context, result
                 call.store(self._values, result)

@@ -7,6 +7,7 @@ stands still while some of them are queued and none is running.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Literal
 
@@ -18,6 +19,7 @@ class Deadline:
     """Made in the attempt's own context, and used as `async with deadline.timeout`."""
 
     def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
         self.timeout = asyncio.timeout(seconds)
         self.loop = asyncio.get_running_loop()
         self._queued: set[int] = set()  # jobs, by their `id`
@@ -48,8 +50,35 @@ class Deadline:
             self._left -= seconds
         return self._left is not None and self._left > 0
 
+    def hold(self) -> None:
+        """A generator has yielded an item. The clock stands still until `restart`."""
+        if self.timeout.expired():  # it swallowed the cancellation
+            raise asyncio.CancelledError
+        self._left = None
+        self.timeout.reschedule(None)
+
+    def restart(self) -> None:
+        self.timeout.reschedule(self.loop.time() + self.seconds)
+
     def end(self) -> None:
         self._has_ended = True
+
+
+async def call_within(
+    seconds: float, work: Callable[[Deadline], Awaitable[None]], is_stopped: Callable[[], bool]
+) -> None:
+    deadline = Deadline(seconds)
+    try:
+        async with deadline.timeout:
+            await work(deadline)
+    except (Exception, asyncio.CancelledError) as error:
+        # Before Python 3.13 a TaskGroup that fails leaves its task marked as cancelled, and asyncio then
+        # takes the timeout's cancellation for someone else's. Here only a stopping run is someone else.
+        if not deadline.timeout.expired() or (is_stopped() and isinstance(error, asyncio.CancelledError)):
+            raise
+        raise TimeoutError(f"the attempt took more than its timeout of {seconds:g} s") from error
+    finally:
+        deadline.end()
 
 
 def enclosing_deadlines(loop: asyncio.AbstractEventLoop) -> list[Deadline]:

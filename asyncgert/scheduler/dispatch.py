@@ -1,4 +1,4 @@
-"""Every step that is more than a bare await: a container, or a kernel with keys, a thread or a policy.
+"""Every step that is more than a bare await: a container, or a kernel with keys or any other option.
 
 A worker may come here several times with one step. Whenever the attempt lacks its keys or a thread, it is
 parked and the worker goes on to other steps. The next worker starts again from the top, and passes through
@@ -9,17 +9,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 from asyncgert.errors import EndOfSequence, InputError
 from asyncgert.graph import Kernel, Node
 from asyncgert.scheduler import control
 from asyncgert.scheduler.attempt import Attempt
+from asyncgert.scheduler.batches import join_batch
+from asyncgert.scheduler.caches import join_cache
 from asyncgert.scheduler.calls import Calls
 from asyncgert.scheduler.failure import add_note
 from asyncgert.scheduler.plan import Activation, Item
+from asyncgert.scheduler.producer import join_flows, leave_flows, start_readers
 from asyncgert.scheduler.ready import WorkerState
 from asyncgert.scheduler.recovery import is_recoverable, prepare_next_attempt
+from asyncgert.scheduler.request import essential
 from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.sharing import Member
 from asyncgert.waiting import holding
 
 
@@ -34,8 +40,12 @@ async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
     attempt = run.parking.attempts.pop(item, None)
     if attempt is None:
         if run.should_skip(step, activation):
+            if step.opens:
+                start_readers(run, item, cause)
             return cause
         attempt = Attempt(item, step, run.new_execution(step, cause, activation.position))
+        if step.node.flow or step.node.flow_inputs:
+            join_flows(run, attempt)
     worker.attempt = attempt
     try:
         if not await _make(run, worker, attempt):
@@ -45,7 +55,9 @@ async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
             return None
     finally:
         worker.attempt = None
-    return attempt.execution.number if attempt.execution.start else cause
+    if attempt.flow is not None or attempt.readers:
+        leave_flows(run, attempt)
+    return attempt.execution.number if attempt.execution.start or attempt.member else cause
 
 
 async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
@@ -56,12 +68,18 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
     (step, activation, _), node = attempt.item, attempt.call.node
     if node.is_guarder:  # a stopping run skips the nodes that wait for the device to finish with the resource
         await run.wait_out_queued()
+        essential.set(run)
     request = None
     try:
+        if node.batch or node.cache:
+            return _share(run, attempt)
+        if attempt.flow is not None:
+            holding.enter(attempt.flow.progress, this_task_only=node.runs_on == "loop")
         if node.has_keys:
-            attempt.request = attempt.request or run.new_request(
-                _keys(node, activation), node, attempt.execution
-            )
+            if attempt.request is None:
+                attempt.request = run.new_request(_keys(node, activation), node, attempt.execution)
+                if node.costs:
+                    attempt.request.set_costs(zip(node.costs, _costs(node, activation), strict=True))
             if not run.parking.take_keys(attempt, is_skipped=run.should_skip(step, activation)):
                 return False
             request = attempt.request
@@ -74,21 +92,25 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
         if node.runs_on in ("thread", "compute") and not run.parking.take_thread(attempt):
             return False
         attempt.state = "running"
+        for reader in attempt.readers:
+            reader.start(attempt.execution, node)
         making = Calls(run, attempt).make(node.policy.timeout if node.policy else None)
         if node.policy and run.queued is not None:
-            await run.queued.isolate(making, partial(is_recoverable, attempt))
+            await run.queued.isolate(making, partial(is_recoverable, run, attempt))
         else:
             await making
     except BaseException as error:
         if worker.is_suspended:  # it is being closed, along with the loop
             request = None
             raise
-        if not run.should_skip(step, activation) and is_recoverable(attempt, error):
+        if not run.should_skip(step, activation) and is_recoverable(run, attempt, error):
             raise
         if attempt.note is not None and not isinstance(error, EndOfSequence):
             add_note(error, attempt.note)
         run.fail(attempt.call.node, error, activation.position)
     finally:
+        for reader in attempt.readers:
+            reader.stop()
         if request is not None:
             request.error = None
             # Keys cover the device work of a kernel that was cut short, as they do its thread.
@@ -98,11 +120,28 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
     return True
 
 
+def _share(run: Run, attempt: Attempt) -> bool:
+    """Join its batch or its cache, or take what came of that. False if it is parked."""
+    node, activation = attempt.call.node, attempt.item[1]
+    if attempt.member is None:
+        member = attempt.member = Member(run, attempt, _keys(node, activation), _costs(node, activation))
+        (join_cache if node.cache else join_batch)(member)
+        if not member.is_done:
+            run.parking.wait_for_shared(attempt)
+            return False
+    attempt.member.deliver()
+    return True
+
+
+def _costs(node: Node, activation: Activation) -> list[Any]:
+    return [activation.values[slot] for slot in node.inputs[len(node.inputs) - len(node.costs) :]]
+
+
 def _keys(node: Node, activation: Activation) -> tuple[str, ...]:
     if not node.key_inputs:
         return node.keys
     keys = list(node.keys)
-    for slot in node.inputs[len(node.arguments) :]:
+    for slot in node.inputs[-node.key_inputs : len(node.inputs) - len(node.costs)]:
         value = activation.values[slot]
         for key in value if isinstance(value, Collection) and not isinstance(value, str | bytes) else [value]:
             if not isinstance(key, str):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import traceback
 from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any
 
 from asyncgert.errors import EndOfSequence, KernelError
 from asyncgert.graph import Node
@@ -18,8 +21,9 @@ _LONGEST_NOTE = 4000
 class Failures:
     """The errors of one run, in order. Reporting empties it, as a traceback leads back to the run."""
 
-    def __init__(self, graph: str) -> None:
+    def __init__(self, graph: str, is_shared: bool) -> None:
         self._graph = graph
+        self._is_shared = is_shared  # then each member's run names its own node
         self._errors: list[tuple[str | None, BaseException]] = []  # with the node, if any, in words
 
     def add(self, node: Node | None, error: BaseException, position: tuple[int, ...]) -> None:
@@ -38,7 +42,7 @@ class Failures:
                 "it may have awaited a task or future that someone else cancelled"
             )
             first.__cause__ = cause
-        if node is not None and not isinstance(first, EndOfSequence):
+        if node is not None and not (self._is_shared or isinstance(first, EndOfSequence)):
             add_note(first, f"raised by {node} in graph {self._graph!r}")
         self.report_beside(first, log=False)
         return first
@@ -62,6 +66,38 @@ def summary(error: BaseException, *, with_notes: bool = False) -> str:
     if not with_notes:
         described.__notes__ = None
     return "".join(described.format_exception_only()).strip()
+
+
+def copy_of(error: BaseException) -> BaseException:
+    """For one of several runs that it fails, as each adds notes about itself.
+
+    `copy.copy` comes second, since it calls `__init__` with `args`, which many exceptions do not take.
+    """
+    kind = type(error)
+    try:
+        twin = kind.__new__(kind, *error.args)
+    except Exception:
+        try:
+            twin = copy.copy(error)
+        except Exception:
+            return error
+    fields: list[Any] = [
+        BaseException.args,
+        BaseException.__traceback__,
+        BaseException.__cause__,
+        BaseException.__context__,
+    ]
+    fields += [
+        each for base in kind.__mro__ for each in vars(base).values() if type(each) is MemberDescriptorType
+    ]
+    for field in fields:  # such as an OSError's `errno`, or the slots of a class
+        with suppress(AttributeError, TypeError):
+            if (value := field.__get__(error)) is not None or field.__objclass__.__module__ != "builtins":
+                field.__set__(twin, value)
+    vars(twin).update(
+        {name: list(value) if name == "__notes__" else value for name, value in vars(error).items()}
+    )
+    return twin
 
 
 class _Note(str):

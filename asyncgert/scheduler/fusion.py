@@ -62,9 +62,7 @@ def group(nodes: Sequence[Node], before: Sequence[Sequence[int]]) -> Sequence[Se
 
 
 def _can_share(node: Node, *kinds: str) -> bool:
-    return node.runs_on in (kinds or ("thread", "compute")) and not (
-        node.has_keys or node.policy or node.is_guarder
-    )
+    return node.runs_on in (kinds or ("thread", "compute")) and node.is_bare
 
 
 def _admits(hop: _Hop, needs: frozenset[int], nodes: Sequence[Node], node: Node) -> bool:

@@ -1,13 +1,24 @@
-"""A session's keys: the counted lock, with a key for each name that is in use."""
+"""A session's keys: the counted lock, with a key for each name that is in use.
+
+To the lock's rules it adds rates, and the count of whom each key holds up, for `max_waiting` and `stats`.
+
+A waiter counts at one key only. If several hold it up, that is the narrowest: a thousand requests that queue
+for their own tenant's key must not fill the queue of a key that all tenants share.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable
+from contextvars import Context
 from operator import attrgetter
+from typing import Any
 
-from asyncgert.hooks import Execution, NodeInfo
-from asyncgert.scheduler.subscribers import Subscribers
+from asyncgert.errors import ArgumentError, OverloadedError
+from asyncgert.scheduler.limits import Limits
+from asyncgert.scheduler.rates import RatedKey
+from asyncgert.scheduler.request import NamedKey, NamedRequest, is_essential
 from asyncgert.waiting.key import Key, Request
 from asyncgert.waiting.lock import Lock
 from asyncgert.waiting.waitfor import deadlock_error, find_cycle, find_stuck
@@ -18,68 +29,76 @@ _REMEDY = (
 )
 
 
-class NamedRequest(Request):
-    """A node's or a critical section's request. Subscribers see it as a `hooks.KeyRequest`."""
-
-    __slots__ = ("execution", "names", "owner", "subscribers")
-
-    def __init__(
-        self,
-        names: tuple[str, ...],
-        owner: NodeInfo | str,
-        execution: Execution | None = None,
-        subscribers: Subscribers | None = None,
-        priority: float = 0,
-        loop: asyncio.AbstractEventLoop | None = None,  # finding it costs a system call before Python 3.12
-    ) -> None:
-        super().__init__(loop or asyncio.get_running_loop(), priority)
-        self.names = names
-        self.owner = owner
-        self.execution = execution
-        self.subscribers = subscribers
-
-    @property
-    def is_cleanup(self) -> bool:
-        return getattr(self.owner, "is_guarder", False)
-
-    def on_wait_start(self, lacking: Sequence[Key[NamedRequest]]) -> None:
-        if (subscribers := self.subscribers) is not None:
-            ahead = {other: None for key in lacking for other in key.ahead(subscribers.most_ahead)}
-            subscribers.tell("key_wait_start", self, list(ahead))
-
-    def on_wait_end(self, released_by: Request | None) -> None:
-        if self.subscribers is not None:
-            self.subscribers.tell("key_wait_end", self, released_by)
-
-    def __str__(self) -> str:
-        return f"{self.owner} {'wants' if self.waiting else 'holds'} {', '.join(map(repr, self.names))}"
-
-
 class KeyTable(Lock[NamedRequest]):
-    def __init__(
-        self, limits: Mapping[str, int], on_wait: Callable[[KeyTable, Request], object] | None = None
-    ) -> None:
+    def __init__(self, limits: Limits, on_wait: Callable[[KeyTable, Request], object] | None = None) -> None:
         super().__init__()
-        self._limits = limits
+        self.limits = limits
         self._on_wait = on_wait  # called in the context of the request
-        self.keys: dict[str, Key[NamedRequest]] = {}  # only those in use
+        self.keys: dict[str, NamedKey] = {}  # only those in use, or whose buckets are not full
 
-    def ask(self, request: NamedRequest) -> None:
-        """`Lock.request`, for the keys that it names. If its wait would never end, it is refused."""
-        request.on_decided = None
-        request.keys = [self.keys.get(name) or self._add_key(name) for name in request.names]
+    def ask(self, request: NamedRequest, may_overload: bool = True) -> None:
+        """`Lock.request`, for the keys that it names.
+
+        It is refused if its wait would never end or, with `may_overload`, if its queue is full.
+        """
+        if request.costs is not None:
+            self._check_costs(request)
+        is_new, request.on_decided = not request.order[2], None
+        request.keys = [self.keys.get(name) or self._add_key(name, request.loop) for name in request.names]
         self.request(request)
-        if request.waiting:
-            self._refuse_deadlock(request)
-            if request.waiting and self._on_wait is not None:
-                self._on_wait(self, request)
+        if not request.waiting:
+            return
+        if may_overload and is_new and self.is_over_the_limit(request) and not is_essential():
+            self.refuse(request, self.overloaded(request, request.owner))
+            return
+        self._refuse_deadlock(request)
+        if request.waiting and self._on_wait is not None:
+            self._on_wait(self, request)
 
-    def _add_key(self, name: str) -> Key[NamedRequest]:
-        self.keys[name] = Key(name, self._limits.get(name, 1))
-        return self.keys[name]
+    def close(self) -> None:
+        for key in list(self.keys.values()):
+            if isinstance(key, RatedKey) and key.timer is not None and not (key.holders or key.waiters):
+                key.timer.cancel()
+                del self.keys[key.name]
 
-    def _on_idle(self, key: Key[NamedRequest]) -> None:
-        self.keys.pop(key.name, None)
+    def _add_key(self, name: str, loop: asyncio.AbstractEventLoop) -> NamedKey:
+        entry = self.limits.entry_for(name)
+        key = NamedKey(name, entry) if entry.limit.rate is None else RatedKey(name, entry, loop)
+        self.keys[name] = key
+        return key
+
+    def _take_slots(self, request: NamedRequest) -> None:
+        request.active = True
+        key: Any
+        for key in request.keys:
+            key.holders[request] = None
+            key.entry.granted += 1
+            if type(key) is RatedKey:
+                key.take(request.units_at(key.name))
+
+    def _take_back(self, request: NamedRequest) -> None:
+        key: Any
+        for key in request.keys:
+            key.entry.granted -= 1
+            key.entry.released -= 1
+            if type(key) is RatedKey:
+                key.take(-request.units_at(key.name))
+        self._drop(request)
+
+    def _drop(self, request: NamedRequest) -> None:
+        key: Any
+        for key in request.keys if request.active else ():
+            key.entry.released += 1
+        super()._drop(request)
+
+    def _on_settled(self, key: Key[NamedRequest]) -> None:
+        is_idle = not (key.holders or key.waiters)
+        if isinstance(key, RatedKey):
+            when = key.next_look()
+            is_idle = is_idle and key.time_of(key.burst) <= key.loop.time()
+            self._set_timer(key, None if is_idle else when)
+        if is_idle and self.keys.get(key.name) is key:
+            del self.keys[key.name]
 
     def _refuse_deadlock(self, request: NamedRequest) -> None:
         # Only a holder's new wait can close a cycle. One that it merely waits behind is broken by others.
@@ -90,3 +109,88 @@ class KeyTable(Lock[NamedRequest]):
             ]
             victim = min(waiters, key=attrgetter("is_cleanup"))  # a guarder only if there is nobody else
             victim.lock.refuse(victim, deadlock_error(cycle, _REMEDY))
+
+    # Rates
+
+    def _check_costs(self, request: NamedRequest) -> None:
+        for name in request.names:
+            limit, units = self.limits.entry_for(name).limit, request.units_at(name)
+            if limit.rate is not None and units > limit.burst:
+                raise ArgumentError(
+                    f"{request.owner} costs {units:g} units of {name!r}, whose bucket holds only "
+                    f"{limit.burst:g}; raise that key's burst, or lower the cost"
+                )
+
+    def _set_timer(self, key: RatedKey, when: float | None) -> None:
+        if key.timer is not None and (when is None or when < key.timer_at):
+            key.timer.cancel()
+            key.timer = None
+        if key.timer is None and when is not None:  # one that comes early is simply set again
+            key.timer, key.timer_at = key.loop.call_at(when, self._look_again, key, context=Context()), when
+
+    def _look_again(self, key: RatedKey) -> None:
+        key.timer = None
+        self._changed.append(key)
+        self._settle(None)
+
+    def _jump(self, request: NamedRequest, released_by: Request | None) -> None:
+        """Nobody may overdraw a bucket. One that lacks units goes to the very front, and waits for them."""
+        now = request.loop.time()
+        for key in request.keys:
+            if isinstance(key, RatedKey) and key.time_of(request.units_at(key.name)) > now:
+                self._leave_line_and_convoy(request)
+                request.order = -next(self._arrivals), *request.order[1:]
+                self._stand(request, key)
+                self._changed += request.keys
+                return
+        super()._jump(request, released_by)
+
+    # Who is held up where
+
+    def is_over_the_limit(self, request: NamedRequest) -> bool:
+        key = request.counted_at
+        return key is not None and (most := key.entry.limit.max_waiting) is not None and key.held_up > most
+
+    def overloaded(self, request: NamedRequest, who: object) -> OverloadedError:
+        """Count one refusal of a request that `is_over_the_limit`, and make its error."""
+        key = request.counted_at
+        assert key is not None
+        key.entry.refused += 1
+        return OverloadedError(
+            f"{who} would have to wait for {key.name!r}, whose queue is full at "
+            f"max_waiting={key.entry.limit.max_waiting}; try again later, or raise that limit",
+            key.name,
+        )
+
+    def reweigh(self, request: NamedRequest, weight: int) -> None:
+        key = request.counted_at
+        self._count_at(None, request)
+        request.weight = weight
+        self._count_at(key, request)
+
+    def _count_at(self, key: Any, request: NamedRequest) -> None:
+        if (before := request.counted_at) is not key:
+            request.counted_at, weight, now = key, request.weight, request.loop.time()
+            if before is not None:
+                before.held_up -= weight
+                before.entry.add_waiting(-weight, now)
+            if key is not None:
+                key.held_up += weight
+                key.entry.add_waiting(weight, now)
+
+    def _start_waiting(self, request: NamedRequest, lacking: list[Key[NamedRequest]]) -> None:
+        self._count_at(lacking[0] if len(lacking) == 1 else min(lacking, key=self._width), request)
+        super()._start_waiting(request, lacking)
+
+    def _stop_waiting(self, request: NamedRequest, released_by: Request | None) -> None:
+        super()._stop_waiting(request, released_by)
+        self._count_at(None, request)
+
+    def _on_moved(self, request: NamedRequest) -> None:
+        held_up_by = request.convoy.keys if request.convoy else request.keys
+        self._count_at(request.stands_at or min(held_up_by, key=self._width), request)
+
+    def _width(self, key: Any) -> tuple[bool, float, float, str]:
+        """A key of a family such as "tenant:7", or one without an entry, is narrower than any shared one."""
+        is_shared, most = ":" not in key.name and key.name in self.limits.entries, key.entry.limit.max_waiting
+        return is_shared, key.limit, math.inf if most is None else most, key.name

@@ -1,4 +1,4 @@
-"""The attempts of a run that wait, without a worker, for keys, a thread or the end of a pause.
+"""The attempts of a run that wait, without a worker, for keys, a thread, a shared call or the end of a pause.
 
 A parked step comes back to the ready list, and the worker that takes it goes on with its attempt.
 
@@ -20,6 +20,8 @@ from asyncgert.scheduler.keys import KeyTable
 from asyncgert.scheduler.plan import Item
 from asyncgert.scheduler.ready import ReadyList
 from asyncgert.scheduler.threads import Job, Threads
+
+_SHARING = "for batch", "for cache"
 
 
 class Parking:
@@ -43,6 +45,8 @@ class Parking:
                     attempt.timer.cancel()
                 elif attempt.request is not None:
                     self._keys.release(attempt.request)
+            elif attempt.state in _SHARING and attempt.member is not None and attempt.member.cancel():
+                items.append(self._unpark(attempt))
         items += [self._unpark(attempt) for _, _, attempt in self._for_thread or ()]
         self._for_thread = None
         return items
@@ -62,7 +66,8 @@ class Parking:
         request = attempt.request
         assert request is not None
         if not (request.active or request.error or is_skipped):
-            self._keys.ask(request)
+            is_retry = attempt.execution.attempt > 1 and attempt.call is attempt.item[0]
+            self._keys.ask(request, may_overload=not is_retry)
         if (name := attempt.turned_away_at) is not None:
             if request.waiting and not self._keys.keys[name].has_room:
                 # It may go on waiting for another key when this one has a slot for the next step.
@@ -102,6 +107,15 @@ class Parking:
         else:
             del self._turned_away[name]
 
+    # Batches and caches
+
+    def wait_for_shared(self, attempt: Attempt) -> None:
+        self._park(attempt, "for cache" if attempt.call.node.cache else "for batch")
+
+    def shared_ended(self, attempt: Attempt) -> None:
+        if attempt.state in _SHARING:
+            self._ready.push(self._unpark(attempt))
+
     # Retries
 
     def retry_now(self, attempt: Attempt, *, last: bool) -> None:
@@ -124,7 +138,13 @@ class Parking:
         In the threads' own queue the oldest job would go first. Here consumers go before roots.
         """
         step, node = attempt.item[0], attempt.call.node
-        if self._hops < self._threads.size or node.has_keys or node.is_guarder:
+        if (
+            self._hops < self._threads.size
+            or node.has_keys
+            or node.is_guarder
+            or node.flow
+            or node.flow_inputs
+        ):
             return True
         rank = step.index if step.is_root else -step.index
         self._for_thread = self._for_thread or []

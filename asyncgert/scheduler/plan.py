@@ -11,7 +11,7 @@ run is in an activation: two flat lists, of values and of counts. For `c = add(a
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -21,6 +21,8 @@ from asyncgert.graph import MISSING, Frame, Kernel, Node, Phase
 from asyncgert.hooks import describe_node
 from asyncgert.scheduler.fusion import group
 from asyncgert.source import Location
+
+OUTPUT = "the run's output"  # as the reader of a flow
 
 
 @dataclass(slots=True, eq=False)
@@ -75,13 +77,16 @@ class Step(Call):
     """What a worker takes from the ready list: a kernel, several that share a thread hop, or a container."""
 
     __slots__ = (
+        "alone",
         "counter",
         "frees",
         "index",
         "is_plain",
         "is_root",
         "joins",
+        "opens",
         "plans",
+        "readers",
         "rest",
         "shares",
         "unlocks",
@@ -97,7 +102,8 @@ class Step(Call):
         self.is_plain = (  # a bare await, which the worker makes itself and not through `dispatch`
             node.runs_on == "loop"
             and isinstance(node.action, Kernel)
-            and not (node.has_keys or node.policy or node.is_guarder or len(node.outputs) > 1)
+            and node.is_bare
+            and len(node.outputs) <= 1
         )
         self.is_root = True
         # A value with one reader, or a step with one predecessor, needs no counting at run time.
@@ -105,6 +111,10 @@ class Step(Call):
         self.shares: tuple[int, ...] = ()  # slots that other steps read too; the last reader frees them
         self.unlocks: tuple[Step, ...] = ()  # successors that wait only for it
         self.joins: tuple[Step, ...] = ()  # successors that wait for others too
+        # Only for a producer, and for a node with a batch or a cache:
+        self.readers: tuple[Hashable, ...] = ()  # of its flow: (step, input) for each, and OUTPUT
+        self.opens: tuple[Step, ...] = ()  # those readers that wait only for its start
+        self.alone: Plan | None = None  # that of the shared call, once there has been one
 
 
 class Plan:
@@ -125,7 +135,7 @@ class Plan:
         ]
         counts = self._plan_drops() + self._link(groups, before)
         # The readers that each slot has left, then the predecessors that each step has left.
-        self.counts = counts if max(counts) > 1 else []
+        self.counts = counts if max(counts) > 1 or any(step.opens for step in self.steps) else []
         phases = [[step for step in self.steps if step.node.phase == phase] for phase in Phase]
         self.phases = tuple(phase for phase in Phase if phases[phase])
         self.leaves = tuple(sum(not (step.unlocks or step.joins) for step in steps) for steps in phases)
@@ -140,13 +150,21 @@ class Plan:
         successors: list[list[Step]] = [[] for _ in steps]
         for step, members in zip(reversed(steps), reversed(groups), strict=True):
             for index in {step_of[other] for member in members for other in before[member]}:
-                if index != step.index and steps[index].node.phase == step.node.phase:
-                    successors[index].append(step)
+                other = steps[index]
+                reads = _flow_reads(step, other) if step.node.flow_inputs else ()
+                other.readers += reads
+                if index != step.index and other.node.phase == step.node.phase:
+                    if reads and groups[index][0] not in step.node.after:
+                        other.opens += (step,)
+                    else:
+                        successors[index].append(step)
                     pending[step.index] += 1
                     step.is_root = False
         for step, following in zip(steps, successors, strict=True):
             step.unlocks = tuple([other for other in following if pending[other.index] == 1])
             step.joins = tuple([other for other in following if pending[other.index] > 1])
+            if step.node.flow is not None and step.slot in self.frame.results:
+                step.readers += (OUTPUT,)
         return pending
 
     def _plan_drops(self) -> list[int]:
@@ -204,6 +222,10 @@ Item = tuple[Step, Activation, int]  # a ready step. The last is its cause: the 
 
 def _reads(calls: Iterable[Call]) -> set[int]:
     return {slot for call in calls for slot in call.node.inputs}
+
+
+def _flow_reads(reader: Step, producer: Step) -> tuple[tuple[Step, int], ...]:
+    return tuple([(reader, at) for at in reader.node.flow_inputs if reader.node.inputs[at] == producer.slot])
 
 
 def _gatherer(slots: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -16,6 +16,8 @@ from asyncgert.hooks import Chooser
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.plan import Activation, Item, Step
 
+TIME_SLICE = 0.001  # the seconds for which a run may keep the loop, short of one slow kernel
+
 
 class WorkerState:
     """What a worker is doing, for the rest of its run to see. `worker.py` has the worker itself."""
@@ -32,7 +34,8 @@ class WorkerState:
         self.consumer: Generator[Any, None, None] | None = None  # awaits the kernels, while the worker lives
 
     def interrupt(self) -> None:
-        if self.is_suspended and self.step is not None and not self.step.node.is_guarder:
+        is_closing = self.attempt is not None and self.attempt.is_closing
+        if self.is_suspended and self.step is not None and not (self.step.node.is_guarder or is_closing):
             self.task.cancel()
 
 
@@ -80,6 +83,17 @@ class ReadyList:
         if has_room := len(self.workers) < self._max_workers:
             self.start_worker(item)
         return has_room
+
+    def allow(self, more: int) -> None:
+        """A kernel begins or ends a wait on a flow. Meanwhile its worker does not count."""
+        self._max_workers += more
+        if more > 0 and self._max_workers < math.inf:
+            self.ensure_worker()
+
+    @property
+    def is_overstaffed(self) -> bool:
+        """Such a kernel goes on at once, and a reader starts with its flow, even if that makes too many."""
+        return len(self.workers) > self._max_workers
 
     def let_choose(self, chooser: Chooser) -> None:
         """Put the step that `chooser` picks on top. A root still does not pass a consumer."""

@@ -10,22 +10,36 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from contextvars import Context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from asyncgert.graph import MISSING, Node, Phase
-from asyncgert.hooks import Chooser, Execution, RunInfo
+from asyncgert.hooks import Chooser, Execution, Part, Production, RunInfo
 from asyncgert.scheduler.failure import Failures
-from asyncgert.scheduler.keys import KeyTable, NamedRequest
+from asyncgert.scheduler.keys import KeyTable
 from asyncgert.scheduler.parking import Parking
 from asyncgert.scheduler.plan import Activation, Call, Item, Stage, Step
 from asyncgert.scheduler.ready import ReadyList, WorkerState
+from asyncgert.scheduler.request import NamedRequest
 from asyncgert.scheduler.subscribers import Subscribers
 from asyncgert.scheduler.threads import Threads
+from asyncgert.waiting.holding import Hold
 from asyncgert.waiting.outlast import wait_out
+
+Execute = Callable[[list[Stage]], Coroutine[Any, Any, None]]
+
+
+@dataclass(slots=True)
+class Sharing:
+    """What batches and caches need of their session."""
+
+    # Begins the run of a shared call, for these members' runs. It returns how to carry that out.
+    begin: Callable[[Part, str, Sequence[Run]], tuple[Run, Execute]]
+    context: Context = field(default_factory=Context)  # that in which the session was entered
+    joinable: dict[Hashable, Any] = field(default_factory=dict)  # the shared calls that take more members
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +50,7 @@ class Resources:
     threads: Threads
     pool: concurrent.futures.Executor | None
     subscribers: Subscribers
+    sharing: Sharing
 
 
 class QueuedWork(Protocol):
@@ -46,6 +61,9 @@ class QueuedWork(Protocol):
 
     async def isolate(self, making: Awaitable[None], is_recoverable: Callable[[Exception], bool]) -> None:
         """Await an attempt. If it fails and another will replace it, leave none of its work behind."""
+
+    def holds(self) -> tuple[Hold, ...]:
+        """What is held there, and cannot be given back while the calling kernel waits."""
 
     def worker_is_idle(self) -> None: ...
 
@@ -70,9 +88,15 @@ class Run:
         self.is_yielding = False  # a worker has used up the time slice, and waits for the loop to turn
         self.queued: QueuedWork | None = None
         self.stages_ended = 0  # of containers
+        # For a batch: hands a result that came after its timeout to the members, to be released.
+        self.release_late: Callable[[Any], Awaitable[None]] | None = None
         self._failures: Failures  # once it is stopping
         self._finished: asyncio.Future[None] = self.loop.create_future()
-        self._stages: list[Stage] | None = None  # those not yet begun; None once the last has ended
+        self._stages: list[Stage] | None = []  # those not yet begun; None once the last has ended
+
+    @property
+    def is_over(self) -> bool:
+        return self._stages is None and not self.ready.workers
 
     def aside(self) -> Run:
         """A run for clean-up that one of this run's steps waits for. Subscribers see no difference."""
@@ -128,7 +152,7 @@ class Run:
         if self.is_stopping:
             return
         self.is_stopping = True
-        self._failures = Failures(self.info.graph)
+        self._failures = Failures(self.info.graph, is_shared=self.info.part in ("batch", "cache"))
         called_off = self.parking.call_off()
         for worker in self.ready.workers:
             worker.interrupt()
@@ -151,9 +175,14 @@ class Run:
 
     def new_execution(self, call: Call, cause: int, position: tuple[int, ...], attempt: int = 1) -> Execution:
         node = call.node if self.subscribers is None else call.facts or call.make_facts()
-        return Execution(self.info, node, next(self.numbers), cause, position, attempt)
+        kind = Execution if call.node.flow is None else Production
+        return kind(self.info, node, next(self.numbers), cause, position, attempt)
 
     # Workers
+
+    def allow_workers(self, more: int) -> None:
+        if not self.is_over:  # a task that a kernel left behind may still wait on a flow
+            self.ready.allow(more)
 
     def abandon(self, error: BaseException) -> None:
         """A worker has lost its step, so the graph cannot be finished. End when the others have."""
@@ -165,7 +194,7 @@ class Run:
         self._finish_if_idle()
 
     def _finish_if_idle(self) -> None:
-        if self._stages is None and not self.ready.workers and not self._finished.done():
+        if self.is_over and not self._finished.done():
             self._finished.set_result(None)
 
     # Phases

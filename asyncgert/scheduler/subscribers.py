@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from time import perf_counter
 from weakref import WeakValueDictionary
 
-from asyncgert.hooks import Execution, Subscriber, outcome_of
+from asyncgert.hooks import Execution, Subscriber, Wait, outcome_of
 from asyncgert.listeners import Listeners
 
 # Set only in runs that have subscribers, so it may belong to an enclosing run.
@@ -56,6 +56,10 @@ class Subscribers(Listeners[Subscriber]):
     def end(self, execution: Execution, error: BaseException | None) -> None:
         execution.end, execution.outcome = perf_counter(), outcome_of(error)
         self.tell("execute_end" if error is None else _END_AFTER_ERROR, execution, error)
+
+    def end_wait(self, wait: Wait, error: BaseException | None) -> None:
+        wait.end, wait.outcome = perf_counter(), outcome_of(error)
+        self.tell("wait_end", wait, error)
 
 
 def _is_for_errors_only(method: object) -> bool:

@@ -2,14 +2,19 @@
 
 anyio's thread helper would not do: it returns early under asyncio's own cancellation, shares its threads with
 the web framework, and is hidden from the explorer, which sees `loop.run_in_executor`.
+
+A kernel that is part of a flow may wait on it for long, and a generator may use objects that belong to one
+thread, such as a SQLite cursor. So such a kernel borrows a thread beside the pool's. To keep the session's
+limit, every job needs one of `size` permits while it works, and hands that back while it waits on a flow.
 """
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -67,29 +72,72 @@ def without_stop_iteration(error: BaseException) -> BaseException:
 class Threads:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._pool = concurrent.futures.ThreadPoolExecutor(size, thread_name_prefix="asyncgert")
+        self._pool = ThreadPoolExecutor(size, thread_name_prefix="asyncgert")
+        self._permits = threading.Semaphore(size)
+        self._working: set[int] = set()  # the threads that have one
+        self._spares: list[ThreadPoolExecutor] = []  # to lend, with one thread each
         self._unfinished: set[asyncio.Future[None]] = set()
 
-    async def run(self, job: Job, may_drop: bool = True) -> None:
+    async def run(
+        self,
+        job: Job,
+        may_drop: bool = True,
+        borrowed: ThreadPoolExecutor | None = None,
+        on_cancel: Callable[[], object] | None = None,
+    ) -> None:
         """Cancelling drops a job that is still queued, and waits for one that has started."""
+
+        def cancel() -> None:
+            if may_drop and job.take():
+                future.cancel()
+            elif on_cancel is not None:
+                on_cancel()
+
         loop = asyncio.get_running_loop()
         is_queued = len(self._unfinished) >= self.size
         if deadlines := enclosing_deadlines(loop):
             _tell(deadlines, id(job), "queued" if is_queued else "running")
             if is_queued:
                 job.on_start = partial(loop.call_soon_threadsafe, _tell, deadlines, id(job), "running")
-        future = loop.run_in_executor(self._pool, job)
+        future = loop.run_in_executor(borrowed or self._pool, self._work, job)
         self._unfinished.add(future)
         try:
-            await wait_out(future, lambda: may_drop and job.take() and future.cancel())
+            await wait_out(future, cancel)
         finally:
             self._unfinished.discard(future)
             _tell(deadlines, id(job), "ended")
 
+    def _work(self, job: Job) -> None:
+        with self._permits:
+            self._working.add(thread := threading.get_ident())
+            job()
+            self._working.remove(thread)
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """In a thread that is about to wait on a flow: let another job work meanwhile."""
+        if has_permit := threading.get_ident() in self._working:
+            self._permits.release()
+        try:
+            yield
+        finally:
+            if has_permit:
+                self._permits.acquire()
+
+    def borrow(self) -> ThreadPoolExecutor:
+        return self._spares.pop() if self._spares else ThreadPoolExecutor(1, "asyncgert flow")
+
+    def give_back(self, borrowed: ThreadPoolExecutor) -> None:
+        if len(self._spares) < self.size:
+            self._spares.append(borrowed)
+        else:
+            borrowed.shutdown(wait=False)
+
     async def close(self) -> None:
         while running := [future for future in self._unfinished if not future.done()]:
             await asyncio.wait(running)
-        self._pool.shutdown()
+        for pool in self._pool, *self._spares:
+            pool.shutdown()
 
 
 def _tell(deadlines: list[Deadline], job_id: int, state: JobState) -> None:

@@ -32,12 +32,10 @@ from asyncgert.graph import MISSING
 from asyncgert.hooks import Execution
 from asyncgert.scheduler.dispatch import dispatch
 from asyncgert.scheduler.plan import Item
-from asyncgert.scheduler.ready import WorkerState
+from asyncgert.scheduler.ready import TIME_SLICE, WorkerState
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.waiting.outlast import hide
-
-TIME_SLICE = 0.001
 
 # What `_consume` tells `_drive`. Anything else that comes up is a kernel's own business with the event loop.
 _STEP_DONE = object()
@@ -157,7 +155,8 @@ class Worker(WorkerState):
         run = self.run
         ready, subscribers, info, numbers = run.ready.items, run.subscribers, run.info, run.numbers
         thread, new, set_current = get_ident(), object.__new__, current_execution.set
-        while ready:
+        is_wanted = True
+        while ready and is_wanted:
             step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
@@ -195,7 +194,7 @@ class Worker(WorkerState):
                             except Exception:
                                 subscribers.disable(subscriber, "execute_end")
             elif (ended := (yield from dispatch(run, self, item))) is not None:
-                cause = ended
+                cause, is_wanted = ended, not run.ready.is_overstaffed
             else:
                 yield _STEP_DONE
                 continue

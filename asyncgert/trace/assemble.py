@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from operator import attrgetter
 
+from asyncgert.hooks import Wait
 from asyncgert.trace.device_spans import add_device_spans, has_waited
 from asyncgert.trace.host_spans import HostSpans
 from asyncgert.trace.model import MemorySample, Recording, SpanTable
@@ -55,7 +56,9 @@ def _fitting(records: Iterable[Record], room: int) -> tuple[list[Record], int]:
     """The first of them whose spans fit in `room`, and the room that is left."""
     kept = []
     for record in records:
-        needed = 2 if isinstance(record, DeviceRecord) and record.collective and has_waited(record) else 1
+        is_member = isinstance(record, Wait) and record.kind == "batch"
+        is_part = isinstance(record, DeviceRecord) and record.collective and has_waited(record)
+        needed = 2 if is_member or is_part else 1  # a wait, and then the work
         if needed > room:
             break
         kept.append(record)

@@ -9,15 +9,30 @@ its wait for keys if it had one, and that, or else the kernel, after the kernel 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncgert.hooks import Execution, NodeInfo, RunInfo, UserSpan
+from asyncgert.hooks import Execution, NodeInfo, Production, RunInfo, UserSpan, Wait
 from asyncgert.trace.failures import brief_location
 from asyncgert.trace.model import SpanTable, TracedRun
 from asyncgert.trace.recorder import KeyWait, Record, Recorder
+
+
+class _SharedPart(NamedTuple):
+    """A member's wait for the execution itself. In a batch, a wait for its start comes first."""
+
+    wait: Wait
+    start: float
+
+
+def _with_shared_parts(records: Iterable[Execution | UserSpan | Wait | KeyWait]) -> Iterator[Any]:
+    for record in records:
+        if not isinstance(record, Wait) or record.kind != "cache":
+            yield record
+        if isinstance(record, Wait) and (start := record.start if record.kind == "cache" else record.began):
+            yield _SharedPart(record, start)
 
 
 class HostSpans:
@@ -47,11 +62,15 @@ class HostSpans:
             self.runs[info] = run
         return run
 
-    def add(self, records: Iterable[Execution | UserSpan | KeyWait]) -> None:
-        spans, releasers = self._spans, {}
-        for record in sorted(records, key=attrgetter("start")):
+    def add(self, records: Iterable[Execution | UserSpan | Wait | KeyWait]) -> None:
+        spans, releasers, members = self._spans, {}, {}
+        for record in sorted(_with_shared_parts(records), key=attrgetter("start")):
             if isinstance(record, Execution):
                 self._kernel(record)
+            elif isinstance(record, _SharedPart):
+                members[self._shared(record)] = record.wait.shared
+            elif isinstance(record, Wait):
+                (self._batch_wait if record.kind == "batch" else self._flow_wait)(record)
             elif isinstance(record, KeyWait):
                 releasers[self._wait(record)] = record.released_by
             else:
@@ -60,6 +79,9 @@ class HostSpans:
         for wait, releaser in releasers.items():
             if isinstance(releaser, Execution):
                 spans.blocked_by[wait] = self._kernels[releaser.run].get(releaser.number)
+        for member, shared in members.items():
+            if shared is not None:  # its last attempt ended the wait
+                spans.blocked_by[member] = max(self._kernels[shared].values(), default=None)
         for execution, seconds in self._recorder.blocking.copy():
             if (kernel := self._kernels[execution.run].get(execution.number)) is not None:
                 total = spans.details[kernel].get("loop_blocked", 0) + round(seconds * 1e6)
@@ -72,6 +94,10 @@ class HostSpans:
         else:
             track = self._threads.setdefault(execution.thread, f"thread {len(self._threads) + 1}")
         details = self._details.get(id(node)) or self._details.setdefault(id(node), _describe(node))
+        if execution.run.members:
+            details = {**details, "batch": execution.run.members}
+        elif isinstance(execution, Production) and execution.end is not None:
+            details = {**details, "items": execution.items}
         span = self._span(execution, node.name, "kernel", track, execution, details)
         self._follow(span, execution)
         self._kernels[execution.run][execution.number] = span
@@ -80,6 +106,8 @@ class HostSpans:
         waiter = wait.waiter if isinstance(wait.waiter, Execution) else None
         name = f"{waiter.node.name if waiter else 'a critical section'} waits for {', '.join(wait.keys)}"
         details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
+        if wait.rates:
+            details["rates"] = list(wait.rates)
         if wait.released_by is not None:
             details["released_by"] = _name(wait.released_by)
         # A node waits for its keys before it starts. A wait after that is a critical section's, inside it.
@@ -91,6 +119,34 @@ class HostSpans:
             self._follow(span, waiter)
             self._last_waits[waiter] = span
         return span
+
+    def _batch_wait(self, wait: Wait) -> None:
+        execution, spans = wait.execution, self._spans
+        details = {"keys": list(execution.node.keys)} if execution.node.keys else {}
+        name = f"{execution.node.name} waits for its batch"
+        span = self._span(wait, name, "batch-wait", "batch waits", execution, details)
+        if wait.began is not None:
+            spans.end[span], spans.outcome[span], spans.details[span] = self._time(wait.began), "ok", details
+        self._follow(span, execution)
+        self._last_waits[execution] = self._kernels[execution.run][execution.number] = span
+
+    def _shared(self, part: _SharedPart) -> int:
+        wait, execution, spans = part.wait, part.wait.execution, self._spans
+        fact = (
+            {"batch": wait.shared.members} if wait.shared and wait.shared.members else {"cache": wait.detail}
+        )
+        details = {**_describe(execution.node), **fact}
+        span = self._span(wait, execution.node.name, "shared", "shared calls", execution, details)
+        spans.start[span] = spans.ready[span] = self._time(part.start)
+        spans.end[span] = max(spans.end[span], spans.start[span])
+        self._follow(span, execution)
+        self._kernels[execution.run][execution.number] = span
+        return span
+
+    def _flow_wait(self, wait: Wait) -> None:
+        kernel = wait.execution.node.name
+        name = f"{kernel} waits for {wait.detail if wait.kind == 'flow' else 'its readers'}"
+        self._span(wait, name, "flow-wait", "flow waits", wait.execution, {"inside": kernel})
 
     def _follow(self, span: int, execution: Execution) -> None:
         """Link `span`, a kernel or its wait for keys, to what let it start."""

@@ -32,6 +32,7 @@ from asyncgert.hooks import (
     SectionOwner,
     Subscriber,
     UserSpan,
+    Wait,
     describe_node,
     describe_section,
     errors_only,
@@ -68,6 +69,7 @@ class RunRecord:
 class KeyWait:
     waiter: Execution | str  # a kernel, or a critical section outside any
     keys: tuple[str, ...]  # those that it lacked
+    rates: tuple[str, ...]  # those of them that had a slot, but no units
     holders: tuple[Execution | str, ...]
     start: float
     end: float | None = None
@@ -115,7 +117,7 @@ class DeviceRecord:
         )
 
 
-Record = Execution | UserSpan | KeyWait | DeviceRecord
+Record = Execution | UserSpan | Wait | KeyWait | DeviceRecord
 
 
 class Recorder(Subscriber):
@@ -125,7 +127,9 @@ class Recorder(Subscriber):
         self.bound, self.keeps_messages = bound, keeps_messages
         self.origin: float | None = None
         self.records: deque[Record] = deque(maxlen=bound)
-        self.running: set[Execution | UserSpan] = set()  # a set, since a dict is slow with many removals
+        self.running: set[Execution | UserSpan | Wait] = (
+            set()
+        )  # a set, since a dict is slow with many removals
         self.open: dict[KeyRequest | DeviceOperation | DeviceRecord, KeyWait | DeviceRecord] = {}
         self.runs: WeakKeyDictionary[RunInfo, RunRecord] = WeakKeyDictionary()  # while a record names them
         self.kept_runs: dict[RunInfo, None] = {}  # keeps them in `runs`; with a bound, only until they end
@@ -149,14 +153,20 @@ class Recorder(Subscriber):
     def execute_end(self, execution: Execution, error: BaseException | None) -> None:
         self.note_failure(execution, error)
 
-    def span_start(self, span: UserSpan) -> None:
+    def span_start(self, span: UserSpan | Wait) -> None:
         self.running.add(span)
 
-    def span_end(self, span: UserSpan | Execution, error: BaseException | None) -> None:
+    def span_end(self, span: UserSpan | Wait | Execution, error: BaseException | None) -> None:
         if error is not None:
             self.note_failure(span, error)
         self.records.append(span)
         self.running.remove(span)
+
+    def wait_start(self, wait: Wait) -> None:
+        self.span_start(wait)
+
+    def wait_end(self, wait: Wait, error: BaseException | None) -> None:
+        self.span_end(wait, error)
 
     def model_start(self, run: RunInfo) -> None:
         self.runs[run] = RunRecord(next(self._run_ids), self._now())
@@ -172,10 +182,10 @@ class Recorder(Subscriber):
     def key_wait_start(self, request: KeyRequest, ahead: Sequence[KeyRequest]) -> None:
         keys = request.names
         if len(keys) > 1:
-            taken = {name for other in ahead for name in other.names}
+            taken = {name for other in ahead for name in other.names}.union(request.paced_by)
             keys = tuple([name for name in keys if name in taken])
         holders = tuple(map(_party, ahead[:_MOST_HOLDERS]))
-        self.open[request] = KeyWait(_party(request), keys, holders, self._now())
+        self.open[request] = KeyWait(_party(request), keys, request.paced_by, holders, self._now())
 
     def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
         wait = self.open[request]

@@ -26,6 +26,7 @@ class Hold(Party):
     """Something held, such as keys or a lease. It cannot end while the code that runs under it waits."""
 
     __slots__ = ("active", "loop", "waits")
+    keeps_others_out = True
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -34,6 +35,21 @@ class Hold(Party):
 
     def blockers(self) -> Sequence[Collection[Party]]:
         return [(wait,) for wait in self.waits]
+
+
+class Progress(Hold):
+    """Work that others wait for, such as a generator's next item. It keeps nobody out of anything."""
+
+    __slots__ = ("remedy", "subject", "verb")
+    keeps_others_out = False
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, subject: object, verb: str, remedy: str) -> None:
+        super().__init__(loop)
+        self.active = True
+        self.subject, self.verb, self.remedy = subject, verb, remedy
+
+    def __str__(self) -> str:
+        return f"{self.subject} {self.verb}"
 
 
 class _Entry:
@@ -67,31 +83,38 @@ def _live(entry: _Entry | None) -> Iterator[_Entry]:
         entry = entry.outer
 
 
-def _on_this_loop(chain: ContextVar[_Entry | None]) -> Iterator[_Entry]:
-    loop = None
-    for entry in _live(chain.get()):
-        if entry.hold.loop is (loop := loop or asyncio.get_running_loop()):
-            yield entry
-
-
 def enter(hold: Hold, *, this_task_only: bool = False) -> None:
     """Run the rest of this context under `hold`, for as long as it is active."""
     chain, task = (_personal, asyncio.current_task()) if this_task_only else (_shared, None)
     chain.set(_Entry(hold, task, chain.get()))
 
 
+def _entries(entry: _Entry | None) -> list[_Entry]:
+    """The live ones that belong to the running loop, the innermost first."""
+    if entry is None:
+        return []
+    loop = asyncio.get_running_loop()
+    return [each for each in _live(entry) if each.hold.loop is loop]
+
+
 def holds_anything() -> bool:
-    return any(_on_this_loop(_shared)) or any(_on_this_loop(_personal))
+    """Whether this context has something that keeps others out."""
+    for chain in _shared.get(), _personal.get():
+        for entry in () if chain is None else _live(chain):
+            if entry.hold.keeps_others_out and entry.hold.loop is asyncio.get_running_loop():
+                return True
+    return False
 
 
 def _held_by_this_task() -> list[Hold]:
-    return [entry.hold for entry in _on_this_loop(_personal) if entry.task is asyncio.current_task()]
+    entries = _entries(_personal.get())
+    return [entry.hold for entry in entries if entry.task is asyncio.current_task(entry.hold.loop)]
 
 
 def blocked_holds() -> tuple[Hold, ...]:
     """The holds that cannot finish while the current task waits."""
-    shared = [entry.hold for entry in _on_this_loop(_shared)]
-    return tuple(dict.fromkeys(reversed(shared + _held_by_this_task())))
+    holds = [entry.hold for entry in _entries(_shared.get())] + _held_by_this_task()
+    return tuple(dict.fromkeys(reversed(holds)) if len(holds) > 1 else holds)
 
 
 def delegate() -> None:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from asyncgert.waiting.holding import Hold, blocked_holds, holds_anything
 from asyncgert.waiting.line import Line, Order
-from asyncgert.waiting.waitfor import Party
+from asyncgert.waiting.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
 
 R = TypeVar("R", bound="Request")
 NO_LINE: Line[Any] = Line()  # stays empty: most keys never have a waiter, and need no lines of their own
@@ -21,7 +21,7 @@ class Key(Generic[R]):
 
     __slots__ = ("holders", "limit", "line", "name", "on_room", "reservers", "waiters")
 
-    def __init__(self, name: str, limit: int) -> None:
+    def __init__(self, name: str, limit: float) -> None:
         self.name = name
         self.limit = limit
         self.holders: dict[R, None] = {}
@@ -74,6 +74,7 @@ class Judge(Protocol):
     """A `Lock`, as others see it. A cycle may pass through several, and whichever finds it has it broken."""
 
     def grant_out_of_turn(self, request: Any) -> None: ...
+    def reconsider(self, request: Any) -> None: ...
     def refuse(self, request: Any, error: Exception) -> None: ...
 
 
@@ -141,6 +142,19 @@ class Request(Hold):
     def can_jump(self) -> bool:
         """Whether only the order of a line keeps it waiting."""
         return self.waiting and not self.blockers()
+
+
+def check_new_wait(wait: Party) -> None:
+    """Raise if `wait`, which is for no key and has just begun, can never end.
+
+    It may also have closed a cycle that only the order of a line makes. The line's lock then breaks that.
+    """
+    stuck = find_stuck(wait, delayers)
+    for party in stuck:
+        if isinstance(party, Request) and party.waiting:
+            party.lock.reconsider(party)
+    if stuck and (cycle := find_cycle(wait)):
+        raise deadlock_error(cycle, wait.remedy)
 
 
 def _wake(decided: asyncio.Future[None]) -> bool:

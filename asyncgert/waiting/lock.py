@@ -79,14 +79,22 @@ class Lock(Generic[R]):
         self._jump(request, None)
         self._settle(None)
 
+    def reconsider(self, request: R) -> None:
+        """Look for a cycle through this waiter, which some other kind of wait may have closed."""
+        self._suspects[request] = None
+        self._settle(None)
+
     def refuse(self, request: R, error: Exception) -> None:
         request.error = error
         self._drop(request)
         _notify(request)
         self._settle(request)
 
-    def _on_idle(self, key: Key[R]) -> None:
-        """Nobody holds or wants `key` any more."""
+    def _on_settled(self, key: Key[R]) -> None:
+        """`key` has changed, and has served all that it can for now."""
+
+    def _on_moved(self, request: R) -> None:
+        """A member of a convoy has changed lines, or has begun or ceased to stand for the convoy."""
 
     # Holding and waiting
 
@@ -123,7 +131,11 @@ class Lock(Generic[R]):
         self._take_slots(request)
         self._stop_waiting(request, released_by)
         if not _notify(request):
-            self._drop(request)
+            self._take_back(request)
+
+    def _take_back(self, request: R) -> None:
+        """It was granted, but cannot start yet and will ask again."""
+        self._drop(request)
 
     def _jump(self, request: R, released_by: Request | None) -> None:
         self._grant(request, released_by)
@@ -159,9 +171,8 @@ class Lock(Generic[R]):
                 changed.pop()
                 if self._stalled:
                     self._suspects |= self._stalled.pop(key, {})
-                if not (key.holders or key.waiters):
-                    self._on_idle(key)
-                elif (favoured := key.favoured) is not None:
+                self._on_settled(key)
+                if key.waiters and (favoured := key.favoured) is not None:
                     self._suspects[favoured] = None
 
     def _serve(self, request: R, released_by: Request | None) -> None:
@@ -208,6 +219,7 @@ class Lock(Generic[R]):
         if key in held_up_by:
             self._leave_line(request)
             self._stand(request, key)
+            self._on_moved(request)
             return
         self._leave_line_and_convoy(request)
         held_up_by |= {key}
@@ -215,8 +227,10 @@ class Lock(Generic[R]):
         if not convoy.has_one_before(request):
             if convoy.first is not None:
                 self._leave_line(convoy.first)
+                self._on_moved(convoy.first)
             self._stand(request, key)
         convoy.add(request)
+        self._on_moved(request)
 
     def _leave_line_and_convoy(self, request: R) -> None:
         key, convoy, request.convoy = self._leave_line(request), request.convoy, None
@@ -226,6 +240,7 @@ class Lock(Generic[R]):
                 del self._convoys[convoy.keys]
             elif key is not None:
                 self._stand(convoy.first, key)
+                self._on_moved(convoy.first)
 
     # Cycles
 

@@ -7,7 +7,9 @@ from collections import Counter
 
 import pytest
 
-from asyncgert.scheduler.keys import KeyTable, NamedRequest
+from asyncgert.scheduler.keys import KeyTable
+from asyncgert.scheduler.limits import Limits
+from asyncgert.scheduler.request import NamedRequest
 from asyncgert.waiting.holding import enter
 
 LIMITS = {"a": 1, "b": 1, "c": 2, "d": 3}
@@ -32,7 +34,7 @@ def can_all_finish(holding, waiting, parent):
 async def test_deadlock_is_raised_exactly_when_nothing_can_release(first_seed):
     refused = 0
     for seed in range(first_seed, first_seed + 400):
-        rng, table = random.Random(seed), KeyTable(LIMITS)
+        rng, table = random.Random(seed), KeyTable(Limits(LIMITS))
         parent, contexts = {}, {None: contextvars.copy_context()}
 
         def live(state, parent=parent):
@@ -69,7 +71,7 @@ async def test_deadlock_is_raised_exactly_when_nothing_can_release(first_seed):
 
 def random_traffic(seed, steps=60):
     """After each request or release, yields the requests that it granted, and all requests by arrival."""
-    rng, table, requests = random.Random(seed), KeyTable(LIMITS), []
+    rng, table, requests = random.Random(seed), KeyTable(Limits(LIMITS)), []
     for _ in range(steps):
         waited = [request for request in requests if request.waiting]
         if rng.random() < 0.55 or not requests:
@@ -122,7 +124,7 @@ def requested(table, *names):
 
 @pytest.mark.parametrize("tenants", [1, 3, 50])
 async def test_tenants_that_wait_for_their_own_keys_leave_a_shared_key_to_others(tenants):
-    table = KeyTable({"llm": tenants + 6})
+    table = KeyTable(Limits({"llm": tenants + 6}))
     for _ in range(20):
         for tenant in range(tenants):
             requested(table, f"noisy {tenant}", "llm")
@@ -131,7 +133,7 @@ async def test_tenants_that_wait_for_their_own_keys_leave_a_shared_key_to_others
 
 
 async def test_a_request_far_back_in_one_line_reserves_nothing_elsewhere():
-    table = KeyTable({})
+    table = KeyTable(Limits({}))
     for names in ["a"], ["a"], ["a", "b"]:
         requested(table, *names)
     assert requested(table, "b").active
@@ -141,7 +143,7 @@ async def test_two_busy_keys_do_not_send_their_waiters_back_and_forth(monkeypatc
     moves = []
     move = KeyTable._move
     monkeypatch.setattr(KeyTable, "_move", lambda *args: (moves.append(1), move(*args)))
-    table, busy, idle = KeyTable({"a": 3, "b": 3}), "a", "b"
+    table, busy, idle = KeyTable(Limits({"a": 3, "b": 3})), "a", "b"
     holders = [requested(table, busy) for _ in range(3)]
     requests = [requested(table, "a", "b", f"own {number}") for number in range(300)]
     while requests:  # each key is full whenever the other comes free
@@ -156,7 +158,7 @@ async def test_two_busy_keys_do_not_send_their_waiters_back_and_forth(monkeypatc
 
 
 async def test_requests_that_give_up_leave_no_trace_behind_a_long_holder():
-    table = KeyTable({})
+    table = KeyTable(Limits({}))
     requested(table, "k"), requested(table, "k")
     owners = weakref.WeakSet()
     for _ in range(1000):
@@ -177,7 +179,7 @@ async def test_a_waiter_that_nobody_waits_for_costs_no_search(monkeypatch):
         context.run(enter, request)
         return context
 
-    table = KeyTable({})
+    table = KeyTable(Limits({}))
     monkeypatch.setattr("asyncgert.waiting.lock.find_stuck", lambda *_: pytest.fail("it searched"))
     under("busy")
     context, requests = under("own"), [NamedRequest(("busy",), "nested") for _ in range(10)]
@@ -193,7 +195,7 @@ async def test_one_release_lets_a_thousand_holders_jump_a_reservation():
         context.run(enter, request)
         return request, context
 
-    table, outside, tenants = KeyTable({}), contextvars.copy_context(), range(1000)
+    table, outside, tenants = KeyTable(Limits({})), contextvars.copy_context(), range(1000)
     everything, _ = ask([f"row {n}" for n in tenants], outside)
     _, nested = ask(["outer"], outside)
     jumpers = []
