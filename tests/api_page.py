@@ -16,6 +16,8 @@ from asyncgert.device import GraphPool
 from asyncgert.graph import compute
 from asyncgert.ordering.coverage import StreamCoverage
 from asyncgert.runtime import snapshot
+from asyncgert.runtime.calling import Caller
+from asyncgert.scheduler.limits import KeyStats
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 HEAD = """# API
@@ -45,6 +47,7 @@ HANDED_OUT = [
     type(ag.Session().variables),
     *[compute.Operator, compute.Value],
     *[snapshot.LiveRun, snapshot.RunningKernel, snapshot.WaitingKernel, snapshot.KeyState],
+    *[KeyStats, Caller, hooks.Production, hooks.Wait],
     *[hooks.NodeInfo, hooks.UserSpan, hooks.KeyRequest],
     *[hooks.DeviceOperation, hooks.DeviceStream, hooks.DeviceRegion, hooks.DeviceAllocation],
     *[hooks.Replayed, hooks.Collective, hooks.CollectivePart],
@@ -71,12 +74,12 @@ INTERNAL = {
     "Event": MARKER_INTERNALS,
     "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
     "HostBuffer": ["allocation", "layout"],
-    "Kernel": ["argument_for", "check_call", "check_expects", "checked_runs_on"],
+    "Kernel": ["argument_for", "check_call", "check_expects", "checked_runs_on", "identity"],
     "Notify": MARKER_INTERNALS,
     "OpenTelemetrySubscriber": dir(ag.Subscriber),
     "Stream": ["resource", "state"],
     "Trace": ["add_finding", "device_observer", "recorder"],
-    "ValueHolder": ["constant", "frame", "declared_placement", "has_value", "label", "node"],
+    "ValueHolder": ["constant", "frame", "declared_placement", "has_value", "is_flow", "label", "node"],
 }
 MISSING = "(no description)"
 

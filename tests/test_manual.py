@@ -65,18 +65,13 @@ def test_the_readmes_test_passes_and_fails_as_it_says(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "sample", [*samples("docs/graphs.md"), samples("docs/pipelines.md")[0]], ids=lambda _: "sample"
+    "sample",
+    [*samples("docs/graphs.md"), *samples("docs/pipelines.md")[:2], *samples("docs/serving.md")],
+    ids=lambda _: "sample",
 )
 def test_the_graph_guides_programs(sample):
     assert "assert" in sample
     exec(sample, {})
-
-
-def test_the_summary_names_a_rate_limit_behind_a_pool(capsys):
-    exec(samples("docs/pipelines.md")[1], {})
-    summary = capsys.readouterr().out
-    assert re.search(r"Holders of 'http' waited .* for 'rate'", summary)
-    assert re.search(r"The \d+ of 'fetch' take", summary)
 
 
 def test_the_pipeline_guide_quotes_its_examples():

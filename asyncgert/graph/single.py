@@ -31,12 +31,13 @@ class _Whole(Template):
 _WHOLE = _Whole([], (), None)
 
 
-def frame_of(node: Node, **changes: Any) -> Frame:
+def frame_of(node: Node, is_given_keys: bool, **changes: Any) -> Frame:
     """Its result is whatever the kernel returns, however many outputs `node` has."""
-    inputs = tuple(range(3 + len(changes.get("costs", node.costs))))
-    changes |= {"inputs": inputs, "outputs": (len(inputs),), "key_inputs": len(inputs) - 2}
+    slots = tuple(range(3 + len(changes.get("costs", node.costs))))
+    inputs = slots if is_given_keys or len(slots) > 3 else slots[:2]
+    changes |= {"inputs": inputs, "outputs": (len(slots),), "key_inputs": len(inputs) - 2}
     alone = dataclasses.replace(node, after=(), phase=Phase.BODY, template=_WHOLE, **changes)
-    return Frame(node.name, (alone,), (MISSING,) * (len(inputs) + 1), inputs, (), (), alone.outputs, False)
+    return Frame(node.name, (alone,), (MISSING,) * (len(slots) + 1), slots, (), (), alone.outputs, False)
 
 
 def checked_node(kernel: Kernel[..., Any], positional: int, options: CallOptions, location: Location) -> Node:

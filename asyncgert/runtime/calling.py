@@ -65,7 +65,11 @@ class Caller:
         check_options(cast(RunOptions, self._run_options))
         self._node_options = given
         # Keys and costs are values of the run, so calls that differ only in those share a plan.
-        self._identity = *map(_identity, given.items()), None if self._cost is None else tuple(self._cost)
+        self._identity = (
+            *map(_identity, given.items()),
+            bool(self._keys),
+            self._cost is not None and tuple(self._cost),
+        )
 
     @overload
     async def call(self, kernel: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -95,7 +99,7 @@ class Caller:
         check_cost_names(cost, (), has_other_keys=True)
         if self._state.resources.pool is None:
             binding.refuse_pool_nodes([node])
-        plan = Plan(frame_of(node, costs=tuple(cost)))
+        plan = Plan(frame_of(node, bool(self._keys), costs=tuple(cost)))
         if len(self._prepared) >= _MOST_REMEMBERED:
             del self._prepared[next(iter(self._prepared))]
         kept = given, self._node_options

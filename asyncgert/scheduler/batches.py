@@ -142,10 +142,10 @@ class SharedBatch(Shared):
         kwargs = {name: [member.kwargs[name] for member in members] for name in members[0].kwargs}
         run, activation = self.begin(args, kwargs)
         run.release_late = self._release_late
-        [step] = self.plan.steps
-        request.execution = run.new_execution(step, 0, ())
-        item = step, activation, 0
-        run.parking.attempts[item] = Attempt(item, step, request.execution, request=request)
+        if request.names:
+            [step] = self.plan.steps
+            item, request.execution = (step, activation, 0), run.new_execution(step, 0, ())
+            run.parking.attempts[item] = Attempt(item, step, request.execution, request=request)
         return None
 
     # Afterwards

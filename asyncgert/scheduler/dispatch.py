@@ -88,7 +88,8 @@ async def _make(run: Run, worker: WorkerState, attempt: Attempt) -> bool:
         if request is not None:
             if request.error is not None:
                 raise request.error
-            holding.enter(request)
+            if request.names:
+                holding.enter(request)
         if node.runs_on in ("thread", "compute") and not run.parking.take_thread(attempt):
             return False
         attempt.state = "running"

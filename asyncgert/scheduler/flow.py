@@ -183,7 +183,11 @@ class Flow(_Waiter):
         self.readers = []  # they refer back to it
 
     def _behind(self) -> list[Progress]:
-        return [each.attention.progress for each in self.readers if each.attention and len(each.items) >= self.buffer]
+        return [
+            each.attention.progress
+            for each in self.readers
+            if each.attention and len(each.items) >= self.buffer
+        ]
 
     def _give_up(self) -> None:
         assert self.node.flow is not None

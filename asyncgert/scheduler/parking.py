@@ -66,8 +66,8 @@ class Parking:
         request = attempt.request
         assert request is not None
         if not (request.active or request.error or is_skipped):
-            is_retry = attempt.execution.attempt > 1 and attempt.call is attempt.item[0]
-            self._keys.ask(request, may_overload=not is_retry)
+            may_overload = attempt.execution.attempt == 1 or attempt.call is not attempt.item[0]  # no retry
+            self._keys.ask(request, may_overload)
         if (name := attempt.turned_away_at) is not None:
             if request.waiting and not self._keys.keys[name].has_room:
                 # It may go on waiting for another key when this one has a slot for the next step.

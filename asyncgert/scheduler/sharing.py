@@ -217,5 +217,7 @@ def _plan_for(step: Step, part: str) -> Plan:
         has_policy = policy is not None and (policy.timeout or policy.retry)
         policy = dataclasses.replace(policy, fallback=None) if policy and has_policy else None
         batch = step.node.batch if part == "cache" else None
-        step.alone = Plan(frame_of(step.node, cache=None, batch=batch, policy=policy))
+        step.alone = Plan(
+            frame_of(step.node, step.node.key_inputs > 0, cache=None, batch=batch, policy=policy)
+        )
     return step.alone

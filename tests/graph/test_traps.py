@@ -67,7 +67,7 @@ def old_style():
 
 
 TEXT, COMPARED, HIDDEN, GENERATOR = (
-    "text in a kernel",
+    r"g\.format",
     "operator.eq",
     "Make that object",
     "generator function",

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode, get_current_span
 
 import asyncgert as ag
-from tests.helpers import fail, forever, run_once, settle
+from tests.helpers import fail, forever, identity, in_virtual_time, run_once, settle
 
 
 @pytest.fixture
@@ -71,8 +71,46 @@ async def test_a_failure_is_an_error_and_a_cancellation_is_not(provider, exporte
     } == {
         "fail": ("failed", StatusCode.ERROR, 1),
         "forever": ("cancelled", StatusCode.UNSET, 0),
-        "graph": ("failed", StatusCode.ERROR, 1),
+        "graph": ("failed", StatusCode.ERROR, 0),
     }
+
+
+async def test_an_error_is_recorded_once_however_many_spans_it_fails(provider, exported):
+    @ag.kernel(batch=ag.Batch(2, wait=100))
+    async def embed(texts):
+        raise asyncio.QueueFull
+
+    async def request():
+        return await session.call(embed, "text")
+
+    async with ag.Session(subscribers=[ag.OpenTelemetrySubscriber(provider)]) as session:
+        await asyncio.gather(session.call(request), session.call(request), return_exceptions=True)
+    spans = exported.get_finished_spans()
+    assert {span.attributes["error.type"] for span in spans} == {"asyncio.queues.QueueFull"}
+    assert [span.name for span in spans if span.events] == ["embed"]
+    [batch] = [span for span in spans if span.name == "embed batch"]
+    assert batch.parent is None and batch.attributes["asyncgert.batch"] == 2
+    assert [link.context.span_id for span in spans for link in span.links] == [batch.context.span_id] * 2
+
+
+@in_virtual_time
+async def test_flows_caches_and_rates_show(provider, exported):
+    async def tokens():
+        for token in "abc":
+            yield token
+
+    async def join(flow):
+        return [token async for token in flow]
+
+    g = ag.GraphBuilder()
+    g.call(identity, g.call(join, g.produce(tokens, buffer=1, keys=["llm"])), cache=ag.Cache({}))
+    limits = {"llm": ag.Limit(rate=1000)}
+    async with ag.Session(limits=limits, subscribers=[ag.OpenTelemetrySubscriber(provider)]) as session:
+        executor = await session.load(g.build())
+        await asyncio.gather(*[executor.run() for _ in range(2)])
+    facts = {each for span in exported.get_finished_spans() for each in span.attributes.items()}
+    assert {("asyncgert.items", 3), ("asyncgert.cache", "miss"), ("asyncgert.rates", ("llm",))} < facts
+    assert any(name == "asyncgert.flow_wait" for name, _ in facts)
 
 
 def test_it_is_an_extra():
