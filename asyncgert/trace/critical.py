@@ -9,6 +9,9 @@ to speed up. Here `b` waits for a key that `a` holds:
 
 A kernel that was cancelled did not decide anything, so the path goes from it to the failure that cancelled
 it.
+
+A batch or a cached call is a run of its own, with nothing before it. So from its start the path goes back to
+the first call that waited for it, and on through that call's run.
 """
 
 from __future__ import annotations
@@ -31,9 +34,19 @@ def critical_path(spans: SpanTable, ids: Sequence[int], clock: Clock | None) -> 
     path: list[int] = []
     # On a device a failure cancels nothing: the stream goes on with its queue.
     seen, failures = set(), _FailedSpans(spans, own if clock == "wall" else ())
+    # By the id of a batch's or a cache's run. In reverse, so that the first is kept.
+    callers = {
+        run.id: id
+        for id in reversed(own)
+        if kind[id] == "shared"
+        and (blocker := spans.blocked_by[id]) is not None
+        and (run := spans.run[blocker])
+    }
     while id is not None and end[id] >= first_start and id not in seen:
         seen.add(id)
         after, blocker = spans.after[id], spans.blocked_by[id]
+        if after is None and callers and (run := spans.run[id]) and run.id in callers:
+            after = spans.after[callers[run.id]]
         if kind[id] in WAITS and end[id] == start[id] and spans.outcome[id] == "ok":
             id = after  # it did not have to wait
         elif (failure := failures.that_cancelled(id, path[-1] if path else None)) is not None:

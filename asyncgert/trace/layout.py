@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import count
 
 from asyncgert.trace.devices import clock_of, in_order
 from asyncgert.trace.model import Clock, Recording, SpanTable, TracedRun
 
-_RANKS = {"event loop": 0, "user": 1, "pool": 2, "key waits": 4}  # threads are 3
+_WAITS = ("key waits", "batch waits", "shared calls", "flow waits")
+_RANKS = {"event loop": 0, "user": 1, "pool": 2, **dict(zip(_WAITS, count(4)))}  # threads are 3
 
 
 @dataclass(frozen=True, slots=True)

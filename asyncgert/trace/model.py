@@ -24,6 +24,7 @@ CLOCKS: dict[str, Clock] = {
 }
 WAITS = ("key-wait", "batch-wait", "shared", "flow-wait", "event-wait", "collective-wait")
 OVERLAYS = ("user", "replay")  # their time is that of other spans, so they are on no path and are no work
+SHARED_PARTS = ("batch", "cache")  # of the runs that make one call for several others
 
 
 @dataclass(frozen=True, slots=True)

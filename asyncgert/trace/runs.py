@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from operator import attrgetter
+
 from asyncgert.errors import TraceError
 from asyncgert.trace.model import Recording, TracedRun
 
@@ -30,20 +33,25 @@ def find_run(recording: Recording, wanted: TracedRun | str | int) -> TracedRun:
     return max(found, key=lambda run: run.duration)
 
 
-def runs_within(recording: Recording, outer: TracedRun) -> list[TracedRun]:
-    """`outer` and its nested runs."""
-    found = {outer.id: outer}
-    for run in recording.runs:
-        if run.parent is not None and run.parent.id in found:
-            found[run.id] = run
-    return list(found.values())
+class RunTree:
+    """What belongs to each run: its own spans, its nested runs, and their spans."""
 
+    def __init__(self, recording: Recording) -> None:
+        self._nested: defaultdict[int, list[TracedRun]] = defaultdict(list)
+        self._spans: defaultdict[int, list[int]] = defaultdict(list)
+        for run in recording.runs:
+            if run.parent is not None:
+                self._nested[run.parent.id].append(run)
+        for id, owner in enumerate(recording.spans.run):
+            if owner is not None:
+                self._spans[owner.id].append(id)
 
-def spans_by_run(recording: Recording) -> dict[int, list[int]]:
-    """The ids of each run's spans, with those of its nested runs."""
-    own: dict[int, list[int]] = {run.id: [] for run in recording.runs}
-    for id, run in enumerate(recording.spans.run):
-        while run is not None:
-            own[run.id].append(id)
-            run = run.parent
-    return own
+    def runs_within(self, outer: TracedRun) -> list[TracedRun]:
+        """`outer` and its nested runs, in order of start."""
+        found = [outer]
+        for run in found:  # which grows
+            found += self._nested.get(run.id, ())
+        return sorted(found, key=attrgetter("start", "id"))
+
+    def spans_within(self, outer: TracedRun) -> list[int]:
+        return sorted(id for run in self.runs_within(outer) for id in self._spans.get(run.id, ()))

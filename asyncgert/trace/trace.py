@@ -13,8 +13,8 @@ from asyncgert.trace.assemble import assemble
 from asyncgert.trace.critical import critical_path
 from asyncgert.trace.model import Clock, Recording, Span, TracedRun
 from asyncgert.trace.recorder import DeviceRecorder, Recorder
-from asyncgert.trace.runs import find_run, spans_by_run
-from asyncgert.trace.summary import summarise
+from asyncgert.trace.runs import RunTree, find_run
+from asyncgert.trace.summary import Summariser
 
 
 class Trace:
@@ -62,13 +62,13 @@ class Trace:
             raise TraceError(f"clock must be 'wall', 'virtual' or None, not {clock!r}")
         recording = self._recording()
         spans = recording.spans.linked()
-        ids = range(len(spans)) if run is None else spans_by_run(recording)[find_run(recording, run).id]
+        ids = range(len(spans)) if run is None else RunTree(recording).spans_within(find_run(recording, run))
         return [spans[id] for id in critical_path(recording.spans, ids, clock)]
 
     def summary(self, run: TracedRun | str | int | None = None) -> str:
-        """Where the time went, as text."""
+        """What went wrong and where the time went, as text."""
         recording = self._recording()
-        return str(summarise(recording, None if run is None else find_run(recording, run)))
+        return str(Summariser(recording).summarise(None if run is None else find_run(recording, run)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page if `path` ends in .html, or else JSON for Perfetto and `load`.

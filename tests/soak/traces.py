@@ -38,6 +38,7 @@ ODD_BYTES = [b"\0", b"\xff", b"\xed\xa0\xbd\xed\xb8\x80", rb"\ud800", b"\\", b'"
 PYTHONS_WORDS = "' object |operand|supported between|indices must|index out|to unpack|recursion"
 OPTIONAL_ARGS = ["after", "blocked_by", "run", "parent", "label", "ready", "position", "attempt", "exact"]
 DETAILS = ["holding", "loop_blocked", "released_at", "meetings", "absent", "late_device", "unknown", HOSTILE]
+DETAILS += ["error", "raised_at", "message", "finding", "batch", "cache", "items"]
 
 
 def originals(folder):

@@ -8,7 +8,7 @@ import pytest
 
 import asyncgert as ag
 from tests.helpers import Gate, fail, forever, identity, settle, single
-from tests.trace.support import everything, names, random_program
+from tests.trace.support import everything, names, random_program, serving
 
 
 def every_path(follows, step):
@@ -157,3 +157,23 @@ async def test_a_run_is_never_mistaken_for_another():
         trace.critical_path(2)
     with pytest.raises(ag.TraceError, match="is of another trace"):
         trace.summary(other.runs[0])
+
+
+async def test_the_path_goes_through_a_batch_and_a_cached_call_and_on_to_their_first_caller():
+    trace = await serving()
+    assert [(span.name, span.kind) for span in trace.critical_path()] == [
+        ("parse", "kernel"),
+        ("embed waits for its batch", "batch-wait"),
+        *[(name, "kernel") for name in ("embed", "search", "tokens")],
+    ]
+    assert [span.kind for span in trace.critical_path("req-2")] == [
+        "batch-wait",
+        "shared",
+        "shared",
+        "kernel",
+    ]
+    summary = trace.summary()
+    assert row(summary, "Batches", "embed")[:3] == ["2", "2.0", "2"]
+    assert row(trace.summary("req-2"), "Batches", "embed")[:3] == ["1", "2.0", "2"]
+    assert row(summary, "Caches", "search")[:4] == ["3", "1", "1", "1"]
+    assert row(summary, "Waits in flows", "tokens waits for its readers")[0] == "1"

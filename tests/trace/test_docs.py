@@ -1,4 +1,5 @@
 import asyncio
+import re
 from pathlib import Path
 
 import asyncgert as ag
@@ -12,6 +13,7 @@ def test_the_pages_programs_run_as_they_stand(tmp_path, monkeypatch, capsys):
     exec("\n".join(samples("docs/tracing.md")), {})
     printed = capsys.readouterr().out
     assert "Contention by key" in printed and Path("run.html").exists()
+    assert re.search(r"Trouble: 1 failed run\n\nFailures\n.*\n  req-7  lookup  KeyError .* 'ada'\n", printed)
     assert "device waited 30 us for backward on device:1" in printed
     assert names(ag.Trace.load("run.json").critical_path("req-42")) == ["profile", "history"]
 

@@ -148,3 +148,25 @@ async def test_what_was_cancelled_or_dropped_says_so_and_has_no_error():
 
 def test_a_kernel_that_succeeds_costs_a_trace_no_call_at_its_end():
     assert Subscribers([ag.Trace().recorder()]).ends == []
+
+
+async def test_the_summary_opens_with_the_span_that_failed_each_run():
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    recovered = g.call(refuse, name="recovered", fallback=identity)
+    g.call(refuse, name="culprit", after=[recovered])
+    async with ag.Session(device=(device := ag.Device()), trace=trace) as session:
+        await session.run(single(refuse, name="flaky", fallback=identity), label="good")
+        assert "Trouble" not in trace.summary()
+        with pytest.raises(PermissionError):
+            await session.run(g.build(), label="bad")
+        device.default_stream.launch(parse, name="alone")
+        with pytest.raises(ag.DeviceError):
+            await device.synchronize()
+    head, failures, *others = trace.summary().split("\n\n")
+    assert head.endswith("\nTrouble: 1 failed run, 1 failure outside any run")
+    assert [text.split() for text in failures.split("\n")[2:]] == [
+        ["bad", "culprit", "PermissionError", line(refuse)],
+        ["alone", "JSONDecodeError", line(parse)],
+    ]
+    [survived] = [table for table in others if table.startswith("Failures that did not fail their run")]
+    assert survived.split("\n")[2:] == [f"  flaky  PermissionError  {line(refuse)}      1"]

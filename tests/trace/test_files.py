@@ -13,9 +13,19 @@ import asyncgert as ag
 from asyncgert.cli import app
 from asyncgert.cli.terminal import BadInput
 from asyncgert.cli.trace import tracing_to
+from asyncgert.text import printable
 from asyncgert.trace import perfetto
 from tests.helpers import fail, run_once, single
-from tests.trace.support import HOSTILE, assert_same, everything, hostile, named, names, random_program
+from tests.trace.support import (
+    HOSTILE,
+    assert_same,
+    everything,
+    hostile,
+    named,
+    names,
+    random_program,
+    serving,
+)
 
 SAMPLE = Path(__file__).with_name("format-1.json")  # never to be saved again: later versions must read it
 TEXT = SAMPLE.read_text()
@@ -27,7 +37,7 @@ def reloaded(trace, tmp_path):
 
 
 async def test_load_gives_the_same_trace_back(tmp_path):
-    traces = [await everything(), await hostile(), ag.Trace()]
+    traces = [await everything(), await hostile(), await serving(), ag.Trace()]
     for seed in range(20):
         traces.append(ag.Trace(max_spans=seed % 7 or None))
         await random_program(random.Random(seed), traces[-1])
@@ -219,3 +229,9 @@ async def test_the_trace_option_checks_first_and_saves_a_failed_run(tmp_path):
     with pytest.raises(KeyError), tracing_to(tmp_path / "run.json") as trace:
         await run_once(single(fail, KeyError()), trace=trace)
     assert [span.outcome for span in ag.Trace.load(tmp_path / "run.json").spans] == ["failed"]
+
+
+def test_joiners_are_kept_only_inside_a_symbol():
+    family, flag = "\U0001f469\u200d\U0001f467", "\U0001f3f4\U000e0067\U000e0062\U000e007f"
+    assert printable(f"{family}\n{flag}") == rf"{family}\n{flag}"
+    assert printable("a\u200db\U000e0067\u202e") == r"a\u200db\U000e0067\u202e"

@@ -1,0 +1,39 @@
+// The list at the top of the page: failures, collectives that lack a rank, and findings.
+
+const MOST_FINDINGS = 200;
+const MOST_OPERATIONS = 8; // of one finding, with a button each
+
+function showTrouble() {
+  const { counts, tables, findings } = data.trouble;
+  $("trouble").hidden = !counts;
+  if (!counts) return;
+  document.title = `${counts} · ${document.title}`;
+  $("trouble").querySelector("summary").textContent = counts;
+  const follow = (item) => {
+    showRunOf(item);
+    visit(item);
+  };
+  $("failures").append(...tables.map((table) => summaryTable(table, follow)));
+  const marked = [...items.name.keys()].filter((span) => "finding" in items.details[span]);
+  for (const text of findings.slice(0, MOST_FINDINGS)) {
+    // A span has the texts of all its findings, one below another.
+    const spans = marked.filter((span) => `\n${items.details[span].finding}\n`.includes(`\n${text}\n`));
+    $("findings").append(findingCard(text, spans.slice(0, MOST_OPERATIONS)));
+  }
+  const more = findings.length - MOST_FINDINGS;
+  if (more > 0)
+    $("findings").append(element("p", `And ${showCount(more)} more, which trace.summary() lists.`));
+}
+
+/** A click goes to all of its operations, and each has a button too. */
+function findingCard(text, spans) {
+  const card = element("div", element("pre", text), spans.length ? "finding linked" : "finding");
+  if (!spans.length) return card;
+  card.firstChild.onclick = () => getSelection().isCollapsed && visit(...spans);
+  const buttons = spans.map((span) => {
+    const label = `${shorten(items.title[span], 32)} on ${shorten(items.track[span].name, 32)}`;
+    return Object.assign(element("button", label), { onclick: () => visit(span) });
+  });
+  card.append(element("p", ["Go to", ...buttons]));
+  return card;
+}
