@@ -19,8 +19,12 @@ from asyncgert.ops.spec import OLDEST_OPSET
 _Use = tuple[str, str, int]  # an operator's domain, type and opset
 
 _BACKENDS = "numpy", "onnxruntime"
+_MOST_THREADS = 1024
 _OPTIONS: dict[str, attributes.Form] = {
-    "threads": ("an integer, 1 or more", lambda threads: threads is None or attributes.is_int(threads, 1)),
+    "threads": (
+        f"an integer from 1 to {_MOST_THREADS}",
+        lambda threads: threads is None or (attributes.is_int(threads, 1) and threads <= _MOST_THREADS),
+    ),
     "streams": ("an integer, 1 or more", lambda streams: attributes.is_int(streams, 1)),
     "trust_shape_on_out_tensor": attributes.FLAG,
     "deterministic": attributes.LEVEL,

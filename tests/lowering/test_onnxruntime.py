@@ -174,6 +174,11 @@ FILES = {
             y, "", "", sum = com.microsoft.SkipLayerNormalization(x, x, w, w) }""",
         {"x": X[None], "w": X[0]},
     ),
+    "an operator that must know its weights' sizes": (
+        """g (int32[b, n] ids, float[3, 8] x, float[8] w) => (float[b, n, 8] y, int32[b] mask) {
+            y, mask = com.microsoft.EmbedLayerNormalization(ids, "", x, x, "", w, w) }""",
+        {"ids": np.int32([[2, 0]]), "x": X, "w": X[0]},
+    ),
     "branches that return outer values": (
         """g (bool flag, float[n, 8] x) => (float[n, 8] y, float[n, 8] z) { a = Neg(x)
             y, z = If(flag) <
@@ -277,6 +282,38 @@ async def test_outputs_are_the_callers_own_and_may_be_given(placement):
     assert_same(outputs, expected)
 
 
+@pytest.mark.parametrize("default", [np.array([2.0]), 2.0, [2.0, 2.0], [2.0]], ids=repr)
+def test_a_default_need_not_have_the_declared_type(default):
+    model = ag.ComputeGraph()
+    flat = model.op("Reshape", model.input("x", "float32", (1,), default=default), [-1])
+    model.output("y", model.op("Transpose", flat, attrs={"perm": None}))
+    for feeds in {}, {"x": [3]}:
+        assert_same(run_there(model, feeds), run(model, feeds))
+
+
+@placements
+async def test_each_run_sees_what_a_variable_holds_then(placement):
+    model, device = ag.ComputeGraph(), ag.Device(check=True)
+    model.output("y", model.op("Abs", model.op("Neg", model.variable("v"))))
+    async with ag.Session(device=device) as session:
+        session.variables["v"] = storage = (
+            device.alloc(8) if placement == "device" else np.empty(8, "float32")
+        )
+        executor = await session.load(lower(model, placement))
+        for row in X:
+            device.default_stream.copy(row, storage)
+            await device.synchronize()
+            assert_same((await executor.run())["y"], abs(row))
+
+
+@placements
+def test_a_node_that_nothing_can_run_is_named(placement):
+    model, x = with_x(None)
+    model.output("y", model.op("Gelu", model.op("Neg", x), domain="com.microsoft", name="bad"))
+    with pytest.raises(ag.ModelError, match=r"Node 'bad': onnxruntime cannot run it: .*int64"):
+        run_there(model, {"x": np.arange(3)}, placement)
+
+
 def test_a_later_edit_of_the_model_does_not_reach_the_graph():
     model, x = with_x(None)
     model.output("y", model.op("LeakyRelu", x, attrs={"alpha": 2}, name="leak"))
@@ -315,7 +352,8 @@ def test_a_bad_node_is_refused_at_lowering(type, options, message):
     ("options", "message"),
     [
         ({"backend": "ort"}, "The backend 'ort' is not supported. Use 'numpy' or 'onnxruntime'"),
-        ({"backend": "onnxruntime", "threads": 0}, "threads must be an integer, 1 or more"),
+        ({"backend": "onnxruntime", "threads": 0}, "threads must be an integer from 1 to 1024"),
+        ({"backend": "onnxruntime", "threads": 2**40}, "threads must be an integer from 1 to 1024"),
         ({"threads": 2}, "Only onnxruntime takes a number of threads"),
         ({"backend": "onnxruntime", "threads": 2, "placement": "device"}, "computed by one thread"),
         ({}, r"com.microsoft.Gelu \(opset 1, 1x\). onnxruntime has them: pass backend='onnxruntime'"),

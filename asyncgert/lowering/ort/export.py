@@ -48,7 +48,7 @@ class Exporter:
         if value not in self._names:
             self._names[value] = self._unused(value.name)
             if value in self._constants:
-                self.weights[self._names[value]] = self._constants[value]
+                self.weights[self._names[value]] = np.asarray(self._constants[value], order="C")
         return self._names[value]
 
     def step(self, node: Operator) -> Step:
@@ -74,6 +74,7 @@ class Exporter:
         attrs = {
             name: self._subgraph(value, node.type, reads) if isinstance(value, ComputeGraph) else value
             for name, value in spec.attrs.items()
+            if value is not None  # which NumPy's bodies take for the default
         }
         try:
             # onnxruntime judges its own operators, some of which take attributes that they do not declare.

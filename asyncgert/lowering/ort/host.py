@@ -12,6 +12,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from asyncgert.graph.compute import ComputeGraph, Operator, Value
+from asyncgert.graph.compute_types import TensorType, ValueType
 from asyncgert.graph.draft import ValueHolder
 from asyncgert.graph.kernel import Kernel
 from asyncgert.lowering import attributes
@@ -23,6 +24,7 @@ from asyncgert.lowering.ort.partition import partition
 from asyncgert.lowering.ort.session import can_take, new_run_options
 from asyncgert.lowering.ort.stretch import Setting, Stretch
 from asyncgert.ops.registry import has_users_body
+from asyncgert.ops.spec import Array
 from asyncgert.runtime.in_kernel import to_thread
 
 _MOST_POOLS = 32  # each session has threads of its own, so those after so many make do with the caller's
@@ -90,8 +92,17 @@ class StretchLowering(HostLowering):
         self._fresh.update(value for value in outputs if self._readers[value] == inside[value] + 1)
 
     def _is_checked(self, value: Value) -> bool:
-        """Only a feed is held to its declared type."""
-        return self._model.inputs.get(value.name) is value
+        """Only a feed is held to its declared type, and not when it is left at its default."""
+        is_feed = self._model.inputs.get(value.name) is value
+        return is_feed and (value.data is None or _has_type(value.data, value.type))
+
+
+def _has_type(array: Array, declared: ValueType) -> bool:
+    if not isinstance(declared, TensorType) or array.dtype != declared.dtype:
+        return False
+    shape = array.shape if declared.shape is None else declared.shape
+    sizes = zip(shape, array.shape, strict=True)
+    return len(shape) == array.ndim and all(isinstance(dim, str | None) or dim == size for dim, size in sizes)
 
 
 def _is_constant(node: Operator) -> bool:

@@ -42,10 +42,11 @@ def is_exchangeable(dtype: np.dtype[Any]) -> bool:
     return dtype in _NUMBERS or dtype.kind in "OU"
 
 
-def type_of(value: Any) -> InputType:
-    """What to declare for a value. Sizes are left open, so that one session serves them all."""
+def type_of(value: Any, sized: bool = False) -> InputType:
+    """What to declare for a value. By default sizes are left open, so that one session serves them all."""
     if isinstance(value, np.ndarray):
-        return TensorType(np.dtype(object) if value.dtype.kind == "U" else value.dtype, (None,) * value.ndim)
+        dtype = np.dtype(object) if value.dtype.kind == "U" else value.dtype
+        return TensorType(dtype, value.shape if sized else (None,) * value.ndim)
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         return SequenceType(TensorType(value[0].dtype))
     if isinstance(value, dict):
@@ -86,7 +87,10 @@ def open_session(
     opsets: catalog.Opsets,
     threads: int,
 ) -> onnxruntime.InferenceSession:
-    """Raises `Unexchangeable`, or whatever onnxruntime does: its errors have no common class."""
+    """The session may read `weights` in place, so they must be contiguous, and outlive it.
+
+    Raises `Unexchangeable`, or whatever onnxruntime does: its errors have no common class.
+    """
     for name, declared in inputs.items():
         if not can_take(declared):
             raise Unexchangeable(f"its input {name!r} is {declared or 'no array, sequence of arrays or map'}")
@@ -100,7 +104,7 @@ def open_session(
     beside = {}
     for name, array in weights.items():
         if array.nbytes > _LARGEST_INLINE and array.dtype in _NUMBERS:
-            beside[name] = onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
+            beside[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
             model.graph.initializer.append(_placeholder(name, array))
         else:
             model.graph.initializer.append(numpy_helper.from_array(array, name))

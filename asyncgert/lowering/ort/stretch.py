@@ -17,7 +17,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ from asyncgert.lowering.ort.catalog import Opsets
 from asyncgert.lowering.ort.export import Step
 from asyncgert.lowering.ort.session import InputType, Unexchangeable, open_session, type_key, type_of
 from asyncgert.ops.spec import Array
+
+_MOST_SIZES = 16
 
 Feeds = dict[str, Any]
 Program = Callable[[Feeds, RunOptions], Sequence[Any]]  # gives the stretch's outputs, in order
@@ -125,7 +127,10 @@ class Stretch:
 
     def _divide(self, refusal: Exception) -> Program:
         if self._divided is None:
-            self._divided = self._in_halves() if len(self._steps) > 1 else self._on_numpy(refusal)
+            if len(self._steps) > 1:
+                self._divided = self._in_halves()
+            else:
+                self._divided = self._on_numpy(refusal) if self._steps[0].has_numpy_body else self._by_size()
         return self._divided
 
     def _in_halves(self) -> Program:
@@ -149,11 +154,25 @@ class Stretch:
         inputs = [name for name in _reads(steps) if name in available]
         return Stretch(steps, inputs, [name for name in made if name in wanted], self._setting)
 
+    def _by_size(self) -> Program:
+        """Some of onnxruntime's own operators must know their inputs' sizes, as EmbedLayerNormalization."""
+
+        @lru_cache(_MOST_SIZES)
+        def session_for(*types: InputType) -> Program:
+            try:
+                return self._session(dict(zip(self.inputs, types, strict=True)))
+            except Exception as error:
+                name = self._steps[0].proto.name
+                raise ModelError(f"Node {name!r}: onnxruntime cannot run it: {error}") from None
+
+        def run(feeds: Feeds, options: RunOptions) -> Sequence[Any]:
+            return session_for(*(type_of(feeds[name], sized=True) for name in self.inputs))(feeds, options)
+
+        return run
+
     def _on_numpy(self, refusal: Exception) -> Program:
         [step] = self._steps
-        if not step.has_numpy_body:
-            raise ModelError(f"Node {step.proto.name!r}: onnxruntime cannot run it: {refusal}") from None
-        logger.info("node %r runs on NumPy, as onnxruntime cannot run it: %s", step.proto.name, refusal)
+        untold = [str(refusal)]  # until NumPy has done better: the inputs may just be wrong
         body, weights = ops.bind(step.spec), self._setting.weights
         inputs, outputs = list(step.proto.input), list(step.proto.output)
 
@@ -161,6 +180,11 @@ class Stretch:
             if options.terminate:
                 raise InterruptedError
             results = body(*(feeds[name] if name in feeds else weights.get(name) for name in inputs))
+            for reason in untold:
+                untold.clear()
+                logger.info(
+                    "node %r runs on NumPy, as onnxruntime cannot run it: %s", step.proto.name, reason
+                )
             by_name = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
             return [copy_output(by_name[name]) for name in self.outputs]  # fresh, as onnxruntime's are
 
