@@ -58,6 +58,7 @@ from asyncgert.hooks import Subscriber as Subscriber
 from asyncgert.lowering import lower as lower
 from asyncgert.ordering.findings import Finding as Finding
 from asyncgert.ordering.findings import Report as Report
+from asyncgert.ordering.findings import Step as Step
 from asyncgert.runtime.executor import Executor as Executor
 from asyncgert.runtime.in_kernel import current_session as current_session
 from asyncgert.runtime.in_kernel import span as span

@@ -12,6 +12,7 @@ import pickle
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -20,12 +21,13 @@ import asyncgert as ag
 
 if TYPE_CHECKING:
     from asyncgert.explorer.harness import Scenario
+    from asyncgert.pytest_fixtures import FreshFixtures
 
 _DEVICE_FINDINGS = "race", "use-after-free", "deadlock", "collective-mismatch", "illegal-capture"
 # For each mark: the options that it takes, and the kinds of finding that it may `expect`.
 _MARKS = {
     "explore": (
-        ("schedules", "seed", "strategy", "profile", "max_steps", "expect"),
+        ("schedules", "seed", "strategy", "timeouts", "profile", "max_steps", "expect"),
         (*_DEVICE_FINDINGS, "lost-signal", "exception"),
     ),
     "check_torch": (
@@ -90,8 +92,8 @@ def pytest_configure(config: pytest.Config) -> None:
     _check_suite(config, config.option)  # if this plugin was itself loaded by a conftest
     config.addinivalue_line(
         "markers",
-        "explore(schedules=200, seed=0, strategy='pct', profile='ascend', max_steps=200_000, expect=None): "
-        "run the test under many schedules, each with a new `ag_device`, and fail on a finding",
+        "explore(schedules=200, seed=0, strategy='pct', timeouts=False, profile='ascend', max_steps=200_000, "
+        "expect=None): run the test under many schedules, each with new fixtures, and fail on a finding",
     )
     config.addinivalue_line(
         "markers",
@@ -102,7 +104,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _DeviceToCome:
-    """The fixture's value. The test never gets it, as `_scenario` passes each schedule's device."""
+    """The fixture's value. Nobody gets it, as `FreshFixtures` passes each schedule's device instead."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -121,6 +123,37 @@ def ag_device(request: pytest.FixtureRequest) -> object:
             "`ag_device` needs `@pytest.mark.explore` on the test; or make an `ag.Device(check=True)` in it"
         )
     return _DeviceToCome()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest) -> object:
+    """Put off a fixture of an explored test, since each schedule makes its own."""
+    if request.scope != "function" or not _is_explored(request.node):
+        return None
+    from asyncgert.pytest_fixtures import defer
+
+    return None if _replays_a_released_string(request.config) else defer(fixturedef, request)
+
+
+def _is_explored(item: pytest.Item) -> bool:
+    is_called_by_us = isinstance(item, pytest.Function) and not _is_unittests(item)
+    return is_called_by_us and bool(item.get_closest_marker("explore"))
+
+
+def _is_unittests(item: pytest.Item) -> bool:
+    unittest = sys.modules.get("unittest")
+    return unittest is not None and isinstance(getattr(item, "instance", None), unittest.TestCase)
+
+
+def _replays_a_released_string(config: pytest.Config) -> bool:
+    """A string without `v` was found with no fixture made inside the schedule."""
+    from asyncgert.explorer.schedule import Schedule
+
+    try:
+        text = config.getoption("asyncgert_replay")
+        return text is not None and not Schedule.parse(text).is_virtual
+    except ag.ScheduleError:  # the test will report it
+        return False
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -153,8 +186,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 def pytest_runtest_call(item: pytest.Item) -> None:
     """unittest calls its tests itself, so they never get to `pytest_pyfunc_call`."""
-    unittest = sys.modules.get("unittest")
-    if unittest and isinstance(getattr(item, "instance", None), unittest.TestCase):
+    if _is_unittests(item):
         for name in filter(item.get_closest_marker, _MARKS):
             message = f"`@pytest.mark.{name}` does nothing in a `TestCase`; call `ag.{name}` in the test"
             item.warn(pytest.PytestWarning(message))
@@ -230,6 +262,13 @@ def _call_on_rank(test: Any, fixtures: dict[str, object]) -> object:
 
 
 def _explore(item: pytest.Function) -> None:
+    from asyncgert.pytest_fixtures import FreshFixtures
+
+    with closing(FreshFixtures(item)) as fixtures:
+        _explore_with(item, fixtures)
+
+
+def _explore_with(item: pytest.Function, fixtures: FreshFixtures) -> None:
     from asyncgert.explorer.campaign import MAX_STEPS
     from asyncgert.explorer.harness import Harness
     from asyncgert.explorer.postmortem import traceback_at
@@ -239,7 +278,7 @@ def _explore(item: pytest.Function) -> None:
         _fail("--trace cannot step into a test marked `explore`; use --pdb, or put a `breakpoint()` in it")
 
     verdicts: list[BaseException] = []
-    scenario = _scenario(item, verdicts)
+    scenario = _scenario(item, fixtures, verdicts)
     options = {"schedules": 200, "profile": "ascend", "max_steps": MAX_STEPS, **options}
     report = _run(scenario, options, item.config.getoption("asyncgert_replay"))
     if verdicts:
@@ -269,18 +308,19 @@ def _next_steps(item: pytest.Function, report: ag.Report) -> str:
     return f"A replay saves the trace, and with --pdb it stops at the finding. Replay with:{commands}"
 
 
-def _scenario(item: pytest.Function, verdicts: list[BaseException]) -> Scenario:
+def _scenario(item: pytest.Function, fixtures: FreshFixtures, verdicts: list[BaseException]) -> Scenario:
     """The test as a scenario. A skip or an xfail is no finding, so it goes into `verdicts`."""
-    fixtures, test = _fixtures(item), item.obj
+    arguments, test = _fixtures(item), item.obj
     # pytest-asyncio has wrapped the test if our mark came after collection, as from `pytest.param` or a hook.
     if getattr(test, "__globals__", {}).get("__package__") == "pytest_asyncio":
         test = test.__wrapped__
 
     async def scenario(device: ag.Device) -> None:
         try:
-            result = test(**(fixtures | {"ag_device": device} if "ag_device" in fixtures else fixtures))
-            if inspect.isawaitable(result):
-                await result
+            async with fixtures.made(device):
+                result = test(**{name: fixtures.value_of(name, value) for name, value in arguments.items()})
+                if inspect.isawaitable(result):
+                    await result
         except (pytest.skip.Exception, pytest.xfail.Exception) as verdict:
             verdicts.append(verdict)
 

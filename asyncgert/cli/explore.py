@@ -34,19 +34,26 @@ def explore(
     schedules: Annotated[int, typer.Option(min=1, help="How many to run, at most.")] = 100,
     seed: int = 0,
     strategy: StrategyName = "pct",
+    timeouts: Annotated[bool, typer.Option("--timeouts", help="Let timeouts fire at any point.")] = False,
     profile: Profile = "ascend",
     jobs: Annotated[int, typer.Option(min=1, help="Spread the runs over this many processes.")] = 1,
     dask: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Or over this Dask cluster.")] = None,
+    trace: TraceFile = None,
     max_steps: MaxSteps = MAX_STEPS,
     as_json: AsJson = False,
 ) -> None:
-    """Run a scenario under many schedules, and report its ordering bugs."""
+    """Run a scenario under many schedules, and report its ordering bugs. A trace is the first one's."""
+    if trace is not None:
+        check_target(trace)
     with stdout_to_stderr() if as_json else nullcontext():
         scenario = _load(target)
         with open_pool(jobs, dask, scenario) as pool, progress_bar("schedules", schedules) as progress:
-            report = ag.explore(
-                scenario, schedules, seed, strategy, profile, pool, max_steps=max_steps, progress=progress
-            )
+            arguments = scenario, schedules, seed, strategy, profile, pool
+            report = ag.explore(*arguments, timeouts=timeouts, max_steps=max_steps, progress=progress)
+        if trace is not None and report.findings:
+            save(ag.replay(scenario, report.findings[0].schedule, profile, max_steps=max_steps).trace, trace)
+        elif trace is not None:
+            say(f"No schedule failed, so there is no trace to save to {trace}", stderr=True)
     _show(report, as_json, target, profile, max_steps)
 
 

@@ -25,7 +25,8 @@ from asyncgert import remote
 from asyncgert.arguments import checked_count
 from asyncgert.device import DeviceProfile
 from asyncgert.errors import ScenarioError
-from asyncgert.explorer.choices import Follow, Strategy
+from asyncgert.explorer import story
+from asyncgert.explorer.choices import Follow, Kind, Strategy
 from asyncgert.explorer.exhaustive import Exhaustive
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.harness import Harness, Outcome, Scenario
@@ -53,11 +54,13 @@ def explore(
     profile: str | DeviceProfile = "ascend",
     pool: concurrent.futures.Executor | None = None,
     *,
+    timeouts: bool = False,
     max_steps: int = MAX_STEPS,
     progress: Callable[[int], object] | None = None,
 ) -> Report:
     """Run `scenario(device)` under up to `schedules` schedules, and give each finding one that shows it.
 
+    With `timeouts`, a pending timeout may fire at any point, to show what it leaks.
     A `pool` shares out the runs and does not change the result. `progress` is told how many have ended.
 
     Raises:
@@ -71,7 +74,9 @@ def explore(
         raise ScenarioError(f"there is no strategy {strategy!r}; use one of {get_args(StrategyName)}")
     if pool is not None and not hasattr(pool, "submit"):
         raise ScenarioError(f"`pool` must be a concurrent.futures.Executor, not {pool!r}")
-    campaign = _Campaign(harness, progress or (lambda count: None))
+    if not isinstance(timeouts, bool):
+        raise ScenarioError(f"`timeouts` must be True or False, not {timeouts!r}")
+    campaign = _Campaign(dataclasses.replace(harness, timeouts=timeouts), progress or (lambda count: None))
     if strategy == "exhaustive":
         return campaign.search(schedules)
     return campaign.sample(schedules, int(seed), strategy, pool)
@@ -84,7 +89,7 @@ def replay(
     *,
     max_steps: int = MAX_STEPS,
 ) -> Report:
-    """Run the one schedule again. The report's `trace` marks its findings.
+    """Run the one schedule again. The report's `trace` shows its steps, and marks its findings.
 
     The schedule knows a built-in profile, so only one of your own has to be given.
 
@@ -98,17 +103,20 @@ def replay(
         )
     harness = _harness(scenario, wanted.profile if profile is None else profile, max_steps)
     trace = Trace()
-    outcome = harness.run(Follow(wanted.departures), trace)
+    outcome = harness.for_replay(wanted).run(Follow(wanted.departures), trace, with_steps=True)
     if outcome.schedule != wanted:
         raise refusal(
             schedule,
             f"does not fit the scenario {harness.name}: the scenario has changed, is not deterministic, "
             "or was explored under another profile; explore it again",
         )
+    outcome = dataclasses.replace(outcome, schedule=wanted)
     findings, warnings = (
         [_with_schedule(finding, outcome) for finding in first_of_each(listed).values()]
         for listed in (outcome.findings, outcome.warnings)
     )
+    assert outcome.steps is not None
+    trace.recorder().add_steps(list(story.records(outcome.steps, findings)))
     for finding in findings:
         trace.add_finding(finding.op_ids, str(finding))
     return Report(
@@ -178,11 +186,14 @@ class _Campaign:
         # A wait that one schedule did not need may be needed by another.
         needed.update(wait for run in runs for wait in run.needed)
         listed = {key: each for run in runs for key, each in run.reported.items()}
+        told_default = _with_steps(self._harness, default) if default.findings else default
         for key in (key for key, each in listed.items() if not needed.refute(each)):
             outcome = self._found[key]
-            if outcome is not default:
+            if outcome is default:
+                outcome = told_default
+            else:
                 outcome = Shrinker(self._harness, default, outcome, key).shrink()
-                _confirm(self._harness, outcome)
+                outcome = _with_steps(self._harness, outcome, must_repeat=True)
             finding = outcome.reported[key]
             listing = report.warnings if finding in outcome.warnings else report.findings
             listing.append(_with_schedule(finding, outcome))
@@ -201,9 +212,13 @@ class _Sampler:
     def run(self, numbers: Iterable[int]) -> _Found:
         found: _Found = {}
         length = len(self.default.choices)
+        chances = sum(choice.kind is Kind.TIMEOUT for choice in self.default.choices) + self.harness.timeouts
         for number in numbers:
             rng = random.Random((self.seed << 32) + number)
-            outcome = self.harness.run(Uniform(rng) if self.strategy == "random" else Priorities(rng, length))
+            strategy = (
+                Uniform(rng, chances) if self.strategy == "random" else Priorities(rng, length, chances)
+            )
+            outcome = self.harness.run(strategy)
             if not _starts_alike(outcome, self.default):
                 _refuse_as_not_deterministic(self.harness)
             _keep_firsts(found, _found_in(outcome))
@@ -254,7 +269,18 @@ def _keep_firsts(found: _Found, later: _Found) -> None:
 
 
 def _with_schedule(finding: Finding, outcome: Outcome) -> Finding:
-    return dataclasses.replace(finding, schedule=str(outcome.schedule))
+    told = story.tell(outcome.steps, finding) if outcome.steps and finding not in outcome.warnings else ()
+    return dataclasses.replace(finding, schedule=str(outcome.schedule), story=told)
+
+
+def _with_steps(harness: Harness, outcome: Outcome, must_repeat: bool = False) -> Outcome:
+    """Run its schedule once more, for the story. The findings stay those of the first run."""
+    again = harness.run(Follow(outcome.schedule.departures), with_steps=True)
+    if _is_same_run(again, outcome):
+        return dataclasses.replace(outcome, schedule=again.schedule, steps=again.steps)
+    if must_repeat:
+        _refuse_as_not_deterministic(harness)
+    return outcome
 
 
 def _starts_alike(outcome: Outcome, default: Outcome) -> bool:
@@ -282,8 +308,8 @@ def _confirm(harness: Harness, outcome: Outcome) -> Outcome:
 def _refuse_as_not_deterministic(harness: Harness) -> NoReturn:
     raise ScenarioError(
         f"the scenario {harness.name} is not deterministic: it did something else on the same schedule; "
-        "draw from `device.rng`, read the time from the loop, make its state inside it, and do not let the "
-        "order of a set or an `id` decide anything"
+        "make its state inside it, and do not let `datetime.now()`, `uuid4()`, an `id` or the order of a set "
+        "decide anything"
     )
 
 

@@ -11,15 +11,16 @@ is always the default. So a run is known by its *departures*, the few choices th
 To replay the run is to take the same departures. That works only if the same choices come up again, so every
 choice on offer goes into a *fingerprint*, and a replay that ends with another one is refused.
 
-Saved schedules count positions and options. So to add, remove or reorder either one breaks them, and needs a
-new `schedule.VERSION`. A choice with a single option takes no position.
+Saved schedules count positions and options. So to add, remove or reorder either one breaks them. A new kind
+of choice is offered only under a letter in the string (`schedule.py`). One with a single option takes no
+position.
 """
 
 from __future__ import annotations
 
 import enum
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from asyncgert.explorer.schedule import FINGERPRINT_BITS, Schedule
@@ -28,7 +29,7 @@ from asyncgert.explorer.turn import Turn
 # An *actor* is whatever can be given a turn, by its number. The loop's plain callbacks and its clock have
 # these two, tasks and threads count up from 2, and the stream with the id `n` has `~n`, which is negative.
 CALLBACKS, CLOCK = 0, 1
-SEEDS = range(2**24)  # the options of the one choice that seeds `device.rng`
+SEEDS = range(2**24)  # the options of the one choice that seeds `device.rng`, and of that for `random`
 _MOST_LISTED = 64  # a draw from more values than this comes from a seed instead
 _MODULUS = 2**61 - 1
 
@@ -39,6 +40,8 @@ class Kind(enum.IntEnum):
     YIELD = 2  # whether a worker lets the loop turn
     DRAW = 3  # from `device.rng`
     FORCED = 4  # which stream moves when a host call needs one to, as a false query does
+    TIMEOUT = 5  # whether the next pending timeout fires now
+    BLOCKED = 6  # which thread goes while the loop is blocked
 
 
 class Choice(NamedTuple):
@@ -78,6 +81,7 @@ class Choices:
         self.made: list[Choice] = []
         self.turns = strategy.turns
         self.is_complete = True  # False once no search could try every option, as when one was withheld
+        self.on_departure: Callable[[Choice], None] | None = None
         self._strategy: Strategy | None = strategy
         self._fingerprint = 1
 
@@ -90,6 +94,8 @@ class Choices:
         self.note(len(options) * 8 + kind + (sum(options) << 8 if kind is Kind.TURN else 0))
         taken = strategy.choose(len(self.made), kind, options)
         self.made.append(Choice(kind, options, taken, self._fingerprint))
+        if taken and self.on_departure is not None:
+            self.on_departure(self.made[-1])
         return taken
 
     def note(self, number: int) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 from asyncgert import source
 from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import DeadlockError, DeviceError
-from asyncgert.explorer.loop import DeterministicLoop
+from asyncgert.explorer.loop import DeterministicLoop, is_gathered
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, quote
 
@@ -19,6 +21,11 @@ from asyncgert.ordering.findings import Finding, quote
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
 _MOST_LISTED = 12
 Stack = list[tuple[FrameType, int]]  # each frame and its line, the innermost last
+_Waiting = dict[tuple[str, Site], str]  # each line at which a task or a thread stands, and that in words
+_FIX_FOR_A_HANG = (
+    "make sure that what each of them waits for happens in every order, "
+    "release with `async with` or `finally`, and take locks in one order"
+)
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:
@@ -30,17 +37,21 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
+def is_users(code: CodeType) -> bool:
+    return source.is_users(code, _LIBRARIES)
+
+
 def stack_of(error: BaseException) -> Stack:
     """The user's frames that it passed through."""
     frames = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, DeviceError) and error.__cause__ is not None:  # the cause shows which launch failed
         frames += traceback.walk_tb(error.__cause__.__traceback__)
-    return [(frame, line or 0) for frame, line in frames if source.is_users(frame.f_code, _LIBRARIES)]
+    return [(frame, line or 0) for frame, line in frames if is_users(frame.f_code)]
 
 
 def users_stack(frames: Iterable[FrameType]) -> Stack:
     """The user's among frames that are still running, each at its present line."""
-    return [(frame, frame.f_lineno or 0) for frame in frames if source.is_users(frame.f_code, _LIBRARIES)]
+    return [(frame, frame.f_lineno or 0) for frame in frames if is_users(frame.f_code)]
 
 
 def from_error(error: BaseException) -> Finding:
@@ -65,21 +76,60 @@ def from_error(error: BaseException) -> Finding:
 
 
 def from_hang(loop: DeterministicLoop) -> Finding:
-    waiting = waiters(loop)
+    return _deadlock("nothing is left to run, and the scenario has not ended", waiters(loop))
+
+
+def from_leak(loop: DeterministicLoop) -> Finding | None:
+    """The hang that remains when a timeout has ended the scenario itself, and nobody can go any more.
+
+    An idle worker that the scenario had no time to stop does not count. A task does if the scenario was
+    gathering it, or if it wants a lock or a semaphore.
+    """
+    stuck = [
+        task
+        for task in loop.tasks
+        if not task.done()
+        and (is_gathered(task) or any(frame.f_code.co_name == "acquire" for frame in _frames(loop, task)))
+    ]
+    waiting = _in_words([("task", users_stack(_frames(loop, task))) for task in stuck])
+    return _deadlock("a timeout has ended the scenario, and left others waiting", waiting) if stuck else None
+
+
+def blocked_loop(loop: DeterministicLoop) -> DeadlockError:
+    """For a task that joins a thread which cannot go on."""
+    problem = "the event loop is blocked until a thread ends, and no thread can go on"
+    error = DeadlockError(problem)
+    waiting = _in_words([("task", users_stack(source.calls())), *_threads(loop)])
+    error.finding = _deadlock(
+        problem, waiting, "do not block the loop: `await asyncio.to_thread(thread.join)`"
+    )
+    return error
+
+
+def _deadlock(problem: str, waiting: _Waiting, fix: str = _FIX_FOR_A_HANG) -> Finding:
     return Finding(
         "deadlock",
         tuple(who for who, _ in waiting),
-        "make sure that what each of them waits for happens in every order, and take locks in one order",
-        message="\n".join(["nothing is left to run, and the scenario has not ended", *waiting.values()]),
+        fix,
+        message="\n".join([problem, *waiting.values()]),
         sites=tuple(site for _, site in waiting),
     )
 
 
-def waiters(loop: DeterministicLoop) -> dict[tuple[str, Site], str]:
-    """Each line of the user's at which a task or a thread stands, and that in words."""
-    waiting = (loop.stepped_by_hand.get(task, task) for task in loop.tasks if not task.done())
-    stacks = [("task", users_stack(source.awaits(task))) for task in waiting]
-    stacks += [("thread", users_stack(call.frames())) for call in loop.threads.calls.values()]
+def waiters(loop: DeterministicLoop) -> _Waiting:
+    tasks = [("task", users_stack(_frames(loop, task))) for task in loop.tasks if not task.done()]
+    return _in_words(tasks + _threads(loop))
+
+
+def _frames(loop: DeterministicLoop, task: asyncio.Task[Any]) -> Iterator[FrameType]:
+    return source.awaits(loop.stepped_by_hand.get(task, task))
+
+
+def _threads(loop: DeterministicLoop) -> list[tuple[str, Stack]]:
+    return [("thread", users_stack(call.frames())) for call in loop.threads.calls.values()]
+
+
+def _in_words(stacks: list[tuple[str, Stack]]) -> _Waiting:
     places = dict.fromkeys((who, _sites(stack)[-1]) for who, stack in stacks if stack)
     return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
 

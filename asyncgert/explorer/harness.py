@@ -10,26 +10,31 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from asyncgert.device import Device, DeviceProfile
 from asyncgert.device.lowlevel import DeviceControls
 from asyncgert.errors import ScenarioError
-from asyncgert.explorer import diagnosis, watchdog
+from asyncgert.explorer import diagnosis, real_time, stand_ins, watchdog
 from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
+from asyncgert.explorer.clocks import Origin
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.interleaver import Interleaver
 from asyncgert.explorer.loop import DeterministicLoop, unretrieved_errors
 from asyncgert.explorer.schedule import Schedule
+from asyncgert.explorer.steps import StepRecorder, Steps
+from asyncgert.explorer.surroundings import Surroundings
+from asyncgert.explorer.timeouts import Timeouts
 from asyncgert.ordering.coverage import Coverage, StreamCoverage
 from asyncgert.ordering.findings import Finding, first_of_each
 from asyncgert.ordering.ledger import NeededWaits
 
 Scenario = Callable[[Device], Awaitable[object]]
 _CLEAN_UP_STEPS = 10_000
+_STEPS_AFTER_A_TIMEOUT = 2_000  # that has ended the scenario; a heartbeat would go on for ever
 _SECONDS_FOR_OTHER_THREADS = 1.0
 
 
@@ -45,6 +50,7 @@ class Outcome:
     needed: NeededWaits
     unchecked: list[str]
     coverage: list[StreamCoverage]
+    steps: Steps | None  # if they were asked for
 
     @property
     def reported(self) -> dict[object, Finding]:
@@ -59,6 +65,12 @@ class Harness:
     scenario: Scenario
     profile: str | DeviceProfile
     max_steps: int
+    timeouts: bool = False
+    is_virtual: bool = True  # False only to replay a string without `v`
+    origin: Origin = field(default_factory=Origin.now)
+
+    def for_replay(self, schedule: Schedule) -> Harness:
+        return replace(self, timeouts=schedule.timeouts, is_virtual=schedule.is_virtual)
 
     @property
     def name(self) -> str:
@@ -72,10 +84,10 @@ class Harness:
         built_in = (name for name in ("ascend", "cuda") if self.profile == DeviceProfile.named(name))
         return next(built_in, "custom")
 
-    def run(self, strategy: Strategy, trace: Any = None) -> Outcome:
+    def run(self, strategy: Strategy, trace: Any = None, with_steps: bool = False) -> Outcome:
         loop = DeterministicLoop()
         with loop.running():
-            return _ScenarioRun(self, loop, strategy, trace).run()
+            return _ScenarioRun(self, loop, strategy, trace).run(with_steps)
 
 
 class _ScenarioRun:
@@ -89,14 +101,27 @@ class _ScenarioRun:
         self._coverage = coverage
         device.rng = ChosenRandom(self._choices)
         self._interleaver = Interleaver(loop, self._controls, self._choices, harness.max_steps)
+        if harness.timeouts:
+            self._interleaver.timeouts = Timeouts(loop, self._choices)
+        self._surroundings = Surroundings(loop, self._choices, harness.origin, self._interleaver.run_threads)
         self._hang: Finding | None = None
+        self._has_timed_out = False  # the scenario itself has ended, by a timeout that we fired
         self._ended_in_time: list[asyncio.Task[Any]] = []  # before clean-up could make them fail
         self._threads_before = threading.enumerate()
 
-    def run(self) -> Outcome:
-        loop = self._loop
+    def run(self, with_steps: bool) -> Outcome:
+        if with_steps:
+            self._interleaver.steps = StepRecorder(self._loop, self._controls, self._choices)
+        if not self._harness.is_virtual:
+            self._loop.threads.preparations.append(real_time.watch_this_thread)
+            return self._run()
+        with stand_ins.installed(self._surroundings):
+            return self._run()
+
+    def _run(self) -> Outcome:
+        loop, steps = self._loop, self._interleaver.steps
         try:
-            with watchdog.watching(self._progress, self._give_up):
+            with watchdog.watching(self._progress, self._give_up), steps or nullcontext():
                 self._run_to_end(loop.create_task(self._main()))
             self._choices.note(self._controls.call_count)
             return self._outcome()
@@ -124,12 +149,39 @@ class _ScenarioRun:
             findings.append(self._hang)
         errors = self._loop.errors
         errors += unretrieved_errors(self._ended_in_time)  # in place, as `postmortem.py` looks at that list
-        findings += (diagnosis.from_error(leaf) for error in errors for leaf in diagnosis.leaves(error))
-        schedule = replace(choices.close(), profile=self._harness.profile_name)
-        coverage = self._coverage.streams()
-        return Outcome(
-            schedule, choices.made, choices.is_complete, findings, warnings, needed, unchecked, coverage
+        findings += (diagnosis.from_error(leaf) for error in errors for leaf in self._unexcused(error))
+        if self._harness.is_virtual and self._loop.threads.turns:
+            self._refuse_waits_in_sqlite(errors)
+        harness, recorder = self._harness, self._interleaver.steps
+        is_virtual = harness.is_virtual and (self._surroundings.were_met or self._loop.threads.turns > 0)
+        schedule = replace(
+            choices.close(), profile=harness.profile_name, timeouts=harness.timeouts, is_virtual=is_virtual
         )
+        coverage, steps = self._coverage.streams(), None if recorder is None else recorder.steps()
+        return Outcome(
+            schedule,
+            choices.made,
+            choices.is_complete,
+            findings,
+            warnings,
+            needed,
+            unchecked,
+            coverage,
+            steps,
+        )
+
+    def _refuse_waits_in_sqlite(self, errors: list[BaseException]) -> None:
+        """Only a connection that was opened in the run lets the lock's holder go on while it waits."""
+        for error in (leaf for group in errors for leaf in diagnosis.leaves(group)):
+            if getattr(error, "sqlite_errorname", None) == "SQLITE_BUSY" and not hasattr(error, "has_waited"):
+                self._loop.refuse(
+                    "a database was locked, perhaps only because threads take turns here; "
+                    "open its connections inside the scenario, where they wait in virtual time"
+                )
+
+    def _unexcused(self, error: BaseException) -> list[BaseException]:
+        timeouts = self._interleaver.timeouts
+        return [leaf for leaf in diagnosis.leaves(error) if not (timeouts and timeouts.excuses(leaf))]
 
     def _notes_for_refusal(self) -> list[str]:
         """What a run that is given up has shown so far. A lost signal may be why it never ends."""
@@ -166,6 +218,7 @@ class _ScenarioRun:
                 raise
             raise_if_from_outside(error)
             self._loop.errors.append(error)
+            self._has_timed_out = not self._unexcused(error)
 
     def _start(self) -> Awaitable[object]:
         started = self._harness.scenario(self._device)
@@ -184,14 +237,27 @@ class _ScenarioRun:
                 self._hang = diagnosis.from_hang(loop)
                 break
             self._interleaver.touch_everything()
+        if self._has_timed_out:
+            self._run_on()
         if loop.refusal is not None:
             raise loop.refusal
         if self._interleaver.footprints is not None:
             self._interleaver.footprints.end()
 
+    def _run_on(self) -> None:
+        """Let the other tasks meet whatever the timeout has leaked."""
+        loop, interleaver = self._loop, self._interleaver
+        others = [task for task in loop.tasks if not task.done()]
+        last_step = max(interleaver.steps_left - _STEPS_AFTER_A_TIMEOUT, 1)
+        if not interleaver.run(lambda: interleaver.steps_left <= last_step):
+            self._hang = diagnosis.from_leak(loop)
+        # Their other errors may only mean that the scenario has closed what they were using.
+        errors = (task.exception() for task in others if task.done() and not task.cancelled())
+        loop.errors += (error for error in errors if isinstance(error, AssertionError))
+
     def _hears_from_another_thread(self) -> bool:
         """What looks like a hang may be a wait for a thread that is not ours, which is to be refused."""
-        ours = [*self._threads_before, *(call.thread for call in self._loop.threads.calls.values())]
+        ours = [*self._threads_before, *(carrier.thread for carrier in self._loop.threads.carriers)]
         others = any(thread not in ours for thread in threading.enumerate())
         return self._loop.disturbed.acquire(timeout=_SECONDS_FOR_OTHER_THREADS if others else 0)
 
@@ -200,15 +266,16 @@ class _ScenarioRun:
         loop, interleaver = self._loop, self._interleaver
         self._choices.close()
         loop.is_over = True
-        refusal, loop.refusal = loop.refusal, None
-        interleaver.footprints, interleaver.steps_left = None, _CLEAN_UP_STEPS
-        with suppress(ScenarioError):
-            loop.threads.close(wait=refusal is None)
+        loop.refusal = None
+        interleaver.footprints = interleaver.timeouts = interleaver.steps = None
+        interleaver.steps_left = _CLEAN_UP_STEPS
+        with ExitStack() as at_last, suppress(ScenarioError):
+            at_last.callback(loop.threads.close)
+            at_last.callback(loop.discard_tasks)
+            loop.threads.abandon_pools()
             if left := [task for task in loop.tasks if not task.done()]:
                 for task in left:
                     task.cancel()
                 interleaver.run(lambda: all(task.done() for task in left))
-            # This also runs the tasks' done callbacks. One stops anyio's threads, or Python could not exit.
+            # This also runs the tasks' done callbacks.
             interleaver.run(loop.create_task(loop.shutdown_asyncgens()).done)
-        loop.discard_tasks()
-        loop.threads.close(wait=False)

@@ -22,7 +22,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import Context
@@ -34,7 +33,10 @@ from asyncgert.explorer.choices import CALLBACKS, CLOCK, Choices, Kind
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.footprints import FootprintRecorder
 from asyncgert.explorer.loop import DeterministicLoop, Queued
+from asyncgert.explorer.steps import StepRecorder
 from asyncgert.explorer.threads import StandInPool, ThreadCall
+from asyncgert.explorer.timeouts import Timeouts
+from asyncgert.explorer.watchdog import innermost_lines
 
 _TURNS_BETWEEN_CHECKS = 256  # for starvation; only the host's turns count
 _CHECKS_BEFORE_TIMEOUT = 64  # how long spinning code may keep the clock from a timeout
@@ -49,6 +51,8 @@ class Interleaver:
     ) -> None:
         self.steps_left = self._max_steps = max_steps
         self.footprints: FootprintRecorder | None = None  # only in an exhaustive search
+        self.timeouts: Timeouts | None = None  # only with `timeouts=True`
+        self.steps: StepRecorder | None = None  # only in a run that tells its story
         self.other_devices: dict[Device, None] = {}  # that the scenario brought itself
         self._loop, self._controls, self._choices = loop, controls, choices
         controls.take_over(self, loop)
@@ -77,14 +81,57 @@ class Interleaver:
             if self._host_turns >= _TURNS_BETWEEN_CHECKS:
                 self._check_for_starvation(options)
                 continue
+            if self.timeouts is not None and self._fires_a_timeout(self.timeouts):
+                continue
             if self._overdue:
                 options = self._first_overdue(options)
             try:
-                self._take(self._choose(options))
+                actor = self._choose(options)
+                if self.steps is not None:
+                    self.steps.begin(actor)
+                self._take(actor)
             except SystemExit as error:  # asyncio and the device let it pass, where they keep other errors
                 raise_if_from_outside(error)
                 loop.errors.append(error)
         return True
+
+    def _fires_a_timeout(self, timeouts: Timeouts) -> bool:
+        if not timeouts.can_fire():
+            return False
+        self.touch_everything()
+        fired = timeouts.maybe_fire()
+        if fired and self.steps is not None:
+            self.steps.timeouts_fired(fired)
+        return bool(fired)
+
+    def run_threads(self, is_over: Callable[[], bool], deadline: float) -> None:
+        """The present task blocks the loop until `is_over` or the `deadline`. Only threads go meanwhile."""
+        loop, threads = self._loop, self._loop.threads
+        self._count_step()
+        behind: list[int] = []  # those that have gone, so that none starves the others
+        while not is_over():
+            if able := sorted(
+                threads.runnable(), key=lambda actor: actor in behind and behind.index(actor) + 1
+            ):
+                self._count_step()
+                actor = able[self._choices.choose(Kind.BLOCKED, able)]
+                behind = [*(other for other in behind if other != actor), actor]
+                if self.steps is not None:
+                    self.steps.begin(actor)
+                if not threads.give_turn(actor):
+                    self._refuse_blocked(threads.calls[actor])
+                if self.steps is not None:
+                    self.steps.go_on(self._host_actor)
+                continue
+            first = min((call.wakes_at for call in threads.calls.values()), default=math.inf)
+            if first == math.inf:
+                return
+            loop.advance(min(first, deadline))
+            if first > deadline:
+                return
+            for call in threads.calls.values():  # their timers' callbacks have to wait for the loop
+                if call.wakes_at <= loop.time():
+                    call.expire()
 
     def _has_host_work(self) -> bool:
         """Whether anything but the present task could run on the host, now or later."""
@@ -199,18 +246,17 @@ class Interleaver:
         elif (call := loop.threads.calls.get(actor)) is not None:
             if not loop.threads.give_turn(actor):
                 self._refuse_blocked(call)
-            if call.is_sleeping:
+            if call.lets_others_pass:
                 self._passed_over[actor] = self._max_steps - self.steps_left
         else:
             (self._delayed.pop(actor, None) or ready.popleft()).run()
 
     def _refuse_blocked(self, call: ThreadCall) -> None:
-        innermost = ((frame, frame.f_lineno) for frame in call.frames()[-3:])
         self._loop.refuse(
             "a thread of the scenario neither ends nor waits in a way that explore can see:\n"
-            + "".join(traceback.StackSummary.extract(innermost).format())
-            + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue "
-            "or Future, hold no plain Lock meanwhile, and do no real I/O"
+            + innermost_lines(call.frames())
+            + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue, "
+            "Future or Thread, hold no plain Lock meanwhile, and do no real I/O"
         )
 
     def _advance_clock(self) -> None:
@@ -251,6 +297,8 @@ class Interleaver:
             return False
         actor = self._choose([self._host_actor, *self._streams()])
         self._chosen_stream = actor if actor < 0 else None
+        if self.steps is not None:
+            (self.steps.begin if actor < 0 else self.steps.go_on)(actor)
         return actor < 0
 
     def choose(self, ready: Sequence[Operation]) -> int:

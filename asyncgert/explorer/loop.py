@@ -5,7 +5,7 @@ promise when a waiting task wakes. So `call_soon` marks each wake-up, and only t
 
 Timers are of two kinds. A *sleep* only wakes someone, so the clock may jump to it while others still have
 work, as if they were slow. Doing that to a *timeout* would make every `asyncio.timeout` fail, so a timeout
-fires only when nobody can go.
+fires only when nobody can go, unless `timeouts.py` hastens it.
 
 This is the one module of the explorer that uses asyncio's private names.
 """
@@ -23,7 +23,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from functools import partial
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Any, NamedTuple, NoReturn
 
 from asyncgert.errors import ScenarioError
@@ -32,7 +32,7 @@ from asyncgert.explorer.threads import SerialThreads
 from asyncgert.hooks import Chooser
 
 # A timer with one of these callbacks is a sleep. Any other is taken for a timeout.
-_SLEEP_CALLBACKS = ("_set_result_unless_cancelled", "set_result", "set")
+_SLEEP_CALLBACKS = ("_set_result_unless_cancelled", "set_result", "set", "end_thread_sleep")
 _SLACK = 0.01  # the part of a pending timeout that one delay may use up
 _Timer = tuple[float, int, asyncio.TimerHandle]
 
@@ -79,6 +79,8 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self.disturbed.acquire()
         self._actors = itertools.count(CLOCK + 1)
         self.threads = SerialThreads(self, self._actors)
+        self.timer_set: Callable[[asyncio.TimerHandle, Any, Any], None] | None = None
+        self.timer_due: Callable[[list[asyncio.TimerHandle]], None] | None = None
         self._now = 0.0
         self._has_timed_out = False  # at this instant. If so, no sleep may overtake the task that it woke.
         self._sleeps: list[_Timer] = []
@@ -88,23 +90,20 @@ class DeterministicLoop(asyncio.BaseEventLoop):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Be the thread's running loop. One that is running already, as in a notebook, stands aside."""
-        outer = asyncio._get_running_loop()
-        outer_task = outer and asyncio.current_task(outer)
         hooks = sys.get_asyncgen_hooks()
-        if outer and outer_task:
-            asyncio._leave_task(outer, outer_task)
         sys.set_asyncgen_hooks(self._asyncgen_firstiter_hook, self._asyncgen_finalizer_hook)  # type: ignore[attr-defined]
         self._thread_id = threading.get_ident()
-        asyncio._set_running_loop(self)
         try:
-            yield
+            with as_running_loop(self):
+                yield
         finally:
             self._thread_id = None
-            asyncio._set_running_loop(outer)
             sys.set_asyncgen_hooks(*hooks)
-            if outer and outer_task:
-                asyncio._enter_task(outer, outer_task)
             self.close()
+
+    def is_behind_another_loop(self) -> bool:
+        """Whether the caller is inside an `asyncio.run` of its own, which needs real time."""
+        return asyncio._get_running_loop() not in (None, self)
 
     def refuse(self, message: str) -> NoReturn:
         self.refusal = self.refusal or ScenarioError(message)
@@ -131,13 +130,13 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         self, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.Handle:
         call = self.threads.running
-        if threading.get_ident() in (self._thread_id, call and call.thread and call.thread.ident):
+        if threading.get_ident() in (self._thread_id, call and call.carrier and call.carrier.thread.ident):
             return self.call_soon(callback, *args, context=context)
         if self.refusal is None and not self.is_over:
             self.refusal = ScenarioError(
                 f"the scenario is not deterministic: the thread {threading.current_thread().name!r}, which "
-                "explore does not control, called its event loop; use `asyncio.to_thread`, `ag.to_thread` or "
-                "`loop.run_in_executor`, and replace clients that bring their own threads with stand-ins"
+                "explore does not control, called its event loop; start the thread inside the scenario, or "
+                "replace the client that brings it with a stand-in"
             )
             self.disturbed.release()
         return asyncio.Handle(callback, args, self, context)
@@ -185,6 +184,8 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         if when < math.inf:
             is_sleep = getattr(callback, "__name__", None) in _SLEEP_CALLBACKS
             heappush(self._sleeps if is_sleep else self._timeouts, (when, next(self._timer_numbers), handle))
+            if self.timer_set is not None:
+                self.timer_set(handle, callback, args)
         return handle
 
     def next_timer(self) -> tuple[float, bool]:
@@ -203,7 +204,41 @@ class DeterministicLoop(asyncio.BaseEventLoop):
         for timers in self._sleeps, self._timeouts:
             while _earliest(timers) <= self._now:
                 due.append(heappop(timers))
-        self.ready += [Queued(CALLBACKS, False, handle) for _, _, handle in sorted(due)]
+        handles = [handle for _, _, handle in sorted(due)]
+        self.ready += [Queued(CALLBACKS, False, handle) for handle in handles]
+        if self.timer_due is not None:
+            self.timer_due(handles)
+
+    def hasten(self, timeouts: list[asyncio.TimerHandle]) -> None:
+        """Move the clock to these, which are due together, and queue them before all else."""
+        hastened = set(map(id, timeouts))
+        self._timeouts = [timer for timer in self._timeouts if id(timer[2]) not in hastened]
+        heapify(self._timeouts)
+        self.ready.extendleft(Queued(CALLBACKS, False, handle) for handle in reversed(timeouts))
+        self.advance(timeouts[0].when())
+        self._has_timed_out = True
+
+
+@contextmanager
+def as_running_loop(loop: asyncio.AbstractEventLoop | None) -> Iterator[None]:
+    """The thread's own running loop, if it has one, stands aside meanwhile."""
+    outer = asyncio._get_running_loop()
+    outer_task = outer and asyncio.current_task(outer)
+    if outer and outer_task:
+        asyncio._leave_task(outer, outer_task)
+    asyncio._set_running_loop(loop)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(outer)
+        if outer and outer_task:
+            asyncio._enter_task(outer, outer_task)
+
+
+def is_gathered(task: asyncio.Task[Any]) -> bool:
+    """Whether `asyncio.gather` waits for it."""
+    callbacks = (callback for callback, _ in task._callbacks or ())
+    return any(getattr(callback, "__qualname__", "").startswith("gather.") for callback in callbacks)
 
 
 def unretrieved_errors(tasks: Iterable[asyncio.Task[Any]]) -> list[BaseException]:

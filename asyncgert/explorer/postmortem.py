@@ -43,7 +43,8 @@ def traceback_at(harness: Harness, finding: Finding) -> TracebackType | None:
         device.add_observer(catcher)
         await harness.scenario(device)
 
-    replace(harness, scenario=watched).run(Follow(Schedule.parse(finding.schedule).departures))
+    schedule = Schedule.parse(finding.schedule)
+    replace(harness, scenario=watched).for_replay(schedule).run(Follow(schedule.departures))
     errors = [leaf for error in raised for leaf in diagnosis.leaves(error)]
     own = [diagnosis.stack_of(error) for error in errors if diagnosis.from_error(error).key == finding.key]
     # A scenario that hangs is cancelled in the end, which shows where it waited.

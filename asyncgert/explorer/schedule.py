@@ -1,28 +1,31 @@
-"""The schedule string, such as `s1-cuda-42e3da-3.1-0.2-f52`.
+"""The schedule string, such as `s1-cuda-tv-42e3da-3.1-0.2-f52`.
 
     s1       the version of the format
     cuda     the device's profile, which is left out for `ascend`
+    t        timeouts may fire early
+    v        the run used threads, or something else that is virtual here (`surroundings.py`)
     42e3da   the run's fingerprint
     3.1      a departure: take 3 defaults, then option 1
     0.2      another: at the very next choice, option 2
     f52      check digits, which catch a string that was mistyped or cut short
 
-All numbers but the version are hexadecimal.
+All numbers but the version are hexadecimal. Each letter switches on choices that the first release lacked, so
+its strings, which have none, still meet the choices that they were saved with.
 """
 
 from __future__ import annotations
 
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from asyncgert.errors import ScheduleError
 
-VERSION = 1  # goes up whenever the choices that a scenario meets, or their order, change
+VERSION = 1  # would go up if the choices under the same letters, or their order, changed
 FINGERPRINT_BITS = 24
 # Pasting adds quotes around it, and a terminal may wrap it.
 _QUOTES = "'\"`\u2018\u2019\u201c\u201d"
-_HEAD = re.compile(rf"s{VERSION}-(?:(cuda|custom)-)?([0-9a-f]{{6}})")
+_HEAD = re.compile(rf"s{VERSION}-(?:(cuda|custom)-)?(?:([tv]+)-)?([0-9a-f]{{6}})")
 _DEPARTURE = re.compile(r"-([0-9a-f]{1,12})\.([1-9a-f][0-9a-f]{0,11})")
 
 
@@ -33,6 +36,9 @@ class Schedule:
     departures: dict[int, int]  # the option taken, by the position of the choice, in ascending order
     fingerprint: int
     profile: str = "ascend"  # or "cuda", or "custom" for any other
+    timeouts: bool = False
+    # Not compared: the first run alone may import something that reads the time.
+    is_virtual: bool = field(default=False, compare=False)
 
     @classmethod
     def parse(cls, text: object) -> Schedule:
@@ -56,14 +62,16 @@ class Schedule:
             for departure in _DEPARTURE.finditer(bare):
                 position += int(departure[1], 16) + 1
                 departures[position] = int(departure[2], 16)
-            schedule = cls(departures, int(head[2], 16), head[1] or "ascend")
+            letters = head[2] or ""
+            schedule = cls(departures, int(head[3], 16), head[1] or "ascend", "t" in letters, "v" in letters)
             if str(schedule) == bare:  # this tests the check digits, and that nothing stray was skipped
                 return schedule
         raise refusal(text, "is garbled: it is cut short or mistyped; copy all of it from the finding")
 
     def __str__(self) -> str:
         profile = "" if self.profile == "ascend" else f"{self.profile}-"
-        text, previous = f"s{VERSION}-{profile}{self.fingerprint:06x}", -1
+        letters = "t" * self.timeouts + "v" * self.is_virtual
+        text, previous = f"s{VERSION}-{profile}{letters and letters + '-'}{self.fingerprint:06x}", -1
         for position, option in self.departures.items():
             text += f"-{position - previous - 1:x}.{option:x}"
             previous = position

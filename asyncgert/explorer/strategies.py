@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Sequence
 
 from asyncgert.explorer.choices import Kind, Strategy
 
 _DEPTHS = (1, 2, 3, 2, 3, 5)  # each run draws one
+_TIMEOUTS = (0, 1, 1, 1, 2, 3)  # and one of these, for how many timeouts it fires
 
 
 class Uniform(Strategy):
-    """A fair draw at every choice."""
+    """A fair draw at every choice.
 
-    def __init__(self, rng: random.Random) -> None:
+    A timeout would then nearly always fire at its first chance. So it fires at a few, out of about `chances`.
+    """
+
+    def __init__(self, rng: random.Random, chances: int = 0) -> None:
         self._draw = rng.random
+        self._firings = {rng.randrange(chances) for _ in range(chances and rng.choice(_TIMEOUTS))}
+        self._chances = itertools.count()
 
     def choose(self, position: int, kind: Kind, options: Sequence[int]) -> int:
+        if kind is Kind.TIMEOUT:
+            return int(next(self._chances) in self._firings)
         return int(self._draw() * len(options))
 
 
@@ -28,8 +37,8 @@ class Priorities(Uniform):
     others. That finds bugs which need `depth` particular orders between the actors' turns.
     """
 
-    def __init__(self, rng: random.Random, length: int) -> None:
-        super().__init__(rng)
+    def __init__(self, rng: random.Random, length: int, chances: int = 0) -> None:
+        super().__init__(rng, chances)
         self._priority: dict[int, float] = {}
         self._drops = {rng.randrange(length + 1) for _ in range(rng.choice(_DEPTHS) - 1)}
 

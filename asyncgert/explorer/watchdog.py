@@ -27,21 +27,31 @@ class Watchdog:
     """Times one turn. Ask it every `IDLE_SECONDS`."""
 
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + BUSY_SECONDS
+        self._deadline = time.perf_counter() + BUSY_SECONDS
         self._used = time.process_time()
 
     def has_expired(self) -> bool:
         before, self._used = self._used, time.process_time()
         if _is_in_debugger():
-            self._deadline = time.monotonic() + BUSY_SECONDS
+            self._deadline = time.perf_counter() + BUSY_SECONDS
             return False
-        return self._used - before < IDLE_SECONDS / 100 or time.monotonic() > self._deadline
+        return self._used - before < IDLE_SECONDS / 100 or time.perf_counter() > self._deadline
+
+
+def is_debuggers(function: object) -> bool:
+    return bool(_DEBUGGER.match(getattr(function, "__module__", None) or ""))
 
 
 def _is_in_debugger() -> bool:
     """In any thread, since the loop waits for a kernel's thread that stands at a breakpoint."""
     frames = (frame for top in source.frames_of_threads().values() for frame, _ in traceback.walk_stack(top))
     return any(_DEBUGGER.match(frame.f_globals.get("__name__") or "") for frame in frames)
+
+
+def innermost_lines(frames: list[FrameType]) -> str:
+    """Where code is blocked, without our own stand-ins."""
+    lines = [(frame, frame.f_lineno) for frame in frames if not source.is_ours(source.line_of(frame))]
+    return "".join(traceback.StackSummary.extract(iter(lines[-3:])).format())
 
 
 @contextmanager
@@ -67,7 +77,7 @@ def watching(step: Callable[[], int | None], give_up: Callable[[str], object]) -
         if seen is None or step() != seen:
             seen, watchdog = step(), Watchdog()
         elif watchdog.has_expired():
-            give_up("".join(traceback.format_stack(frame, limit=3)))
+            give_up(innermost_lines(source.calls(frame)))
 
     signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, IDLE_SECONDS, IDLE_SECONDS)

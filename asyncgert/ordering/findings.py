@@ -19,6 +19,26 @@ def key_of(kind: str, names: Iterable[str], sites: Iterable[Site]) -> FindingKey
     return kind, tuple(sorted(names)), tuple(sorted(sites))
 
 
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One turn of a task, a thread or a stream, in a finding's story."""
+
+    task: str
+    """Its name if it was given one, or else its function's. Namesakes are numbered, as in `get #2`."""
+    file: str
+    """The file of that line."""
+    line: int
+    """The first of your lines that it ran. For a stream, the line that enqueued the operation."""
+    is_departure: bool = False
+    """Whether the schedule leaves the default order here."""
+
+
+class Story(tuple[Step, ...]):
+    """The steps of a schedule."""
+
+    telling = ""  # the few lines that a finding prints
+
+
 @dataclass(frozen=True)
 class Finding:
     """One bug or warning."""
@@ -41,6 +61,8 @@ class Finding:
     """The fix as data, for a tool that words it differently."""
     ranks: tuple[int, ...] = ()
     """The ranks that it concerns, if the program ran in several processes."""
+    story: tuple[Step, ...] = field(default=(), repr=False, compare=False)
+    """The steps of its `schedule`, in order, without those that ran only the code of libraries."""
 
     @property
     def key(self) -> FindingKey:
@@ -57,12 +79,15 @@ class Finding:
             "fix": self.fix,
             "schedule": self.schedule,
             "ranks": list(self.ranks),
+            "story": list(map(asdict, self.story)),
         }
 
     def __str__(self) -> str:
         lines = f"{self.kind}: {self.message or ', '.join(self.ops)}".split("\n")
         if self.ranks:
             lines.append(f"on {named_ranks(self.ranks)}")
+        if isinstance(self.story, Story) and self.story.telling:
+            lines += f"story: {self.story.telling}".split("\n")
         if self.fix:
             lines += f"fix: {self.fix}".split("\n")
         if self.schedule:

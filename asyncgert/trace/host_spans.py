@@ -18,6 +18,7 @@ from asyncgert.hooks import Execution, NodeInfo, Production, RunInfo, UserSpan, 
 from asyncgert.trace.failures import brief_location
 from asyncgert.trace.model import SpanTable, TracedRun
 from asyncgert.trace.recorder import KeyWait, Record, Recorder
+from asyncgert.trace.steps import StepRecord
 
 
 class _SharedPart(NamedTuple):
@@ -27,7 +28,9 @@ class _SharedPart(NamedTuple):
     start: float
 
 
-def _with_shared_parts(records: Iterable[Execution | UserSpan | Wait | KeyWait]) -> Iterator[Any]:
+def _with_shared_parts(
+    records: Iterable[Execution | UserSpan | Wait | KeyWait | StepRecord],
+) -> Iterator[Any]:
     for record in records:
         if not isinstance(record, Wait) or record.kind != "cache":
             yield record
@@ -62,7 +65,7 @@ class HostSpans:
             self.runs[info] = run
         return run
 
-    def add(self, records: Iterable[Execution | UserSpan | Wait | KeyWait]) -> None:
+    def add(self, records: Iterable[Execution | UserSpan | Wait | KeyWait | StepRecord]) -> None:
         spans, releasers, members = self._spans, {}, {}
         for record in sorted(_with_shared_parts(records), key=attrgetter("start")):
             if isinstance(record, Execution):
@@ -73,6 +76,8 @@ class HostSpans:
                 (self._batch_wait if record.kind == "batch" else self._flow_wait)(record)
             elif isinstance(record, KeyWait):
                 releasers[self._wait(record)] = record.released_by
+            elif isinstance(record, StepRecord):
+                self._span(record, record.name, "step", record.track, None, record.details)
             else:
                 details = {"inside": record.execution.node.name}
                 self._span(record, record.name, "user", "user", record.execution, details)

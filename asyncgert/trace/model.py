@@ -14,6 +14,7 @@ CLOCKS: dict[str, Clock] = {
     "shared": "wall",
     "flow-wait": "wall",
     "user": "wall",
+    "step": "wall",
     "launch": "virtual",
     "copy": "virtual",
     "callback": "virtual",
@@ -23,7 +24,7 @@ CLOCKS: dict[str, Clock] = {
     "collective-wait": "virtual",
 }
 WAITS = ("key-wait", "batch-wait", "shared", "flow-wait", "event-wait", "collective-wait")
-OVERLAYS = ("user", "replay")  # their time is that of other spans, so they are on no path and are no work
+OVERLAYS = ("user", "replay", "step")  # their time is other spans', so they are on no path and are no work
 SHARED_PARTS = ("batch", "cache")  # of the runs that make one call for several others
 
 

@@ -41,6 +41,7 @@ from asyncgert.hooks import (
 )
 from asyncgert.trace.devices import DeviceNames, peer_names
 from asyncgert.trace.failures import Failure, brief_location, describe_failure
+from asyncgert.trace.steps import StepRecord
 
 _MOST_HOLDERS = 4  # a key may admit thousands
 DEVICE_KINDS = {
@@ -117,7 +118,7 @@ class DeviceRecord:
         )
 
 
-Record = Execution | UserSpan | Wait | KeyWait | DeviceRecord
+Record = Execution | UserSpan | Wait | KeyWait | DeviceRecord | StepRecord
 
 
 class Recorder(Subscriber):
@@ -213,6 +214,11 @@ class Recorder(Subscriber):
         """Have the span of one of the host's records say why it failed, if it did."""
         if (failure := self.describe(error, site)) is not None:
             self.failures.append((record, failure))
+
+    def add_steps(self, steps: Sequence[StepRecord]) -> None:
+        """A replay's, in order, once it has ended. They began before all else."""
+        self.records += steps
+        self.origin = min(self.origin or steps[0].start, steps[0].start) if steps else self.origin
 
     def add_device(self) -> int:
         """The number of a device that is new to this trace."""

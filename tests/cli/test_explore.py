@@ -44,6 +44,19 @@ def test_a_failure_prints_the_command_that_replays_it():
     assert "use" in {span.name for span in ag.Trace.load("run.json").spans}
 
 
+def test_a_search_saves_the_trace_of_its_first_failure():
+    assert invoke("explore my_cases.py:two_delays --schedules 30 --trace run.json").exit_code == 1
+    assert {"task two_delays", "task task #6"} <= {span.track for span in ag.Trace.load("run.json").spans}
+    clean = invoke("explore my_cases.py:twin --schedules 3 --trace clean.json")
+    assert clean.exit_code == 0 and "no trace" in clean.stderr and not Path("clean.json").exists()
+
+
+def test_the_replay_command_knows_of_timeouts():
+    assert invoke("explore my_cases.py:slow_work --schedules 10").exit_code == 0
+    command = invoke("explore my_cases.py:slow_work --schedules 10 --timeouts").stdout.splitlines()[-1]
+    assert "a timeout of 5 s fired" in invoke(command.strip().removeprefix("asyncgert ")).stdout
+
+
 def test_json_is_all_of_the_output():
     clean = invoke("explore my_cases.py:twin --strategy exhaustive --json")
     assert clean.exit_code == 0
@@ -135,6 +148,7 @@ def test_a_cluster_that_lacks_the_file_gives_the_same_report(dask_client):
         ("explore my_cases.py:twin --jobs 999999999999", "over the limit of 4096"),
         ("explore script.py:twin", "script.py:1 failed: SystemExit: 0\nput the code that exits under"),
         ("explore loop.py:twin", "no file loop.py"),
+        ("explore my_cases.py:twin --trace run.txt", "cannot save"),
         ("replay my_cases.py:twin s1-12", "'s1-12' is garbled"),
         ("replay my_cases.py:twin s1-12 --trace run.txt", "cannot save"),
     ],

@@ -37,3 +37,8 @@ async def two_delays(device):
 
 async def lucky_number(device):
     assert device.rng.randrange(10) != 7 or device.rng.random() < 0.5
+
+
+async def slow_work(device):
+    done, _ = await asyncio.wait([asyncio.create_task(asyncio.sleep(1))], timeout=5)
+    assert done

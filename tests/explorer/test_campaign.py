@@ -290,10 +290,19 @@ def test_a_called_scenario_is_refused():
         ag.explore(twin(None))
 
 
-def test_the_manuals_programs_do_what_it_says(capsys):
-    names = {}
-    for sample in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "exploring.md").read_text()):
+def test_the_manuals_programs_do_what_it_says(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual, names = (ROOT / "docs" / "exploring.md").read_text(), {}
+    first, *others = re.findall(r"(?s)```python\n(.*?)```", manual)
+    Path("test_cache.py").write_text(first)
+    exec(compile(first, str(tmp_path / "test_cache.py"), "exec"), names)
+    for sample in others:
         exec(sample, names)
+    asyncio.run(names["test_the_cache_is_never_stale"]())
+    shown = re.search(r"(?s)```text\n.*?(test_cache.py:.*?)```", manual)[1]
+    assert all(line in str(names["finding"]) for line in shown.splitlines()) and Path("stale.html").exists()
+    [leak] = ag.explore(lambda device: names["test_no_slot_is_lost"](), 20, timeouts=True).findings
+    assert leak.kind == "deadlock"
     assert [finding.kind for finding in names["report"].findings] == ["race", "exception"]
     assert "b.wait_stream(a)" in capsys.readouterr().out
     assert not ag.explore(names["test_the_copy_waits"], 10).findings

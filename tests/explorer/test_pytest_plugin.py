@@ -126,6 +126,113 @@ async def test_stuck_stream(ag_device):
 """
 
 
+FIXTURES = """
+import asyncio, logging, os, time
+import aiosqlite, pytest
+
+pytestmark = pytest.mark.explore(schedules=20)
+events = []
+
+async def fill(cache, load):
+    async def get(delay):
+        await asyncio.sleep(delay)
+        if "key" not in cache:
+            cache["key"] = await load()
+            return 1
+        return 0
+    assert 1 == max(1, sum(await asyncio.gather(get(0), get(1))))
+
+@pytest.fixture
+def cache():
+    return {}
+
+async def test_fails_though_the_first_schedule_fills_the_cache(cache):
+    await fill(cache, lambda: asyncio.sleep(0))
+
+@pytest.fixture
+async def db(tmp_path):
+    async with aiosqlite.connect(tmp_path / "db") as db:
+        await db.executescript("PRAGMA synchronous = OFF; CREATE TABLE t (x)")
+        yield db
+
+async def test_fails_with_an_async_fixture(cache, db):
+    await fill(cache, lambda: db.execute_fetchall("SELECT * FROM t"))
+
+@pytest.fixture(scope="module")
+def wide():
+    events.append("wide")
+
+@pytest.fixture(params=[1, 2])
+def outer(request, wide):
+    events.append("outer")
+    request.addfinalizer(lambda: events.append("finalizer"))
+    yield asyncio.run(asyncio.sleep(0, request.param))
+    events.append("outer ends")
+
+class TestInAClass:
+    def setup_method(self):
+        self.seen = []
+
+    @pytest.fixture
+    async def outer(self, outer, ag_device):
+        self.seen.append(ag_device)
+        yield outer * 10
+        await asyncio.sleep(1)
+        events.append("inner ends")
+
+    @pytest.mark.parametrize("outer", [3], indirect=True)
+    async def test_passes_with_an_override(self, outer, ag_device, request, caplog, capsys):
+        assert outer == 30 and self.seen == [ag_device] and not caplog.records
+        assert request.getfixturevalue("cache") == {} and capsys.readouterr().out == ""
+        request.getfixturevalue("cache")["key"] = logging.warning("once"), print("once")
+
+def test_passes_after_them_in_order():
+    assert events == ["wide", *["outer", "inner ends", "outer ends", "finalizer"] * 20]
+
+async def test_passes_with_parameters(outer):
+    assert outer in (1, 2)
+
+@pytest.fixture
+async def stubborn(monkeypatch):
+    monkeypatch.setenv("PLANTED", "1")
+    yield
+    await asyncio.Event().wait()
+
+@pytest.fixture
+async def also_stubborn(stubborn):
+    yield
+    await asyncio.Event().wait()
+
+async def test_fails_on_a_hang(also_stubborn):
+    await asyncio.Event().wait()
+
+def test_passes_once_that_is_undone():
+    assert "PLANTED" not in os.environ
+
+@pytest.fixture
+async def absent():
+    pytest.skip("no server")
+
+async def test_is_skipped(absent): ...
+
+@pytest.fixture
+def started():
+    return time.monotonic()
+
+async def test_passes_on_one_clock(started):
+    await asyncio.sleep(5)
+    assert time.monotonic() - started == 5
+
+@pytest.fixture
+def checks_afterwards(cache):
+    yield
+    assert not cache
+
+async def test_fails_in_a_teardown(checks_afterwards, cache):
+    cache["left"] = 1
+"""
+
+
 def run(folder, *arguments, typed=None):
     options = "-W", "error", "--strict-markers", "-o", "asyncio_default_fixture_loop_scope=function"
     plugins = "--disable-plugin-autoload", "-p", "asyncgert", "-p", "pytest_asyncio.plugin"
@@ -149,6 +256,16 @@ def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
         assert "assert [2, 1] == [1, 2]" in replayed and "in 1 schedule\n" in replayed
 
 
+def test_each_schedule_has_its_own_fixtures(tmp_path):
+    (tmp_path / "test_it.py").write_text(FIXTURES)
+    output = run(tmp_path, "--asyncio-mode=auto")
+    verdicts = re.findall(r"::test_(passes|fails|is)\S* ([A-Z]+)", output)
+    assert len(verdicts) == 11, output
+    assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED")}, output
+    command = re.search(r"pytest (\S+async_fixture --asyncgert-replay=\S+)", output)[1]
+    assert "assert 1 == 2" in run(tmp_path, *shlex.split(command))
+
+
 def test_the_debugger_opens_at_the_finding(tmp_path):
     (tmp_path / "test_it.py").write_text(BUGS)
     output = run(tmp_path, "--pdb", typed="print('clue', clue)\ncontinue\n" * 6)
@@ -163,7 +280,8 @@ def test_a_replay_saves_its_trace_and_can_be_debugged(tmp_path):
     assert "# here\n(Pdb) 1\n" in output
     [page] = (tmp_path / "kept").glob("*0/trace.html")
     assert str(page) in output and "nothing orders" in page.read_text()
-    assert len(ag.Trace.load(page.with_suffix(".json")).spans) == 5
+    spans = ag.Trace.load(page.with_suffix(".json")).spans
+    assert [span.kind for span in spans if span.track != "task test_race"] == ["launch"] * 5
 
 
 def test_stepping_from_the_start_is_refused_and_does_not_pass(tmp_path):
@@ -177,5 +295,6 @@ def test_loading_it_imports_nothing_heavy():
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert {name for name in modules if name.startswith(("asyncgert", "numpy", "anyio"))} == {
         "asyncgert",
+        "asyncgert.compiling",
         "asyncgert.pytest_plugin",
     }

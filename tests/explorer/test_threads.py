@@ -1,5 +1,6 @@
 import asyncio
 import io
+import logging.handlers
 import pdb
 import queue
 import threading
@@ -168,14 +169,99 @@ def test_a_thread_that_polls_for_ever_is_refused(monkeypatch):
         ag.explore(lambda device: asyncio.to_thread(poll))
 
 
-def test_threads_of_the_scenarios_own_are_refused_and_let_go():
-    before = set(threading.enumerate())
+def test_anyios_threads_take_turns_and_may_call_the_loop():
+    async def program(log):
+        def work(name):
+            log.append(name)
+            log.append(anyio.from_thread.run(asyncio.sleep, 60, name.upper()))
+
+        await asyncio.gather(*(anyio.to_thread.run_sync(work, name) for name in "ab"))
+
+    before = threading.enumerate()
+    assert outcomes(program, 120, "random") == {"aAbB", "abAB", "abBA", "baAB", "baBA", "bBaA"}
+    assert threading.enumerate() == before
+
+
+def test_a_task_may_block_the_loop_to_wait_for_its_threads():
+    async def program(log):
+        def work(name):
+            time.sleep(60)
+            log.append(name)
+
+        asyncio.get_running_loop().call_soon(log.append, "|")
+        threads = [threading.Thread(target=work, args=name) for name in "ab"]
+        for thread in threads:
+            thread.start()
+        threads[0].join(1)
+        assert threads[0].is_alive()
+        for thread in threads:
+            thread.join()
+            assert not thread.is_alive()
+        with ThreadPoolExecutor(2) as pool:
+            assert pool.submit(abs, -1).result() == 1
+            pool.submit(work, "c")
+        await asyncio.sleep(0)
+
+    assert outcomes(program, 20, "random") == {"abc|", "bac|"}
+
+
+def test_joining_a_thread_that_needs_the_loop_is_a_deadlock():
+    async def scenario(device):
+        loop = asyncio.get_running_loop()
+        thread = threading.Thread(target=lambda: asyncio.run_coroutine_threadsafe(go.wait(), loop).result())
+        go = asyncio.Event()
+        thread.start()
+        thread.join()
+
+    [finding] = ag.explore(scenario, 3).findings
+    assert finding.kind == "deadlock" and "thread.join()" in finding.message and "to_thread" in finding.fix
+
+
+def test_an_error_that_ends_a_thread_is_a_finding():
+    async def scenario(device):
+        timer = threading.Timer(3600, lambda: 1 / 0)
+        timer.start()
+        await asyncio.to_thread(timer.join)
+
+    assert [finding.ops for finding in ag.explore(scenario, 3).findings] == [("ZeroDivisionError",)]
+
+
+def test_a_pools_thread_keeps_its_local_values_and_the_pool_stays_usable():
+    local = threading.local()
 
     async def scenario(device):
-        await anyio.to_thread.run_sync(int)
+        loop = asyncio.get_running_loop()
+        await loop.run_in_executor(pool, lambda: local.calls.append(1))
+        assert await asyncio.wrap_future(pool.submit(lambda: local.calls)) == [1]
 
-    with pytest.raises(ag.ScenarioError, match=r"'AnyIO worker thread'.*asyncio\.to_thread"):
+    with ThreadPoolExecutor(1, initializer=lambda: setattr(local, "calls", [])) as pool:
+        assert not ag.explore(scenario, 5).findings
+        assert pool.submit(lambda: local.calls).result() == []
+
+
+def test_a_thread_from_before_the_scenario_is_refused_if_it_calls_the_loop():
+    jobs = queue.Queue()
+    thread = threading.Thread(target=lambda: jobs.get()(), name="early")
+    thread.start()
+
+    async def scenario(device):
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        jobs.put(lambda: loop.call_soon_threadsafe(done.set))
+        thread.join()
+        await done.wait()
+
+    with pytest.raises(ag.ScenarioError, match=r"'early'.*start the thread inside the scenario"):
         ag.explore(scenario)
-    for thread in set(threading.enumerate()) - before:
-        thread.join(30)
-        assert not thread.is_alive()
+
+
+def test_a_librarys_daemon_is_left_alone():
+    records = queue.Queue()
+    listener = logging.handlers.QueueListener(records)
+
+    async def scenario(device):
+        listener.start()
+
+    ag.explore(scenario, 1)
+    records.put(logging.makeLogRecord({}))
+    records.join()  # it still serves
+    listener.stop()

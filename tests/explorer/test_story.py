@@ -1,0 +1,148 @@
+"""What a finding tells of its schedule, and what a replay's trace shows of it."""
+
+import asyncio
+import io
+import pdb
+import pickle
+import sys
+
+import asyncgert as ag
+from tests.explorer.scenarios import missing_wait, two_delays
+
+CACHE = """import asyncio
+
+async def get(db, cache):
+    if "key" not in cache:
+        value = db["key"]
+        await asyncio.sleep(0.01)
+        cache["key"] = value
+
+async def put(db, cache, delay):
+    await asyncio.sleep(delay)
+    db["key"] = "new"
+    cache.pop("key", None)
+
+async def scenario(device, delay=1, names=(None, None)):
+    db, cache = {"key": "old"}, {}
+    calls = get(db, cache), put(db, cache, delay)
+    await asyncio.gather(*(asyncio.create_task(call, name=name) for call, name in zip(calls, names)))
+    assert cache.get("key", "new") == "new"
+"""
+
+
+def stale_cache(tmp_path, **options):
+    path, names = tmp_path / "cache.py", {}
+    path.write_text(CACHE)
+    exec(compile(CACHE, str(path), "exec"), names)
+    return lambda device: names["scenario"](device, **options)
+
+
+def test_it_says_who_overtook_whom_between_which_lines(tmp_path):
+    [finding] = ag.explore(stale_cache(tmp_path), 20).findings
+    assert (
+        "  story: `put` overtook `get`: `put` ran at cache.py:11, between `get`'s lines 6 and 7\n"
+        "       get  cache.py:6   await asyncio.sleep(0.01)\n"
+        '    >  put  cache.py:11  db["key"] = "new"\n'
+        '       get  cache.py:7   cache["key"] = value\n'
+    ) in str(finding)
+    assert [(step.task, step.line, step.is_departure) for step in finding.story[1:]] == [
+        ("scenario", 15, False),
+        ("get", 4, False),
+        ("put", 10, False),
+        ("put", 11, True),
+        ("get", 7, False),
+        ("scenario", 18, False),
+    ][-len(finding.story) + 1 :]
+    assert finding.story[-1].file == str(tmp_path / "cache.py")
+    assert finding.to_dict()["story"][-1] == {
+        "task": "scenario",
+        "file": str(tmp_path / "cache.py"),
+        "line": 18,
+        "is_departure": False,
+    }
+    assert str(pickle.loads(pickle.dumps(finding))) == str(finding)
+
+
+def test_a_bug_that_needs_no_departure_is_told_too(tmp_path):
+    [finding] = ag.explore(stale_cache(tmp_path, delay=0.001), 1).findings
+    assert "in asyncio's own order, `put` ran at cache.py:11, between `get`'s lines 6 and 7" in str(finding)
+    assert not any(step.is_departure for step in finding.story)
+
+
+def test_tasks_keep_the_names_that_they_were_given_and_those_stay_text(tmp_path):
+    [finding] = ag.explore(stale_cache(tmp_path, names=("reader", "writer\x1b[2J")), 20).findings
+    assert "`writer\\x1b[2J` overtook `reader`" in str(finding) and "\x1b" not in str(finding)
+
+
+def test_each_departure_is_told_and_namesakes_are_numbered():
+    [finding] = ag.explore(two_delays, 30).findings
+    assert str(finding).count(" overtook ") == sum(step.is_departure for step in finding.story) == 2
+    assert {f"task #{number}" for number in range(2, 7)} < {step.task for step in finding.story}
+
+
+def test_streams_have_steps_too():
+    race, wrong = ag.explore(missing_wait, 40).findings
+    assert "story" not in str(race)
+    assert "`stream b` overtook `stream a`" in str(wrong)
+
+
+def test_kernels_are_told_by_their_own_names():
+    async def scenario(device):
+        log, g = [], ag.GraphBuilder()
+
+        async def first():
+            await asyncio.sleep(0)
+            log.append(1)
+
+        def second():
+            log.append(2)
+
+        g.call(first), g.call(second)
+        async with ag.Session() as session:
+            await session.run(g.build({}))
+        assert log == [1, 2]
+
+    [finding] = ag.explore(scenario, 30).findings
+    assert {step.task for step in finding.story} == {"scenario", "first", "second"}
+
+
+def test_a_replays_trace_has_a_track_for_each_task_and_thread(tmp_path):
+    async def scenario(device):
+        def save():
+            log.append("save")
+
+        async def check():
+            await asyncio.sleep(0)
+            assert not log
+
+        log = []
+        await asyncio.gather(asyncio.to_thread(save), check())
+
+    [finding] = ag.explore(scenario, 30).findings
+    ag.replay(scenario, finding.schedule).trace.save(tmp_path / "trace.json")
+    spans = ag.Trace.load(tmp_path / "trace.json").spans
+    assert {"task scenario", "task check", "thread save"} <= {span.track for span in spans}
+    assert all(earlier.end <= later.start for earlier, later in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+    [failed] = [span for span in spans if span.outcome == "failed"]
+    assert (failed.track, failed.details["error"]) == ("task check", "AssertionError")
+    assert [span.track for span in spans if "departure" in span.details] == ["thread save"]
+
+
+def test_a_breakpoint_works_in_a_replay_and_the_tracer_is_put_back():
+    screen, stops = io.StringIO(), []
+
+    async def scenario(device):
+        clue = 41
+        if stops:
+            keys = io.StringIO("next\np clue\ncontinue\n")
+            pdb.Pdb(stdin=keys, stdout=screen, nosigint=True, readrc=False).set_trace()
+        clue += 1
+        await asyncio.sleep(1)
+        assert not clue
+
+    before = sys.gettrace()
+    [finding] = ag.explore(scenario, 1).findings
+    stops.append(True)
+    [again] = ag.replay(scenario, finding.schedule).findings
+    assert "(Pdb) 4" in screen.getvalue() and again.story == finding.story
+    assert sys.gettrace() is before
