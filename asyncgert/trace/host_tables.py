@@ -49,12 +49,14 @@ def _contention(spans: SpanTable, waits: list[int]) -> Table:
         for key in details[wait]["keys"]:
             keys.setdefault(key, []).append(wait)
 
-    def behind(wait: int) -> list[str]:
+    def behind(wait: int, key: str) -> list[str]:
         blocker = spans.blocked_by[wait]
+        if blocker is None and key in details[wait].get("rates", ()):
+            return ["its rate"]
         return details[wait]["holders"][:1] if blocker is None else [spans.name[blocker]]
 
     def row(key: str, group: list[int]) -> list[str]:
-        holders = Counter(name for wait in group for name in behind(wait))
+        holders = Counter(name for wait in group for name in behind(wait, key))
         times = sum(map(duration, group)), max(map(duration, group))
         held_by = ", ".join(name for name, _ in holders.most_common(2))
         return [key, held_by, f"{len(group):,}", *map(show_time, times)]

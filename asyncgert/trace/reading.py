@@ -68,6 +68,7 @@ _DETAILS = {
     "keys": _TEXTS,
     "holders": _TEXTS,
     "holding": _TEXTS,
+    "rates": _TEXTS,
     "source": _TEXT,
     "communicator": _TEXT,
     "meetings": _TEXTS,

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import asyncgert as ag
-from asyncgert.trace.model import Recording, SpanTable, TracedRun
 from tests.helpers import Gate, fail, identity, settle
 
 HOSTILE = '</script><img src=x onerror=alert(1)> "q" \\ [red]&amp; $data \n\x1b[2J\u2028\ud800'
@@ -131,35 +130,33 @@ async def hang(trace):
 
 
 async def serving():
-    """Two requests share a batch and a cached call, a third hits the cache, and tokens flow."""
-    runs = [TracedRun(id, "answer", "main", f"req-{id}", id, 900, "ok", None) for id in (1, 2, 3)]
-    runs += [TracedRun(4, "embed", "batch", None, 100, 300, "ok", None)]
-    runs += [TracedRun(5, "search", "cache", None, 320, 500, "ok", None)]
-    tracks = {
-        "kernel": "event loop",
-        "batch-wait": "batch waits",
-        "shared": "shared calls",
-        "flow-wait": "flow waits",
-    }
-    spans = SpanTable()
-    for name, kind, start, end, run, details, after, blocker in [
-        ("parse", "kernel", 5, 20, 1, {}, None, None),
-        ("embed waits for its batch", "batch-wait", 20, 100, 1, {}, 0, None),
-        ("embed waits for its batch", "batch-wait", 60, 100, 2, {}, None, None),
-        ("embed", "kernel", 100, 300, 4, {"batch": 2}, None, None),
-        ("embed", "shared", 100, 301, 1, {"batch": 2}, 1, 3),
-        ("embed", "shared", 100, 302, 2, {"batch": 2}, 2, 3),
-        ("search", "shared", 310, 501, 1, {"cache": "miss"}, 4, 7),
-        ("search", "kernel", 320, 500, 5, {}, None, None),
-        ("search", "shared", 330, 502, 2, {"cache": "joined"}, 5, 7),
-        ("tokens", "kernel", 510, 890, 2, {"items": 3}, 8, None),
-        ("tokens waits for its readers", "flow-wait", 550, 700, 2, {}, None, None),
-        ("search", "shared", 600, 600, 3, {"cache": "hit"}, None, None),
-    ]:
-        id = spans.add(name, kind, tracks[kind], start, end, runs[run - 1], "ok", start, details)
-        spans.after[id], spans.blocked_by[id] = after, blocker
-    trace = ag.Trace()
-    trace._content = Recording(spans, runs, [], [])
+    """Two requests share a batch and a cached call, and two more hit the cache. Each then streams tokens."""
+
+    async def embed(texts):
+        await settle()
+        return [len(text) for text in texts]
+
+    async def tokens(count):
+        for token in range(count):
+            yield token
+
+    async def show(tokens):
+        async for _ in tokens:
+            await settle()
+
+    async def search(vector):
+        await settle()
+        return vector
+
+    g, trace = ag.GraphBuilder("answer"), ag.Trace()
+    text = g.call(identity, g.feed("text"), name="parse")
+    vector = g.call(embed, text, batch=ag.Batch(2, wait=60), name="embed")
+    hits = g.call(search, vector, cache=ag.Cache({}, name="search"), name="search")
+    g.call(show, g.produce(tokens, hits, buffer=1, name="tokens"), name="show")
+    async with ag.Session(trace=trace) as session:
+        executor = await session.load(g.build())
+        for numbers in (1, 2), (3, 4):
+            await asyncio.gather(*[executor.run({"text": "abc"}, label=f"req-{each}") for each in numbers])
     return trace
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import asyncgert as ag
-from tests.helpers import Gate, fail, forever, identity, settle, single
+from tests.helpers import Gate, cancel, fail, forever, identity, settle, single
 from tests.trace.support import everything, names, random_program, serving
 
 
@@ -159,21 +159,41 @@ async def test_a_run_is_never_mistaken_for_another():
         trace.summary(other.runs[0])
 
 
-async def test_the_path_goes_through_a_batch_and_a_cached_call_and_on_to_their_first_caller():
+async def test_the_path_goes_through_a_batch_and_on_to_its_first_member():
     trace = await serving()
-    assert [(span.name, span.kind) for span in trace.critical_path()] == [
-        ("parse", "kernel"),
-        ("embed waits for its batch", "batch-wait"),
-        *[(name, "kernel") for name in ("embed", "search", "tokens")],
-    ]
-    assert [span.kind for span in trace.critical_path("req-2")] == [
-        "batch-wait",
-        "shared",
-        "shared",
-        "kernel",
-    ]
+    start = [("parse", "kernel"), ("embed waits for its batch", "batch-wait")]
+    end = [("search", "shared"), ("tokens", "kernel"), ("show", "kernel")]
+    for run, kind in (None, "kernel"), ("req-2", "shared"):
+        assert [(span.name, span.kind) for span in trace.critical_path(run)] == [
+            *start,
+            ("embed", kind),
+            *end,
+        ]
     summary = trace.summary()
-    assert row(summary, "Batches", "embed")[:3] == ["2", "2.0", "2"]
+    assert row(summary, "Batches", "embed")[:3] == ["4", "2.0", "2"]
     assert row(trace.summary("req-2"), "Batches", "embed")[:3] == ["1", "2.0", "2"]
-    assert row(summary, "Caches", "search")[:4] == ["3", "1", "1", "1"]
-    assert row(summary, "Waits in flows", "tokens waits for its readers")[0] == "1"
+    assert row(summary, "Caches", "search")[:4] == ["4", "2", "1", "1"]
+    pauses = names(trace.spans).count("tokens waits for its readers")
+    assert row(summary, "Waits in flows", "tokens waits for its readers")[0] == str(pauses)
+    assert "batch #" not in summary.split("\n\n")[1]  # among the slowest runs
+
+
+async def test_the_path_goes_through_a_cached_call_and_on_to_the_run_that_missed():
+    g, trace = ag.GraphBuilder(), ag.Trace()
+    found = g.call(settle, g.call(identity, 30, name="parse"), cache=ag.Cache({}), name="search")
+    g.call(identity, found, name="reply")
+    async with ag.Session(trace=trace) as session:
+        executor = await session.load(g.build())
+        await asyncio.gather(*[executor.run(label=label) for label in ("misses", "joins")])
+    parse, search, reply = trace.critical_path()
+    assert (parse.run.label, search.run.part, reply.name) == ("misses", "cache", "reply")
+
+
+async def test_a_wait_for_a_rate_is_behind_no_holder():
+    graph, trace = single(identity, keys=["llm"]), ag.Trace()
+    async with ag.Session(trace=trace, limits={"llm": ag.Limit(rate=0.001)}) as session:
+        await session.run(graph)
+        run = asyncio.create_task(session.run(graph))
+        await settle()
+        await cancel(run)
+    assert row(trace.summary(), "Contention by key", "llm")[:2] == ["its rate", "1"]

@@ -151,4 +151,4 @@ def test_perfetto_gets_batches_caches_and_flows(perfetto, traces, tmp_path):
     flows = query("""
         select a.category, a.name as source, b.name as target
         from flow join slice a on slice_out = a.id join slice b on slice_in = b.id""")
-    assert ("kernel", "embed", "search") in flows
+    assert ("kernel", "search", "tokens") in flows

@@ -219,6 +219,8 @@ def test_keys_work_on_a_fresh_page_and_the_focus_is_seen(show):
     assert marks[0] == 0 and marks[-1] > GUTTER  # beside the row's name, and around the span
     user.press("/", "w")
     assert user.page.get_by_role("searchbox").input_value() == "w" and user.window("wall") == whole
+    user.press("Escape", "w")
+    assert user.read("#count") == "" and user.window("wall") != whole
 
 
 def test_the_critical_path_is_marked_in_light_and_dark(show):
@@ -277,6 +279,8 @@ def test_a_clean_trace_lists_no_trouble_and_an_older_one_lists_what_it_can(show)
 
 def test_a_cancelled_wait_looks_cancelled(show):
     user = show("cancelled")
+    user.find("waiter waits")
+    user.press("Enter", "Escape", *"wwwwwwwwww")  # its share of the run depends on the machine
     [label] = [each for each in user.texts("wall") if each.text == "waiter waits for db · cancelled"]
     picture, x = user.picture("wall"), int(label.x + label.width) + 5
     assert {picture.getpixel((x + step, int(label.y))) for step in range(10)} == {
@@ -355,6 +359,7 @@ def test_the_memory_row_shows_what_queued_work_runs_in_and_lets_go_of_the_mouse(
 
 def test_batches_caches_and_flows_are_labelled_and_linked(show):
     user = show("serving")
+    assert user.rows("wall")[1].y - user.rows("wall")[0].y > 40  # on the path, a reader is below its producer
     user.find("shared")
     tips = [user.press("Enter") for _ in range(int(user.read("#count").split()[0]))]
     assert {tip.get("cache") for tip in tips} == {None, "miss", "joined", "hit"}

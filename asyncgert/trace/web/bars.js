@@ -54,7 +54,7 @@ function paintBar(pen, item, x, y, width, height) {
 
   let ink = colors.ink;
   if (isTrouble(item)) {
-    if (!isLarge) pen.box(colors.card, x - 1, y - 1, width + 2, height + 2); // sets it off from its neighbours
+    if (!isLarge) pen.box(colors.card, x - 1, y - 1, width + 2, height + 2); // a rim, among neighbours
     pen.roundBox(colors.failed, x, y, width, height);
     ink = "white";
   } else if (outcome === "cancelled" && isLarge) {

@@ -11,7 +11,7 @@ function itemFacts(item) {
     items.run[item],
   ];
   const track = items.track[item];
-  const most = Math.floor(clamp(innerWidth / 8, 40, 160)); // symbols of a fact, so that all fit in the window
+  const most = roomInWindow();
   const named = (span) => {
     const other = items.run[span];
     return span >= 0 && items.title[span] + (other >= 0 && other !== run ? ` of ${items.title[other]}` : "");

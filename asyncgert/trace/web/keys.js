@@ -35,11 +35,11 @@ function pressAnywhere({ key, shiftKey }) {
   return true;
 }
 
-/** With the focus on nothing, left and right enter a timeline. The other keys still scroll the page then. */
+/** With the focus elsewhere, left and right enter a timeline, and the other keys still scroll the page. */
 function pressInTimeline({ key, target }) {
   const panel = panels.find((panel) => panel.canvas === target);
   if (!panel) {
-    if (target !== document.body || !/^Arrow(Left|Right)/.test(key) || !lastPanel()) return false;
+    if (target.closest?.("tr") || !/^Arrow(Left|Right)/.test(key) || !lastPanel()) return false;
     moveCursor(cursorIn(lastPanel()));
   } else if (key in STEPS || key in ROW_STEPS) {
     const spot = cursorIn(panel);

@@ -1,7 +1,8 @@
 // Starts the page. The scripts before it share one scope:
 //
 //   the trace      data.js
-//   timelines      rows.js chooses rows, panel.js places them, and paint.js draws with bars.js, memory.js, pen.js
+//   timelines      rows.js chooses the rows, and panel.js places them
+//   drawing        paint.js, with bars.js, memory.js and pen.js
 //   around them    trouble.js, tables.js, details.js and search.js, with text.js for their words
 //   changes        pointer.js and keys.js hear the user, and view.js has the state that they change
 

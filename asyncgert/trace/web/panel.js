@@ -54,7 +54,7 @@ class Panel {
 
   stack() {
     this.rows = this.allRows.filter((row) => row.role === "heading" || !this.folded.has(row.device));
-    this.middles = new Map(); // the `y` of each item in its own track
+    this.middles = new Map(); // the `y` of each item in its own track, which all tracks share
     let top = AXIS;
     for (const row of this.rows) {
       const count = row.lanes.length;
@@ -64,8 +64,9 @@ class Panel {
       row.height = 2 * PADDING + ({ memory: 2 * LANE, heading: LANE }[row.role] ?? count * row.laneHeight);
       row.top = top;
       top += row.height;
-      for (const [number, lane] of row.role === "track" ? row.lanes.entries() : []) {
-        for (const item of lane) this.middles.set(item, row.top + PADDING + (number + 0.5) * row.laneHeight);
+      row.middles = row.role === "path" ? new Map() : this.middles;
+      for (const [number, lane] of row.lanes.entries()) {
+        for (const item of lane) row.middles.set(item, row.top + PADDING + (number + 0.5) * row.laneHeight);
       }
     }
     this.canvas.parentNode.style.height = `${top}px`;
@@ -107,14 +108,22 @@ class Panel {
     return this.from + (x - gutter) / this.scale;
   }
 
+  endOf(item) {
+    return isHung(item) ? this.last : items.end[item];
+  }
+
   /** Where an item is drawn. One that is thinner or lower than `least` is widened about its middle. */
   boxOf(row, item, least = 0) {
     const left = this.xAt(items.start[item]);
-    const width = Math.max(0, this.xAt(isHung(item) ? this.last : items.end[item]) - left);
-    const middle = row.role === "path" ? row.top + PADDING + LANE / 2 : this.middles.get(item);
+    const width = Math.max(0, this.xAt(this.endOf(item)) - left);
     const height = Math.max(least, barHeight(row));
     const growth = Math.max(0, least - width);
-    return { x: left - growth / 2, y: Math.round(middle - height / 2), width: width + growth, height };
+    return {
+      x: left - growth / 2,
+      y: Math.round(row.middles.get(item) - height / 2),
+      width: width + growth,
+      height,
+    };
   }
 
   show(from, to) {

@@ -54,8 +54,8 @@ function hover(panel, event) {
   if (hadItem || spot?.item >= 0) redrawAll();
 }
 
-// The first click of a double-click may show a run or fold a device, after which the second falls on something
-// else. So the second is caught wherever it falls, and takes back the first.
+// The first click of a double-click may show a run or fold a device, after which the second falls on
+// something else. So the second is caught wherever it falls, and takes back the first.
 let finishDoubleClick = null;
 
 function click(panel, event) {

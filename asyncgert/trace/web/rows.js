@@ -39,8 +39,19 @@ function chooseRows(clock) {
     if (lanes.length) rows.push(Object.assign(new Row("track", track.name, track.device, lanes), { track }));
   }
   const path = [...view.path].filter((span) => items.track[span].clock === clock).sort((a, b) => a - b);
-  const pathRows = path.length ? [new Row("path", "critical path", undefined, [path])] : [];
+  const pathRows = path.length ? [new Row("path", "critical path", undefined, inLanes(path))] : [];
   return pathRows.concat(clock === "wall" ? rows : byDevice(rows.concat(memoryRows())));
+}
+
+/** A path's spans overlap only where a flow's reader runs beside its producer. */
+function inLanes(path) {
+  const lanes = [];
+  for (const span of path) {
+    const free = lanes.find((lane) => items.end[lane.at(-1)] <= items.start[span] + 1);
+    if (free) free.push(span);
+    else lanes.push([span]);
+  }
+  return lanes;
 }
 
 /** Each device's rows together, under a heading if there are several devices. */

@@ -61,6 +61,11 @@ function listenToSearch() {
     findMatches();
   };
   $("search").onkeydown = (event) => {
+    if (event.key === "Escape") {
+      $("search").value = "";
+      $("search").blur(); // so that the keys move the timeline again
+      findMatches();
+    }
     if (event.key !== "Enter") return;
     event.preventDefault();
     const run = view.cursor ? undefined : runWithThatLabel();

@@ -22,7 +22,7 @@ function summaryTable([head, note, ...rows], follow) {
   const [title, names, figures] = JSON.parse(data.texts[head]);
   const cell = (tag, text, column) => {
     if (column >= names.length) return element(tag, withMicro(text), "figure");
-    const node = element(tag, shorten(text, 120), text.length > 24 ? "long" : "");
+    const node = element(tag, shorten(text, roomInWindow()), text.length > 24 ? "long" : "");
     if (node.textContent !== text) node.title = text;
     return node;
   };

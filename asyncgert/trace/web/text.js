@@ -37,6 +37,9 @@ function shorten(text, most) {
   return symbols.length > most ? cut(symbols, most - 1, 1 / 3) : text;
 }
 
+/** How many symbols a cell or a line of the tooltip may have, so that its neighbours stay in view. */
+const roomInWindow = () => Math.floor(clamp(innerWidth / 10, 30, 160));
+
 const FONT = "11px system-ui, sans-serif";
 const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: FONT });
 const widthOf = (text) => ruler.measureText(text).width;

@@ -1,7 +1,7 @@
 // What the page shows now, and the ways to change that.
 //
 // A *spot* is a place in a timeline: { panel, row }, with an `item` or a memory row's `moment` if it is on
-// one. The mouse hovers over one spot. The *cursor* is another, which the keys, the search and the tables move.
+// one. The mouse hovers over one spot. The *cursor* is another, which keys, searches and tables move.
 
 const view = {
   run: -1, // the one run that is shown, if any
@@ -45,7 +45,7 @@ function spotOf(item) {
 }
 
 function timesOfSpot({ panel, row, item, moment }) {
-  if (item >= 0) return [items.start[item], items.end[item]];
+  if (item >= 0) return [items.start[item], panel.endOf(item)];
   if (moment >= 0) return [row.moments[moment].time, row.moments[moment + 1]?.time ?? panel.last];
   return [panel.from, panel.to];
 }
@@ -78,10 +78,10 @@ function moveCursor(spot) {
 /** Zoom to these items, and put the cursor on the first. */
 function goTo(...wanted) {
   if (!wanted.every(isInView)) showRun(-1);
-  const [spot] = wanted.map(spotOf);
-  const times = wanted.flatMap((item) => [items.start[item], items.end[item]]);
-  spot.panel.zoomTo(Math.min(...times), Math.max(...times));
-  moveCursor(spot);
+  const spots = wanted.map(spotOf);
+  const times = spots.filter(({ panel }) => panel === spots[0].panel).flatMap(timesOfSpot);
+  spots[0].panel.zoomTo(Math.min(...times), Math.max(...times));
+  moveCursor(spots[0]);
 }
 
 /** As `goTo`, and the keys then go on from there. */
