@@ -25,6 +25,19 @@ async def rank(user):
         raise KeyError(user)
 
 
+async def lost_update(device):
+    counts = [0]
+
+    async def add(pauses):
+        await settle(pauses)
+        before = counts[0]
+        await asyncio.to_thread(int)
+        counts[0] = before + 1
+
+    await asyncio.gather(add(0), add(1))
+    assert counts == [2]
+
+
 @pytest.fixture(scope="module")
 def traces():
     async def large():
@@ -102,6 +115,8 @@ def traces():
 
     makers = [large, hostile, late, peers, hung, one_failure, racy, cancelled, ranks, freed_early, awkward]
     made = {make.__name__: asyncio.run(make()) for make in (*makers, everything, serving)}
+    [finding] = ag.explore(lost_update, schedules=20).findings
+    made["replay"] = ag.replay(lost_update, finding.schedule).trace
     return {**made, "format 1": ag.Trace.load(SAMPLE), "empty": ag.Trace()}
 
 
@@ -148,7 +163,7 @@ WALK_ALL_ROWS = f"""rows => {{
 }}"""
 
 
-@pytest.mark.parametrize("name", ["everything", "serving", "peers", "ranks", "hung"])
+@pytest.mark.parametrize("name", ["everything", "serving", "peers", "ranks", "hung", "replay"])
 def test_the_keyboard_reaches_every_row_and_every_spans_details(show, traces, name):
     user, trace = show(name, height=1200), traces[name]
     rows = sum(len(user.rows(clock)) for clock in {span.clock for span in trace.spans})
@@ -270,6 +285,12 @@ def test_both_operations_of_a_race_are_drawn_and_a_click_goes_to_them(show):
     for name in "fill on a", "use on b":
         user.page.get_by_role("button", name=name).press("Enter")
         assert "{title} on {stream}".format(**user.tip()) == name
+
+
+def test_an_explored_exception_leads_to_the_step_that_raised_it(show):
+    user = show("replay")
+    user.page.locator("#findings pre").click()
+    assert user.tip().items() >= {"title": "lost_update", "error": "AssertionError"}.items()
 
 
 def test_a_clean_trace_lists_no_trouble_and_an_older_one_lists_what_it_can(show):

@@ -73,12 +73,10 @@ function describe(spot, x, y) {
   if (content.textContent !== tip.textContent) tip.replaceChildren(content);
   tip.hidden = false;
   tip.style.left = "0"; // so that its width is not squeezed by where it last was
-  const beside = (at, size, room) => {
-    const fitsAfter = at + 16 + size < room || at < room / 2;
-    return `${clamp(fitsAfter ? at + 16 : at - 16 - size, 4, room - size - 4)}px`;
-  };
-  tip.style.left = beside(x, tip.offsetWidth, document.documentElement.clientWidth);
-  tip.style.top = beside(y, tip.offsetHeight, innerHeight);
+  const [width, height, room] = [tip.offsetWidth, tip.offsetHeight, document.documentElement.clientWidth];
+  const beside = (at, size, isAfter, end) => clamp(isAfter ? at + 16 : at - 16 - size, 4, end - size - 4);
+  tip.style.left = `${beside(x, width, x + width + 20 < room || x < room / 2, room)}px`;
+  tip.style.top = `${beside(y, height, y < innerHeight / 2, innerHeight)}px`;
 }
 
 function describeCursor() {

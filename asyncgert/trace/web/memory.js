@@ -40,7 +40,7 @@ function memoryFacts(row, at) {
 
 function showBytes(size) {
   const power = clamp(Math.floor(Math.log2(size) / 10), 0, 4);
-  return `${Number((size / 1024 ** power).toPrecision(4))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${Number((size / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 function paintMemory(pen, panel, row) {

@@ -14,15 +14,21 @@ function showTrouble() {
     visit(item);
   };
   $("failures").append(...tables.map((table) => summaryTable(table, follow)));
-  const marked = [...items.name.keys()].filter((span) => "finding" in items.details[span]);
+  const troubled = [...items.name.keys()].filter(isTrouble);
   for (const text of findings.slice(0, MOST_FINDINGS)) {
-    // A span has the texts of all its findings, one below another.
-    const spans = marked.filter((span) => `\n${items.details[span].finding}\n`.includes(`\n${text}\n`));
+    const spans = troubled.filter((span) => isInFinding(span, text));
     $("findings").append(findingCard(text, spans.slice(0, MOST_OPERATIONS)));
   }
   const more = findings.length - MOST_FINDINGS;
   if (more > 0)
     $("findings").append(element("p", `And ${showCount(more)} more, which trace.summary() lists.`));
+}
+
+/** An operation has the texts of its findings. A replayed step has only the line at which it raised. */
+function isInFinding(span, text) {
+  const { finding, raised_at: line } = items.details[span];
+  if (finding) return `\n${finding}\n`.includes(`\n${text}\n`);
+  return items.kind[span] === "step" && text.startsWith("exception") && text.includes(`${line}:`);
 }
 
 /** A click goes to all of its operations, and each has a button too. */
