@@ -111,7 +111,7 @@ function paintPointers(pen, panel) {
   }
   if (cursor?.panel === panel) {
     const { x, y, width, height } = boxOfSpot(cursor);
-    pen.outline(pen.colors.card, 4, x - 1, y - 1, width + 2, height + 2);
+    pen.outline(pen.colors.card, 2, x - 1, y - 1, width + 2, height + 2);
     pen.outline(pen.colors.focus, 2, x - 2, y - 2, width + 4, height + 4);
   }
 }
