@@ -51,7 +51,7 @@ def assign(entries: Entries[Value], ranges: Ranges, value: Value | None) -> None
     start, stop = ranges[0]
     if len(ranges) == 1 and (not entries or (start <= entries[0][0] and entries[-1][1] <= stop)):
         if value is None:
-            entries.clear()
+            del entries[:]
         elif len(entries) == 1:
             entries[0] = start, stop, value
         else:

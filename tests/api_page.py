@@ -65,7 +65,7 @@ MARKER_INTERNALS = [
 ]
 # What one folder of the package uses of another's public class.
 INTERNAL = {
-    "Buffer": ["allocation", "layout"],
+    "Buffer": ["allocation", "known_ranges", "layout"],
     "ComputeGraph": ["captures", "scopes", "unused_name"],
     "CapturedGraph": ["replay_on"],
     "Communicator": ["group"],
@@ -73,7 +73,7 @@ INTERNAL = {
     "GraphPool": ["engine", "graphs"],
     "Event": MARKER_INTERNALS,
     "ExecuteGraph": ["init", "main", "deinit", "load_inputs", "run_inputs"],
-    "HostBuffer": ["allocation", "layout"],
+    "HostBuffer": ["allocation", "known_ranges", "layout"],
     "Kernel": ["argument_for", "check_call", "check_expects", "checked_runs_on", "identity"],
     "Notify": MARKER_INTERNALS,
     "OpenTelemetrySubscriber": dir(ag.Subscriber),

@@ -29,8 +29,8 @@ DIRECTIVES = {
     "auto_pickle": False,
     "emit_code_comments": False,
 }
-# -O2 takes nearly twice as long to compile, for code that spends its time in the interpreter's functions.
-FLAGS = [] if sys.platform == "win32" else ["-O1", "-g0", "-w"]
+# Python's own flags are -O3 with debug symbols, which take much longer to compile.
+FLAGS = [] if sys.platform == "win32" else ["-O2", "-g0", "-w"]
 _MOST_PROCESSES = 8
 
 

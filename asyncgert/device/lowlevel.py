@@ -379,8 +379,8 @@ class Region(Buffer):
 
     def __init__(self, whole: Buffer, ranges: Ranges) -> None:
         super().__init__(whole.allocation, whole.layout, whole)
-        self._ranges = ranges
+        self.known_ranges = ranges
 
     def move_to(self, ranges: Ranges) -> None:
         """For a captured launch that touches other bytes in each replay."""
-        self._ranges = ranges
+        self.known_ranges = ranges

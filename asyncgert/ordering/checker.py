@@ -32,7 +32,7 @@ from asyncgert.ordering.collectives import CallOrder
 from asyncgert.ordering.findings import Finding
 from asyncgert.ordering.graph_pools import GraphMemory
 from asyncgert.ordering.happens_before import HappensBefore
-from asyncgert.ordering.history import Conflicts
+from asyncgert.ordering.history import Conflict, Conflicts
 from asyncgert.ordering.ledger import Ledger, NeededWaits
 from asyncgert.ordering.reuse import CheckedMemory, FreedUse, Inherited, Pools
 from asyncgert.ranges import RangeMap, Ranges
@@ -158,11 +158,11 @@ class Checker:
 
     def _report_races(self, memory: CheckedMemory, op: CheckedOp, writes: bool, conflicts: Conflicts) -> None:
         """One finding for each other op, however many ranges the two share."""
-        by_op: defaultdict[CheckedOp, Conflicts] = defaultdict(list)
+        by_op: defaultdict[CheckedOp, list[Conflict]] = defaultdict(list)
         for conflict in conflicts:
             by_op[conflict.other].append(conflict)
         for other, overlap in by_op.items():
-            describe = partial(wording.race, memory, op, writes, overlap, self._needs_event(other, op))
+            describe = partial(wording.race, memory, op, writes, tuple(overlap), self._needs_event(other, op))
             self._findings.add("race", (other, op), describe)
 
     def _needs_event(self, one: CheckedOp, other: CheckedOp) -> bool:

@@ -124,8 +124,8 @@ def _shifted(ranges: Ranges, by: int) -> Ranges:
 
 def _left_to_this_rule(conflicts: Conflicts, memory: GraphMemory, op: CheckedOp) -> Conflicts:
     """Those with an op outside the pool's own replays, and in terms of the bytes of `memory`."""
-    return [
+    return tuple(
         conflict._replace(start=conflict.start - memory.base, stop=conflict.stop - memory.base)
         for conflict in conflicts
         if not (op.replayed_pool is conflict.other.replayed_pool is memory.graph_pool)
-    ]
+    )

@@ -126,10 +126,13 @@ class HappensBefore:
                 brings_order = True
             if not op.follows(earlier):
                 op.learn_from(earlier)
-        is_needless = op.role == "wait" and not brings_order and _can_be_removed(op, host_knew)
+        is_work = op.role == "work"
+        is_needless = (
+            not is_work and op.role == "wait" and not brings_order and _can_be_removed(op, host_knew)
+        )
 
         # The stream's next op starts from here.
-        if brings_order or op.role not in ("record", "wait"):
+        if is_work or brings_order or op.role not in ("record", "wait"):
             stream.last_effect = op.index
         stream.clock, stream.origin = op.clock, op.origin
         op.last_effect, op.after = stream.last_effect, ()

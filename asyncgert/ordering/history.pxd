@@ -11,10 +11,10 @@ cdef class History:
     cdef Py_ssize_t _until_sweep
 
     @cython.locals(accesses=list)
-    cpdef list access(self, ranges, CheckedOp op, bint writes)
+    cpdef tuple access(self, ranges, CheckedOp op, bint writes)
 
     @cython.locals(accesses=list)
-    cdef list _write(self, ranges, CheckedOp op)
+    cdef tuple _write(self, ranges, CheckedOp op)
 
     @cython.locals(accesses=list, op=CheckedOp)
     cdef _sweep(self)
@@ -22,4 +22,4 @@ cdef class History:
     cdef _drop_empty_readers(self)
 
 
-cdef list _unordered(list accesses, ranges, CheckedOp op, bint are_writes)
+cdef tuple _unordered(list accesses, ranges, CheckedOp op, bint are_writes)

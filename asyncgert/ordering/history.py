@@ -33,7 +33,7 @@ class Conflict(NamedTuple):
     other_writes: bool
 
 
-Conflicts = list[Conflict]
+Conflicts = tuple[Conflict, ...]  # mostly empty, and an empty tuple costs nothing
 Accesses = Entries[CheckedOp]  # the op that read each byte, or the one that wrote it
 
 
@@ -57,7 +57,7 @@ class History:
             self._sweep()
         if writes:
             return self._write(ranges, op)
-        accesses = self._parallel_reads.get(op.stream)
+        accesses = self._parallel_reads.get(op.stream) if self._parallel_reads else None
         if accesses is None:
             accesses = self._reads
             if accesses and _unordered(accesses, ranges, op, False):
@@ -66,7 +66,7 @@ class History:
         # After many small writes, it is cheaper to ask about each stream's latest than about every range.
         is_cheaper = len(self._writes) > len(self._writers) <= _FEW_WRITERS
         if is_cheaper and all(map(op.follows, self._writers.values())):
-            return []
+            return ()
         return _unordered(self._writes, ranges, op, True)
 
     def writes_not_before(self, ranges: Ranges, op: CheckedOp) -> Conflicts:
@@ -103,11 +103,11 @@ class History:
 
 def _unordered(accesses: Accesses, ranges: Ranges, op: CheckedOp, are_writes: bool) -> Conflicts:
     """The parts of `ranges` whose op does not happen before `op`."""
-    found: Conflicts = []
     if not accesses or (len(accesses) == 1 and op.follows(accesses[0][2])):
-        return found
+        return ()
+    found = []
     for start, stop in ranges:
         for low, high, other in overlapping(accesses, start, stop):
             if not op.follows(other):
                 found.append(Conflict(max(low, start), min(high, stop), other, are_writes))
-    return found
+    return tuple(found)

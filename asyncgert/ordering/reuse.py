@@ -58,12 +58,14 @@ class CheckedMemory:
 
     def note_use(self, op: CheckedOp) -> bool:
         """Returns whether this may be the first use on its stream, which must follow what is inherited."""
-        is_first = op.stream not in self.last_uses
-        if is_first and len(self.last_uses) >= self._sweep_at:
+        streams = len(self.last_uses)
+        self.last_uses[op.stream] = op
+        if len(self.last_uses) == streams:
+            return False
+        if streams >= self._sweep_at:
             self.last_uses = {stream: use for stream, use in self.last_uses.items() if not use.is_settled}
             self._sweep_at = _SWEEP_EVERY + 2 * len(self.last_uses)
-        self.last_uses[op.stream] = op
-        return is_first
+        return True
 
 
 @dataclass(frozen=True, slots=True, eq=False)

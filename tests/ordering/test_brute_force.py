@@ -27,7 +27,7 @@ def assert_caught():
 PLANTED = {
     "a wait gives no order": (clocks.CheckedOp, "learn_from", lambda self, earlier: None),
     "a join keeps only one clock": (clocks, "join", lambda mine, theirs: mine),
-    "a write is forgotten": (History, "_write", lambda self, ranges, op: []),
+    "a write is forgotten": (History, "_write", lambda self, ranges, op: ()),
     "record_stream covers everything": (FreedUse, "is_covered", True),
     "a wait that was once needless always is": (NeededWaits, "add", lambda self, name, site: None),
 }

@@ -87,7 +87,8 @@ class Counterparts:
 
     def _touch_one(self, op: CheckedOp, operand: Operand, is_write: bool) -> None:
         if isinstance(operand, Buffer):
-            self.checker.touch(op, operand.allocation.checked, operand.byte_ranges(), is_write)
+            ranges = operand.known_ranges or operand.byte_ranges()
+            self.checker.touch(op, operand.allocation.checked, ranges, is_write)
             return
         whole = _outermost(operand)
         if id(whole) not in self._arrays:

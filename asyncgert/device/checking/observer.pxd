@@ -7,6 +7,9 @@ from asyncgert.ordering.clocks cimport CheckedOp
 from asyncgert.ordering.happens_before cimport HappensBefore
 
 
+cdef frozenset _OWN_RULES
+
+
 @cython.final
 cdef class Checking(Counterparts):
     cdef dict __dict__

@@ -3,6 +3,9 @@ cimport cython
 from asyncgert.device.core.operation cimport Operation, StreamState
 
 
+cdef frozenset _WAITS
+
+
 @cython.final
 cdef class Engine:
     cdef object __weakref__

@@ -39,6 +39,7 @@ from asyncgert.waiting.waitfor import Party
 T = TypeVar("T")
 Ready = tuple[float, int, Operation]  # when it would end, and its id to break ties
 _FEW_STREAMS = 16
+_WAITS = frozenset(["wait", "stall"])
 
 
 class Engine:
@@ -235,7 +236,7 @@ class Engine:
             self.tell("submitted", op)
 
     def _tell_finished(self, op: Operation, end: float) -> None:
-        if op.kind in ("wait", "stall"):  # these last from when their stream reached them
+        if op.kind in _WAITS:  # these last from when their stream reached them
             op.duration = end - max(op.enqueued, op.stream.time)
         self.tell("finished", op)
 

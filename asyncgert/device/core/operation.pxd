@@ -16,7 +16,7 @@ cdef class Operation:
     cdef public dict watchers
 
     cpdef watch(self, watcher)
-    cpdef str find_name(self)
+    cpdef find_name(self)
 
 
 @cython.final
@@ -35,3 +35,6 @@ cdef class StreamHandle:
 
 cdef class SignalHandle:
     cdef public object signal
+
+
+cpdef function_name(fn, default)

@@ -91,7 +91,7 @@ class Operation:
 
     def find_name(self) -> str:
         if self.label is not None:
-            return str(self.label)
+            return self.label if type(self.label) is str else str(self.label)
         if self.kind in ("launch", "callback"):
             return function_name(self.subject, self.kind)
         return self.kind if self.subject is None else f"{self.kind} {self.subject.name}"

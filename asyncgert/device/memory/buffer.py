@@ -88,12 +88,12 @@ class Buffer:
     Indexing follows NumPy, except that the result always names the same memory, also for index arrays.
     """
 
-    __slots__ = ("__weakref__", "_base", "_ranges", "allocation", "layout")
+    __slots__ = ("__weakref__", "_base", "allocation", "known_ranges", "layout")
 
     def __init__(self, allocation: Allocation, layout: Layout, base: Buffer | None = None) -> None:
         self.allocation = allocation
         self.layout = layout
-        self._ranges: Ranges | None = None
+        self.known_ranges: Ranges | None = None  # `byte_ranges()`, once that has been asked
         self._base = base  # a view keeps the whole buffer from counting as abandoned
 
     @property
@@ -129,9 +129,9 @@ class Buffer:
 
     def byte_ranges(self) -> Ranges:
         """Exactly the bytes of its allocation that it names, as sorted, separate `(start, stop)` pairs."""
-        if self._ranges is None:
-            self._ranges = self.layout.ranges(self.allocation.dtype.itemsize)
-        return self._ranges
+        if self.known_ranges is None:
+            self.known_ranges = self.layout.ranges(self.allocation.dtype.itemsize)
+        return self.known_ranges
 
     def record_stream(self, stream: StreamHandle) -> None:
         """Once this is freed, keep its block out of use until `stream` has ended what is queued by then."""
