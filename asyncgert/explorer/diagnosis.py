@@ -96,12 +96,14 @@ def from_leak(loop: DeterministicLoop) -> Finding | None:
 
 
 def blocked_loop(loop: DeterministicLoop) -> DeadlockError:
-    """For a task that joins a thread which cannot go on."""
-    problem = "the event loop is blocked until a thread ends, and no thread can go on"
+    """For a task that blocks on a thread or a thread's lock, and never can go on."""
+    problem = "a task blocks the event loop, and no thread is left that could end its wait"
     error = DeadlockError(problem)
     waiting = _in_words([("task", users_stack(source.calls())), *_threads(loop)])
     error.finding = _deadlock(
-        problem, waiting, "do not block the loop: `await asyncio.to_thread(thread.join)`"
+        problem,
+        waiting,
+        "wait by `await asyncio.to_thread(...)`, and hold no thread's lock across an `await`",
     )
     return error
 

@@ -1,8 +1,8 @@
-"""Whether a thread may be holding a plain lock. If so, it must keep its turn where it only sleeps.
+"""Whether a thread may be holding a real lock. If so, it must keep its turn where it only sleeps.
 
-Nobody can see a thread block on a `threading.Lock`. So one that wanted the lock of a paused thread would
-never give its turn back. Python does not say which locks a thread holds either, so we go by its code, and in
-doubt the answer is yes.
+Nobody can see a thread block on a lock that is a library's, or older than the run. So one that wanted the
+lock of a paused thread would never give its turn back. Python does not say which locks a thread holds either,
+so we go by its code, and in doubt the answer is yes.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import functools
 import inspect
 import linecache
 import sys
+import threading
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
@@ -20,6 +21,10 @@ from types import CodeType, FrameType
 _LOCK_FREE = {"open", "closing", "suppress", "connect", "cursor", "raises", "span"}
 _FRAMEWORKS = "anyio.", "fastapi.", "starlette."  # they hold none while they call a route
 _OURS = "asyncgert."
+
+
+class SeenLock:
+    """A lock whose waits the explorer does see, so that its holder may give up its turn."""
 
 
 def may_hold_a_lock(frames: Iterable[FrameType]) -> bool:
@@ -49,7 +54,7 @@ def _is_in_with(code: CodeType, offset: int) -> bool:
 
 
 def _is_lock_free(frame: FrameType) -> bool:
-    """Whether all of its open `with` blocks are known to take no lock."""
+    """Whether all of its open `with` blocks are known to take no real lock."""
     managers = _managers_around(frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lineno)
     return bool(managers) and all(_takes_no_lock(manager, frame) for manager in managers)
 
@@ -58,17 +63,23 @@ def _takes_no_lock(manager: ast.expr, frame: FrameType) -> bool:
     match manager:
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
             return name in _LOCK_FREE
+    value = _value_of(manager, frame)
     sqlite3 = sys.modules.get("sqlite3")  # `with connection:` is a transaction
-    return sqlite3 is not None and isinstance(_value_of(manager, frame), sqlite3.Connection)
+    is_a_connection = sqlite3 is not None and isinstance(value, sqlite3.Connection)
+    return is_a_connection or isinstance(value, SeenLock | threading.Semaphore)
 
 
 def _value_of(expression: ast.expr, frame: FrameType) -> object:
-    """Of a name or its attributes, without running any code. None for anything else."""
+    """Of a name, an attribute or an item, without running any code. None for anything else."""
     match expression:
         case ast.Name(id=name):
             return frame.f_locals.get(name, frame.f_globals.get(name))
         case ast.Attribute(value=owner, attr=name):
             return inspect.getattr_static(_value_of(owner, frame), name, None)
+        case ast.Subscript(value=owner):
+            items = _value_of(owner, frame)
+            values = list(dict.values(items)) if isinstance(items, dict) else []
+            return values[0] if values and len(set(map(type, values))) == 1 else None  # any stands for all
     return None
 
 

@@ -256,7 +256,7 @@ class Interleaver:
             "a thread of the scenario neither ends nor waits in a way that explore can see:\n"
             + innermost_lines(call.frames())
             + "threads take turns here, so wait only on an Event, Condition, Semaphore, Barrier, Queue, "
-            "Future or Thread, hold no plain Lock meanwhile, and do no real I/O"
+            "Future or Thread, make your locks inside the scenario, and do no real I/O"
         )
 
     def _advance_clock(self) -> None:

@@ -21,8 +21,8 @@ from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-# The first times real processes, and the second has the stand-ins themselves.
-_SPARED = "subprocess", "asyncgert.explorer.stand_ins"
+# These time real processes, make the locks for imports, and hold stand-ins.
+_SPARED = "subprocess", "_thread", "asyncgert.explorer.waits"
 
 
 class Target(NamedTuple):
@@ -37,12 +37,18 @@ class Target(NamedTuple):
     def is_faked(self, value: object) -> bool:
         """A mock of the user's, such as a frozen clock, is meant to stay."""
         module = getattr(value, "__module__", None) or self.owner.__name__
-        return self.has_aliases and module.lstrip("_").partition(".")[0] != self.owner.__name__
+        package = module.lstrip("_").partition(".")[0]  # such as `thread`, from the C half of `threading`
+        return self.has_aliases and not self.owner.__name__.startswith(package or "?")
 
 
 class _Edit(NamedTuple):
     read: Callable[[], object]
     write: Callable[[object], object]
+    old: object
+    new: object
+
+
+class _Swap(NamedTuple):
     old: object
     new: object
 
@@ -55,19 +61,18 @@ class Rebinding:
         self._lock = threading.Lock()
         self._users = 0
         self._edits: list[_Edit] = []
-        self._pairs: list[tuple[object, object]] = []  # each function that has aliases, and its stand-in
+        self._swaps: list[_Swap] = []  # of the functions that may have aliases
         self._counts: dict[int, int] = {}  # of references at the last search, by the function's id
-        self._modules = 0
+        self._modules_at_search = self._modules_at_entry = 0
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                known = self._counts
-                if any(count > known.get(key, 0) for key, count in self._count_references().items()):
+                self._modules_at_entry = len(sys.modules)
+                if self._is_out_of_date():
                     self._search()
-                self._modules = len(sys.modules)
+                _apply(self._edits)
             self._users += 1
-            _apply(self._edits)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -76,27 +81,42 @@ class Rebinding:
                 for read, write, old, new in self._edits:
                     if read() is new:
                         write(old)
-                if len(sys.modules) != self._modules:  # those imported meanwhile have taken stand-ins
-                    _apply(_edits_for([(new, old) for old, new in self._pairs]))
+                if len(sys.modules) != self._modules_at_entry:  # the new ones may have taken stand-ins
+                    self._mend_new_modules()
 
-    def _count_references(self) -> dict[int, int]:
+    def _mend_new_modules(self) -> None:
+        olds = {id(new): old for old, new in self._swaps}
+        for module in list(sys.modules.values())[self._modules_at_entry :]:
+            _apply(list(_items(module, olds)))
+
+    def _count_references(self, with_classes: bool = True) -> dict[int, int]:
         values = [getattr(owner, name) for owner, name, _ in self._targets]
-        return {id(value): sys.getrefcount(value) for value in values}
+        return {id(each): sys.getrefcount(each) for each in values if with_classes or type(each) is not type}
+
+    def _is_out_of_date(self) -> bool:
+        """Every instance refers to its class, so a class's count means something only after an import."""
+        counts = self._count_references(with_classes=len(sys.modules) != self._modules_at_search)
+        return any(count > self._counts.get(key, 0) for key, count in counts.items())
 
     def _search(self) -> None:
-        self._edits, self._pairs = self._find_targets()
-        self._edits += _edits_for(self._pairs)
-        self._counts = self._count_references()
+        self._edits, self._swaps = [], []
+        self._edits += _edits_for(self._make_stand_ins())
+        self._counts, self._modules_at_search = self._count_references(), len(sys.modules)
 
-    def _find_targets(self) -> tuple[list[_Edit], list[tuple[object, object]]]:
-        edits, pairs = [], []
+    def _make_stand_ins(self) -> list[_Swap]:
+        """Returns those that are worth a search, as each makes it slower."""
+        shared, names = [], [object()]  # that has just one name, to compare with
         for target in self._targets:
-            if not target.is_faked(old := getattr(target.owner, target.name)):
-                new = target.make_stand_in(old)
-                edits.append(_attribute(target.owner, target.name, old, new))
+            old = getattr(target.owner, target.name)
+            lone = names[0]
+            is_shared = sys.getrefcount(old) > sys.getrefcount(lone)
+            if not target.is_faked(old):
+                swap = _Swap(old, target.make_stand_in(old))
+                self._edits.append(_attribute(target.owner, target.name, *swap))
                 if target.has_aliases:
-                    pairs.append((old, new))
-        return edits, pairs
+                    self._swaps.append(swap)
+                    shared += [swap] if is_shared else []
+        return shared
 
 
 def _apply(edits: Iterable[_Edit]) -> None:
@@ -115,17 +135,17 @@ def _attribute(owner: object, name: str, old: object, new: object) -> _Edit:
     return _Edit(read, partial(setattr, owner, name), old, new)
 
 
-def _edits_for(pairs: list[tuple[object, object]]) -> list[_Edit]:
-    news = {id(old): new for old, new in pairs}
+def _edits_for(swaps: list[_Swap]) -> list[_Edit]:
+    news = {id(old): new for old, new in swaps}
     edits: list[_Edit] = []
     parts: list[Any] = []  # of functions and classes, which must be changed through their owners
-    for holder in gc.get_referrers(*(old for old, _ in pairs)):
+    for holder in gc.get_referrers(*(old for old, _ in swaps)):
         if type(holder) is CellType:
             old = holder.cell_contents
             edits.append(_attribute(holder, "cell_contents", old, news[id(old)]))
         elif type(holder) is tuple or (type(holder) is dict and "__module__" in holder):
             parts.append(holder)
-        elif holder is not news:
+        else:
             edits += _items(holder, news)
     for owner in gc.get_referrers(*parts):
         edits += _members(owner, news)

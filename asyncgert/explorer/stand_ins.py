@@ -6,6 +6,7 @@ Each stand-in is given the run's `Surroundings` and the real function, and then 
 from __future__ import annotations
 
 import asyncio
+import inspect
 import math
 import pkgutil
 import queue
@@ -17,11 +18,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
+from types import FrameType, FunctionType, MethodType
+from typing import Any, cast
 
 from asyncgert import source
-from asyncgert.explorer import diagnosis, watchdog
+from asyncgert.explorer import diagnosis, waits
 from asyncgert.explorer.rebinding import Rebinding, Target
 from asyncgert.explorer.surroundings import Surroundings, make_present, present
 
@@ -53,18 +54,37 @@ class _StandIn:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
+    # From Python 3.13, `threading.Lock` is a class.
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, (self.__wrapped__, waits.Lock))  # type: ignore[arg-type]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._path,)
+
+
+def _caller() -> FrameType:
+    """The frame that has called the stand-in."""
+    frame: Any = inspect.currentframe()
+    while frame.f_globals is globals() and frame.f_back is not None:
+        frame = frame.f_back
+    return cast(FrameType, frame)
 
 
 # Time and chance
 
 
 def _sleep(here: Surroundings, real: Real, seconds: float, /) -> None:
-    if 0 <= seconds < math.inf:
+    if 0 <= seconds < math.inf and _caller().f_globals.get("__name__") != "subprocess":
         here.sleep(seconds)
     else:
-        real(seconds)  # for its error
+        real(seconds)  # for its error, or to wait for a real process
 
 
 def _draw(name: str, here: Surroundings, real: Real, /, *args: Any, **options: Any) -> Any:
@@ -85,39 +105,12 @@ def _as_completed(here: Surroundings, real: Real, fs: Any, **options: Any) -> An
     return real(fs, **options)
 
 
-# Waits
-
-
-class _Waiter:
-    """The lock on which `Condition.wait` blocks, and so an Event, a Queue, a Future and the like."""
-
-    def __init__(self, here: Surroundings, real: Real) -> None:
-        self._here, self._lock = here, real()
-        self.release = self._lock.release
-
-    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        here, lock = self._here, self._lock
-        left = here.wait(lambda: not lock.locked(), None if timeout < 0 else timeout) if blocking else 0
-        if not left:
-            return bool(lock.acquire(False))
-        # The loop is blocked, and only a thread that is not ours could still end its wait.
-        if here.loop.is_over:
-            left = min(left, watchdog.IDLE_SECONDS)
-        if lock.acquire(True, -1 if left == math.inf else left):
-            return True
-        here.pass_time(left)
-        return False
-
-
-class SimpleQueue(queue.SimpleQueue[Any]):
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if block and (timeout is None or timeout >= 0) and (here := present()) is not None:
-            left = here.wait(lambda: not self.empty(), timeout)
-            timeout = None if left == math.inf else left
-        return super().get(block, timeout)
-
-
 # Threads
+
+
+def _new_lock(ours: Real, here: Surroundings, real: Real) -> Any:
+    """A library's locks stay real. They are held briefly, and many outlive the run."""
+    return ours() if diagnosis.is_users(_caller().f_code) else real()
 
 
 def _start(here: Surroundings, real: Real, thread: threading.Thread) -> None:
@@ -187,8 +180,10 @@ def _targets() -> Iterator[Target]:
         if hasattr(random.Random, name):
             yield _target(random, name, _seed if name == "seed" else partial(_draw, name))
     yield _target(asyncio, "as_completed", _as_completed)
-    yield _target(threading, "_allocate_lock", _Waiter)
-    yield Target(queue, "SimpleQueue", lambda real: SimpleQueue)
+    yield _target(threading, "_allocate_lock", lambda *_: waits.Waiter())
+    yield _target(threading, "Lock", partial(_new_lock, waits.Lock))
+    yield _target(threading, "RLock", partial(_new_lock, waits.RLock))
+    yield Target(queue, "SimpleQueue", lambda real: waits.SimpleQueue)
     yield _target(threading.Thread, "start", _start)
     yield _target(threading.Thread, "join", _join)
     yield _target(ThreadPoolExecutor, "submit", _submit)

@@ -11,6 +11,7 @@ window has overtaken it, and that is the heart of most bugs:
 from __future__ import annotations
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 
 from asyncgert.explorer.choices import CALLBACKS, CLOCK, Kind
@@ -27,10 +28,10 @@ _WIDEST_SOURCE = 70
 _Row = tuple[int, Line]  # a turn's index, and the line of it to show
 _Scene = tuple[str, list[_Row]]  # a sentence and its steps, the most telling first
 _OTHER_CHOICES = {
-    Kind.DRAW: "drew other random numbers",
-    Kind.NODE: "was where the scheduler took its ready nodes in another order",
-    Kind.YIELD: "was where the scheduler let others go between two nodes",
-    Kind.FORCED: "saw the streams move in another order",
+    Kind.DRAW: "`{}` drew other random numbers",
+    Kind.NODE: "the scheduler took its ready nodes in another order, at `{}`",
+    Kind.YIELD: "the scheduler let others go between two nodes, at `{}`",
+    Kind.FORCED: "the streams moved in another order, during a call by `{}`",
 }
 
 
@@ -63,6 +64,7 @@ class _Teller:
         self._makers = {turn.actor: turn.helps for turn in steps.turns}
         # A turn is a step if it runs a line of the user's, or if an exception passes through one.
         self._lines = {i: line for i, turn in enumerate(steps.turns) if (line := turn.first or turn.last)}
+        self._steps = list(self._lines)
         self._marked = {self._step_from(departure.turn) for departure in steps.departures}
 
     def story(self, finding: Finding) -> Story:
@@ -70,7 +72,7 @@ class _Teller:
             Step(self._turns[index].task, *line.site, is_departure=index in self._marked)
             for index, line in self._lines.items()
         )
-        scenes = [scene for departure in self._departures if (scene := self._scene(departure))]
+        scenes = [scene for departure in self._departures[:_MOST_TOLD] if (scene := self._scene(departure))]
         scenes = list({sentence: (sentence, rows) for sentence, rows in scenes}.values())
         if not self._departures and not finding.op_ids:  # the checker's own findings need no order
             scenes = self._last_overlap(self.turn_that_raised(finding) or len(self._turns))
@@ -84,7 +86,8 @@ class _Teller:
 
     def _step_from(self, index: int) -> int | None:
         """The first step from that turn on, or else the last."""
-        return next((later for later in self._lines if later >= index), max(self._lines, default=None))
+        steps = self._steps
+        return steps[min(bisect_left(steps, index), len(steps) - 1)] if steps else None
 
     def _known_as(self, actor: int | None, helps: int | None) -> int | None:
         """The actor itself if the user knows it, or else the one that it works for."""
@@ -118,7 +121,7 @@ class _Teller:
         if departure.kind is not Kind.TURN:
             if (step := self._step_from(index)) is None:
                 return None
-            return f"`{self._turns[step].task}` {_OTHER_CHOICES[departure.kind]}", [self._row(step)]
+            return _OTHER_CHOICES[departure.kind].format(self._turns[step].task), [self._row(step)]
         if index >= len(self._turns):
             return None
         taken = self._known_as(self._turns[index].actor, self._turns[index].helps)
@@ -204,9 +207,9 @@ class _Teller:
         return []
 
     def _layout(self, scenes: list[_Scene]) -> Iterator[str]:
-        told, untold = scenes[:_MOST_TOLD], len(scenes[_MOST_TOLD:])
-        for sentence, rows in told:
-            room = min((_MOST_LINES - bool(untold)) // len(told) - 1, 5)
+        untold = len(self._departures[_MOST_TOLD:])
+        for sentence, rows in scenes:
+            room = min((_MOST_LINES - bool(untold)) // len(scenes) - 1, 5)
             yield sentence
             yield from columns(
                 [

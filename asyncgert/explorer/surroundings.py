@@ -11,6 +11,7 @@ in the middle of a task's step. So it lets the threads go until the wait is over
 from __future__ import annotations
 
 import math
+import os
 import random
 import threading
 from collections.abc import Callable
@@ -46,6 +47,10 @@ def make_present(surroundings: Surroundings | None) -> Surroundings | None:
     """For the calling thread. Returns those that it had."""
     before, _present.surroundings = _present.surroundings, surroundings
     return before
+
+
+if hasattr(os, "register_at_fork"):  # a child has none of the run's threads
+    os.register_at_fork(after_in_child=lambda: make_present(None))
 
 
 class Surroundings:

@@ -28,6 +28,7 @@ from asyncgert.explorer import watchdog
 # A thread that keeps sleeping is polling, so it must let everyone else go first, and let time pass.
 SLEEPS_BEFORE_POLLING = 20
 _POLL_SECONDS = 0.001
+_MOST_UNWINDINGS = 100
 
 
 class _ThisThread(threading.local):
@@ -67,6 +68,7 @@ class _Carrier:
         self._go.acquire()
         self._paused.acquire()
         self._is_dismissed = False
+        self._unwindings = 0
         thread.daemon = True  # one that blocks for ever must not keep Python from exiting
         vars(thread)["run"] = self._serve
         _really(thread.start)
@@ -87,6 +89,11 @@ class _Carrier:
             self._paused.release()
             self._go.acquire()
         if self._is_dismissed:
+            self._unwindings += 1
+            if self._unwindings > _MOST_UNWINDINGS:  # a loop with a bare `except` would spin for ever
+                self._paused.release()
+                while True:
+                    self._go.acquire()
             raise _Abandoned
 
     def dismiss(self) -> None:
@@ -95,7 +102,8 @@ class _Carrier:
         self._is_dismissed = True
         with suppress(RuntimeError):  # it never paused
             self._go.release()
-        if not self.has_the_turn:
+        has_stopped = not self.has_the_turn and self._paused.acquire(timeout=watchdog.IDLE_SECONDS)
+        if has_stopped and self._unwindings <= _MOST_UNWINDINGS:
             _really(partial(self.thread.join, watchdog.IDLE_SECONDS))
 
     def _serve(self) -> None:
@@ -108,6 +116,7 @@ class _Carrier:
                 self.job()
                 self.job = None
                 self.pause()
+        self._paused.release()
 
 
 class ThreadCall:

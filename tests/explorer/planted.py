@@ -299,3 +299,32 @@ async def subscribers_change_during_a_broadcast(fixed, device):
     async with asyncio.TaskGroup() as group:
         group.create_task(broadcast())
         group.create_task(leave())
+
+
+@planted("deadlock")
+async def threads_lock_accounts_in_opposite_orders(fixed, device):
+    locks = {"ann": threading.Lock(), "bob": threading.Lock()}
+
+    def transfer(*names):
+        first, second = sorted(names) if fixed else names
+        with locks[first], locks[second]:
+            pass
+
+    async def refund():
+        await asyncio.sleep(1)
+        await asyncio.to_thread(transfer, "bob", "ann")
+
+    await asyncio.gather(asyncio.to_thread(transfer, "ann", "bob"), refund())
+
+
+@planted("deadlock")
+async def threads_lock_held_across_an_await(fixed, device):
+    lock = threading.Lock()
+
+    async def update(delay):
+        await asyncio.sleep(delay)
+        with lock:
+            if not fixed:
+                await asyncio.sleep(0.01)
+
+    await asyncio.gather(update(0), update(1))

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from random import gauss
 from time import monotonic, sleep
 
 import aiosqlite
@@ -31,6 +32,7 @@ def closed_over(clock):
     return lambda: clock()
 
 
+LOCK = threading.Lock()
 MADE_EARLY, IN_A_CLOSURE = Timer(), closed_over(time.time)
 
 
@@ -40,7 +42,7 @@ def clocks():
 
 
 def sleep_under_a_lock(seconds):
-    with threading.Lock():
+    with LOCK:
         sleep(seconds)
 
 
@@ -128,7 +130,7 @@ def test_random_is_seeded_for_each_schedule_and_replays_in_any_pool():
     drawn = set()
 
     async def scenario(device):
-        number = random.random() + await asyncio.to_thread(random.randint, 0, 1)
+        number = random.random() + gauss(0, 1e-9) + await asyncio.to_thread(random.randint, 0, 1)
         drawn.add(number)
         assert number < 1.5
 
@@ -235,7 +237,7 @@ def test_a_lock_on_a_connection_from_before_the_run_is_refused_and_no_finding():
         await asyncio.gather(*(asyncio.to_thread(db.execute, "BEGIN IMMEDIATE") for db in (first, second)))
 
     with new_database("") as path:
-        first, second = (sqlite3.connect(path, 0.001, check_same_thread=False) for _ in range(2))
+        first, second = (sqlite3.connect(path, timeout=0.001, check_same_thread=False) for _ in range(2))
         with pytest.raises(ag.ScenarioError, match="open its connections inside the scenario"):
             ag.explore(scenario)
         first.close(), second.close()

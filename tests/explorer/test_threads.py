@@ -1,8 +1,11 @@
 import asyncio
+import contextlib
 import io
 import logging.handlers
 import pdb
 import queue
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -62,9 +65,12 @@ def test_threads_may_wait_for_each_other_and_for_the_loop():
     assert outcomes(program, 10, "pct") == {"xy"}
 
 
-def test_a_thread_keeps_its_turn_while_it_sleeps_under_a_lock():
+@pytest.mark.parametrize("kind", ["Lock", "RLock", "from before the run"])
+def test_threads_that_sleep_under_a_lock_exclude_each_other(kind):
+    older = threading.Lock()
+
     async def program(log):
-        lock = threading.Lock()
+        lock = getattr(threading, kind, lambda: older)()
 
         def work():
             with lock:
@@ -77,6 +83,24 @@ def test_a_thread_keeps_its_turn_while_it_sleeps_under_a_lock():
         await in_threads(work, work)
 
     assert outcomes(program, 20, "random") == {"()()"}
+
+
+@pytest.mark.parametrize("kind", ["Lock", "RLock"])
+def test_a_thread_may_wait_while_it_holds_a_lock_of_the_scenarios(kind):
+    async def program(log):
+        lock, loop = getattr(threading, kind)(), asyncio.get_running_loop()
+        changed = threading.Condition(lock)
+
+        def work(name):
+            with lock:
+                log.append(asyncio.run_coroutine_threadsafe(asyncio.sleep(1, name), loop).result())
+            with changed:
+                changed.notify_all()
+                changed.wait_for(lambda: len(log) == 2)
+
+        await in_threads(lambda: work("a"), lambda: work("b"))
+
+    assert outcomes(program, 20, "random") == {"ab", "ba"}
 
 
 def test_a_cancellation_comes_before_during_or_after_a_thread():
@@ -265,3 +289,28 @@ def test_a_librarys_daemon_is_left_alone():
     records.put(logging.makeLogRecord({}))
     records.join()  # it still serves
     listener.stop()
+
+
+def test_a_thread_that_swallows_its_end_is_parked(monkeypatch):
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 3600)  # nobody may wait for it
+    rounds = []
+
+    def stubborn():
+        while True:
+            with contextlib.suppress(BaseException):
+                rounds.append(None)
+                time.sleep(10)
+
+    async def scenario(device):
+        threading.Thread(target=stubborn).start()
+        await asyncio.sleep(1)
+
+    assert not ag.explore(scenario, 1).findings and len(rounds) < 200
+
+
+def test_a_wait_for_a_real_process_takes_real_time():
+    async def scenario(device):
+        await asyncio.to_thread(subprocess.run, [sys.executable, "-S", "-c", ""], timeout=60)
+        assert asyncio.get_running_loop().time() == 0
+
+    assert not ag.explore(scenario, 3).findings
