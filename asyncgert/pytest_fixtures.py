@@ -25,6 +25,9 @@ from asyncgert.explorer.surroundings import present
 
 _RECIPES = pytest.StashKey[list["Recipe"]]()
 _DEVICE = "ag_device"
+# Plugins read these themselves, and `tmp_path` has one folder, in which each schedule gets its own.
+_MADE_ONCE = _DEVICE, "anyio_backend", "event_loop_policy"
+_MAKING_ONCE = "pytest_asyncio", "_pytest.tmpdir"  # modules
 
 
 @dataclass(eq=False)
@@ -54,11 +57,7 @@ def defer(definition: pytest.FixtureDef[Any], request: pytest.FixtureRequest) ->
     function = inspect.unwrap(definition.func)
     module = getattr(function, "__module__", None) or ""
     is_parameter = getattr(function, "__name__", "") == "get_direct_param_fixture_func"
-    if (
-        is_parameter
-        or definition.argname == _DEVICE
-        or module.startswith(("pytest_asyncio", "_pytest.tmpdir"))
-    ):
+    if is_parameter or definition.argname in _MADE_ONCE or module.startswith(_MAKING_ONCE):
         return None
     recipe = Recipe(
         definition, request, {name: request.getfixturevalue(name) for name in definition.argnames}

@@ -23,7 +23,7 @@ from asyncgert.explorer.choices import Choice, Choices, ChosenRandom, Strategy
 from asyncgert.explorer.clocks import Origin
 from asyncgert.explorer.exits import raise_if_from_outside
 from asyncgert.explorer.interleaver import Interleaver
-from asyncgert.explorer.loop import DeterministicLoop, unretrieved_errors
+from asyncgert.explorer.loop import DeterministicLoop, is_gathered, unretrieved_errors
 from asyncgert.explorer.schedule import Schedule
 from asyncgert.explorer.steps import StepRecorder, Steps
 from asyncgert.explorer.surroundings import Surroundings
@@ -247,13 +247,18 @@ class _ScenarioRun:
     def _run_on(self) -> None:
         """Let the other tasks meet whatever the timeout has leaked."""
         loop, interleaver = self._loop, self._interleaver
-        others = [task for task in loop.tasks if not task.done()]
+        # Their other errors may only mean that the scenario has closed what they were using.
+        others = {
+            task: (AssertionError, TimeoutError) if is_gathered(task) else AssertionError
+            for task in loop.tasks
+            if not task.done()
+        }
         last_step = max(interleaver.steps_left - _STEPS_AFTER_A_TIMEOUT, 1)
         if not interleaver.run(lambda: interleaver.steps_left <= last_step):
             self._hang = diagnosis.from_leak(loop)
-        # Their other errors may only mean that the scenario has closed what they were using.
-        errors = (task.exception() for task in others if task.done() and not task.cancelled())
-        loop.errors += (error for error in errors if isinstance(error, AssertionError))
+        for task, telling in others.items():
+            if task.done() and not task.cancelled() and isinstance(error := task.exception(), telling):
+                loop.errors.append(error)
 
     def _hears_from_another_thread(self) -> bool:
         """What looks like a hang may be a wait for a thread that is not ours, which is to be refused."""

@@ -224,6 +224,14 @@ async def test_passes_on_one_clock(started):
     assert time.monotonic() - started == 5
 
 @pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+@pytest.mark.anyio
+async def test_passes_beside_anyios_plugin(db):
+    await db.execute("DROP TABLE t")
+
+@pytest.fixture
 def checks_afterwards(cache):
     yield
     assert not cache
@@ -258,12 +266,12 @@ def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
 
 def test_each_schedule_has_its_own_fixtures(tmp_path):
     (tmp_path / "test_it.py").write_text(FIXTURES)
-    output = run(tmp_path, "--asyncio-mode=auto")
+    output = run(tmp_path, "--asyncio-mode=auto", "-p", "anyio")
     verdicts = re.findall(r"::test_(passes|fails|is)\S* ([A-Z]+)", output)
-    assert len(verdicts) == 11, output
+    assert len(verdicts) == 12, output
     assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED")}, output
     command = re.search(r"pytest (\S+async_fixture --asyncgert-replay=\S+)", output)[1]
-    assert "assert 1 == 2" in run(tmp_path, *shlex.split(command))
+    assert "assert 1 == 2" in run(tmp_path, *shlex.split(command), "-p", "anyio")
 
 
 def test_the_debugger_opens_at_the_finding(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from functools import partial
 
 import anyio
@@ -106,6 +107,25 @@ def test_a_guard_around_the_whole_scenario_does_not_hide_a_leak():
     ]
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_leak_shows_in_the_timeout_of_a_task_that_runs_on(fixed):
+    async def scenario(device):
+        slots = asyncio.Semaphore(1)
+
+        async def job(delay):
+            await asyncio.sleep(delay)
+            async with asyncio.timeout(5), contextlib.AsyncExitStack() as stack:
+                await (stack.enter_async_context(slots) if fixed else slots.acquire())
+                await asyncio.sleep(0.1)
+                if not fixed:
+                    slots.release()
+
+        await asyncio.gather(job(0), job(1))
+
+    findings = ag.explore(scenario, 30, timeouts=True).findings
+    assert {finding.ops for finding in findings} == (set() if fixed else {("TimeoutError",)})
+
+
 def test_a_timeout_that_has_lost_its_time_to_another_is_no_finding():
     async def scenario(device):
         async def limited(seconds):
@@ -150,3 +170,32 @@ def test_other_timers_are_not_fired():
 def test_it_must_be_a_bool():
     with pytest.raises(ag.ScenarioError, match="True or False, not 5"):
         ag.explore(partial(by_timeout), timeouts=5)
+
+
+async def serves(device):
+    """A rate limit, a batch, a cache, and a flow whose reader blocks its thread."""
+
+    def words(text):
+        for word in text.split():
+            time.sleep(0.1)
+            yield word
+
+    async def upper(texts):
+        await asyncio.sleep(0.1)
+        return [text.upper() for text in texts]
+
+    g = ag.GraphBuilder()
+    text = g.call(upper, g.feed("text"), batch=ag.Batch(2, wait=0.01), timeout=5)
+    text = g.call(str.strip, text, cache=ag.Cache({}, name="strip"))
+    graph = g.build({"words": g.call(list, g.produce(words, text, buffer=1, keys=["llm"], timeout=5))})
+    async with ag.Session(limits={"llm": ag.Limit(1, rate=2)}) as session:
+        runs = (session.run(graph, {"text": text}) for text in ("a b c", "a b c", "d"))
+        for outcome in await asyncio.gather(*runs, return_exceptions=True):
+            assert isinstance(outcome, TimeoutError) or outcome["words"] in (["A", "B", "C"], ["D"])
+        assert session.stats().keys["llm"].held == 0
+
+
+@pytest.mark.parametrize("timeouts", [False, True])
+def test_a_service_leaks_nothing(timeouts):
+    report = ag.explore(serves, 25, timeouts=timeouts)
+    assert not report.findings, str(report)
