@@ -4,10 +4,19 @@ import asyncio
 import io
 import pdb
 import pickle
+import random
 import sys
 
+import pytest
+
 import asyncgert as ag
+from asyncgert.explorer import story
+from asyncgert.explorer.choices import Strategy
+from asyncgert.explorer.harness import Harness
+from asyncgert.explorer.strategies import Priorities, Uniform
 from tests.explorer.scenarios import missing_wait, two_delays
+from tests.explorer.test_timeouts import serves
+from tests.released.scenarios import SCENARIOS, logged
 
 CACHE = """import asyncio
 
@@ -146,3 +155,15 @@ def test_a_breakpoint_works_in_a_replay_and_the_tracer_is_put_back():
     [again] = ag.replay(scenario, finding.schedule).findings
     assert "(Pdb) 4" in screen.getvalue() and again.story == finding.story
     assert sys.gettrace() is before
+
+
+@pytest.mark.parametrize("scenario", [logged(program)[0] for program in SCENARIOS] + [serves])
+def test_any_schedule_can_be_told_briefly(scenario):
+    harness = Harness(scenario, "ascend", 10_000, timeouts=True)
+    for seed in range(8):
+        rng = random.Random(seed)
+        strategy = [Strategy(), Uniform(rng, 20), Priorities(rng, 40, 20)][seed and seed % 2 + 1]
+        outcome = harness.run(strategy, with_steps=True)
+        told = story.tell(outcome.steps, ag.Finding("deadlock"))
+        assert len(told.telling.splitlines()) <= 8 and all(step.task and step.line for step in told)
+        assert any(step.is_departure for step in told) == bool(outcome.schedule.departures)
