@@ -167,9 +167,12 @@ class GraphBuilder:
         The resource is not produced before `args` are. Returns the guarder's control-only holder.
         """
         self._frame.check_readable(resource)
-        if resource.node is not None and resource.node.cache is not None:
+        whole = resource
+        while whole.node is not None and whole.node.action is _GET_ITEM:
+            whole = whole.node.inputs[0]
+        if whole.node is not None and whole.node.cache is not None:
             raise mistake(
-                f"the result of {resource.description} is cached, and other runs share it, so it cannot be "
+                f"the result of {whole.description} is cached, and other runs share it, so it cannot be "
                 "released; drop the cache or the guarder"
             )
         guarder = self._add_kernel(resource.frame, release, (resource, *args), 0, options, is_guarder=True)

@@ -11,9 +11,10 @@ import dataclasses
 import enum
 import hashlib
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,15 +39,25 @@ def _digest(value: Any) -> bytes:
     if isinstance(value, enum.Enum):
         whole.update(_digest(value.value))
     elif dataclasses.is_dataclass(kind):
-        whole.update(_in_order(getattr(value, field.name) for field in dataclasses.fields(value)))
+        fields = [field.name for field in dataclasses.fields(value)]
+        whole.update(_in_order(getattr(value, name) for name in fields) + _other_attributes(value, fields))
     else:
         content = _content(value)
-        # An instance of a subclass, such as a masked array, may keep more than its base class shows.
-        whole.update(
-            _in_any_order(vars(value).items()) + b"\0" if getattr(value, "__dict__", None) else b"\1"
-        )
+        whole.update(_other_attributes(value, ()))
         whole.update(content)
     return whole.digest()
+
+
+def _other_attributes(value: object, known: Collection[str]) -> bytes:
+    """It may keep more than its base class or its fields show, as a masked array does."""
+    others = [
+        (name, attribute)
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if name not in known
+        and name != "__orig_class__"  # which `Box[int](1)` leaves there
+        and not isinstance(getattr(type(value), name, None), cached_property)
+    ]
+    return _in_any_order(others) + b"\0" if others else b"\1"
 
 
 def _content(value: Any) -> bytes:
@@ -57,8 +68,9 @@ def _content(value: Any) -> bytes:
         return layout + (_digest(value.tolist()) if value.dtype.hasobject else np.asarray(value).tobytes())
     if isinstance(value, int):
         return hex(value).encode()  # which, unlike `str`, takes any number of digits
-    if value is None or isinstance(value, float | complex | Decimal | Fraction | range):
-        return str(value).encode()
+    for base in float, complex, Decimal, Fraction, range, type(None):
+        if isinstance(value, base):
+            return base.__repr__(value).encode()  # type: ignore[call-arg]  # a subclass's may round it
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if isinstance(value, array.array):

@@ -28,15 +28,23 @@ class _Whole(Template):
         return inputs
 
 
-_WHOLE = _Whole([], (), None)
+class _Columns(Template):
+    """Each call gets lists of its own. If one sorted them and failed, its retry would mix the members up."""
+
+    __slots__ = ()
+
+    def fill(self, inputs: Sequence[Any]) -> Any:
+        args, kwargs = inputs
+        return [list(column) for column in args], {name: list(column) for name, column in kwargs.items()}
 
 
-def frame_of(node: Node, is_given_keys: bool, **changes: Any) -> Frame:
+def frame_of(node: Node, is_given_keys: bool, is_batch: bool = False, **changes: Any) -> Frame:
     """Its result is whatever the kernel returns, however many outputs `node` has."""
     slots = tuple(range(3 + len(changes.get("costs", node.costs))))
     inputs = slots if is_given_keys or len(slots) > 3 else slots[:2]
     changes |= {"inputs": inputs, "outputs": (len(slots),), "key_inputs": len(inputs) - 2}
-    alone = dataclasses.replace(node, after=(), phase=Phase.BODY, template=_WHOLE, **changes)
+    template = (_Columns if is_batch else _Whole)([], (), None)
+    alone = dataclasses.replace(node, after=(), phase=Phase.BODY, template=template, **changes)
     return Frame(node.name, (alone,), (MISSING,) * (len(slots) + 1), slots, (), (), alone.outputs, False)
 
 

@@ -13,9 +13,10 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from typing import Any, Self
 
 from asyncgert.errors import ArgumentError, FeedError, KernelError, StateError
+from asyncgert.listeners import logger
+from asyncgert.runtime.background import Background
 from asyncgert.scheduler.failure import add_note
-from asyncgert.waiting import holding
-from asyncgert.waiting.outlast import start_hidden, wait_out
+from asyncgert.waiting.outlast import wait_out
 
 Feeds = Mapping[str, Any]
 _END: Any = object()
@@ -41,7 +42,7 @@ class Results:
         self._places = asyncio.Semaphore(limit)
         self._ended: deque[tuple[int, Feeds, Any]] = deque()  # with its outputs or its error
         self._tasks: dict[int, asyncio.Task[None]] = {}  # by item; -1 reads the source
-        self._changed = asyncio.Event()
+        self._background: Background  # once it is entered
         self._source_error: BaseException | None = None
         self._is_entered = self._is_left = False
 
@@ -50,7 +51,8 @@ class Results:
             raise StateError("this `each` has been entered before; call executor.each again")
         self._admit()
         self._is_entered = True
-        self._tasks[-1] = holding.start_for_current_task(self._read())
+        self._background = Background("`executor.each`")
+        self._tasks[-1] = self._background.start(self._read())
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -73,10 +75,11 @@ class Results:
     async def __anext__(self) -> tuple[Feeds, Any]:
         while not self._ended:
             if not self._tasks:
-                error, self._source_error = self._source_error, None
-                raise error or StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+                try:
+                    raise StopAsyncIteration if self._source_error is None else self._source_error
+                finally:
+                    self._source_error = None  # its traceback holds this frame
+            await self._background.wait()
         index, feeds, outputs = self._ended.popleft()
         self._places.release()
         if not isinstance(outputs, BaseException) or (
@@ -105,9 +108,11 @@ class Results:
                     self._admit()
                     if (feeds := await take(items, _END)) is _END:
                         break
-                    self._tasks[count] = start_hidden(self._run_one(count, feeds))
+                    # A copy, as the source may fill the same dict again before this run starts.
+                    running = self._run_one(count, feeds, dict(feeds) if isinstance(feeds, dict) else feeds)
+                    self._tasks[count] = self._background.start(running, inside=True)
                     count += 1
-                    del feeds
+                    del feeds, running
             finally:
                 if inspect.isasyncgen(items):
                     await items.aclose()
@@ -116,6 +121,10 @@ class Results:
         except GeneratorExit:
             raise
         except BaseException as error:
+            if self._is_left and isinstance(error, Exception):
+                logger.error(
+                    "The source of `each` of %r failed as it was closed", self._graph, exc_info=error
+                )
             self._source_error = error = _passed_on(error)
             add_note(
                 error,
@@ -124,12 +133,12 @@ class Results:
             )
         self._task_ended(-1)
 
-    async def _run_one(self, index: int, feeds: Feeds) -> None:
+    async def _run_one(self, index: int, feeds: Feeds, as_read: Feeds) -> None:
         try:
             if feeds is None:  # which `run` would take for no feeds
                 raise FeedError(f"an item for graph {self._graph!r} is None; each must be a dict of feeds")
             if not self._is_left:
-                self._ended.append((index, feeds, await self._run(feeds)))
+                self._ended.append((index, feeds, await self._run(as_read)))
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -138,7 +147,7 @@ class Results:
 
     def _task_ended(self, index: int) -> None:
         del self._tasks[index]
-        self._changed.set()
+        self._background.changed.set()
 
 
 async def _next(items: Any, default: Any) -> Any:

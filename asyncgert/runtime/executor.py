@@ -94,7 +94,7 @@ class Executor:
         await self._runner.execute(self._runner.begin("main", options), main.stages())
         results = dict(zip(self.graph.outputs, main.results(), strict=True))
         for name in self._flows:
-            results[name] = list(results[name].to[OUTPUT].items)
+            results[name] = list(results[name][OUTPUT].items)
         if out:
             binding.deliver(self.graph, results, out)
         return results
@@ -116,7 +116,7 @@ class Executor:
             )
         outputs = Outputs(has_flows=bool(self._flows))
         main = Activation(self._streaming_plan, [*arguments, outputs], self._admit().init)
-        scope = self._runner.begin("main", options)
+        scope = outputs.background.context.run(self._runner.begin, "main", options)
         assert scope.run is not None
         async with outputs.of(scope.run, self._runner.execute(scope, main.stages())):
             yield outputs

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from asyncgert.errors import KernelError
 from asyncgert.graph import MISSING, ExecuteGraph, Frame, Kernel, Node, Phase
+from asyncgert.runtime.background import Background
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.flow import Attention, Reader
 from asyncgert.scheduler.run import Run
 from asyncgert.source import Location
-from asyncgert.waiting import holding
 from asyncgert.waiting.outlast import wait_out
 
 
@@ -78,20 +78,20 @@ class Outputs:
     def __init__(self, has_flows: bool) -> None:
         # A flow's item stays with its reader until it is yielded, so that it holds the generator back.
         self._ready: deque[tuple[str, Any, Reader | None]] = deque()
-        self._changed = asyncio.Event()
+        self.background = Background("`executor.stream`", has_flows)
         self._has_started = self._has_ended = self._is_left = self._is_reported = False
         who = "the reader of `executor.stream`"
         self.attention = Attention(asyncio.get_running_loop(), who) if has_flows else None
 
     def add(self, output: tuple[str, Any, Reader | None]) -> None:
         if not self._ready:
-            self._changed.set()
+            self.background.changed.set()
         self._ready.append(output)
 
     @asynccontextmanager
     async def of(self, run: Run, execution: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         """Carry out the run for the length of the block."""
-        self._task = holding.start_for_current_task(self._carry_out(run, execution))
+        self._task = self.background.start(self._carry_out(run, execution))
         self._task.add_done_callback(self._end)
         self._follow_current_task()
         try:
@@ -103,7 +103,7 @@ class Outputs:
 
     def _end(self, task: object) -> None:
         self._has_ended = True
-        self._changed.set()
+        self.background.changed.set()
 
     def _follow_current_task(self) -> None:
         if self.attention is not None:
@@ -123,8 +123,7 @@ class Outputs:
     async def __anext__(self) -> tuple[str, Any]:
         while not (self._ready or self._has_ended):
             self._follow_current_task()
-            self._changed.clear()
-            await self._changed.wait()
+            await self.background.wait(None if self.attention is None else self.attention.progress)
         if self._ready:
             name, value, reader = self._ready.popleft()
             return name, value if reader is None else reader.take()

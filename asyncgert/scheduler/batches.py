@@ -19,12 +19,14 @@ from asyncgert.graph.kernel import identity_of
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.failure import copy_of
 from asyncgert.scheduler.recovery import release_late_result
-from asyncgert.scheduler.request import NamedRequest
+from asyncgert.scheduler.request import NamedRequest, check_cost
 from asyncgert.scheduler.sharing import Member, Shared
 from asyncgert.text import counted
 
 
 def join_batch(member: Member) -> None:
+    for key, units in zip(member.node.costs, member.costs, strict=True):
+        check_cost(member.node, key, units)
     member.announce("batch")
     name = _name_of(member)
     (member.run.resources.sharing.joinable.get(name) or SharedBatch(name, member)).add(member)
@@ -138,7 +140,7 @@ class SharedBatch(Shared):
         if (error := request.error) is not None:
             request.error = None
             return self.end(MISSING, error)
-        args = [list(column) for column in zip(*[member.args for member in members], strict=True)]
+        args = list(zip(*[member.args for member in members], strict=True))
         kwargs = {name: [member.kwargs[name] for member in members] for name in members[0].kwargs}
         run, activation = self.begin(args, kwargs)
         run.release_late = self._release_late
@@ -151,39 +153,40 @@ class SharedBatch(Shared):
     # Afterwards
 
     def hand_out(self, value: Any, error: BaseException | None) -> None:
-        count, entries, has_run = len(self.members), self._entries(value), self.run is not None
+        count, entries, has_run = len(self.members), _entries(value), self.run is not None
+        is_wrong = entries is None or len(entries) != count
         errors, seen = self.errors_for_all(error), set()
         for index, member in enumerate(list(self.members)):
-            entry, own_error = MISSING if entries is None else entries[index], errors[index]
+            entry, own_error = MISSING if entries is None or is_wrong else entries[index], errors[index]
             if isinstance(entry, BaseException):
-                entry, own_error = MISSING, own_error or (copy_of(entry) if id(entry) in seen else entry)
-                seen.add(id(own_error))
-            elif entries is None and value is not MISSING and error is None:
-                own_error = _wrong_results(member, value, count)
+                if error is None:
+                    own_error = copy_of(entry) if id(entry) in seen else entry
+                    seen.add(id(entry))
+                entry = MISSING
+            elif is_wrong and value is not MISSING and error is None:
+                got = f"a {type(value).__name__}" if entries is None else counted(len(entries), "result")
+                own_error = KernelError(
+                    f"the kernel of {member.node} returned {got} for a batch of {count}; "
+                    "it must return a list with one result, or one exception, for each member"
+                )
             member.finish(entry, own_error, is_kernels=has_run)
 
-    def _entries(self, value: Any) -> list[Any] | None:
-        return list(value) if _length(value) == len(self.members) else None
-
     async def _release_late(self, value: Any) -> None:
-        for member, entry in zip(list(self.members), self._entries(value) or (), strict=False):
+        if (entries := _entries(value)) is None or len(entries) != len(self.members):
+            return
+        for member, entry in zip(list(self.members), entries, strict=True):
             if not isinstance(entry, BaseException):
                 step, activation, _ = member.attempt.item
                 step.store(activation.values, entry)
                 await release_late_result(member.run, step.node, activation)
 
 
-def _length(value: Any) -> int | None:
-    """None unless it is a sequence, such as a list or an array."""
-    try:
-        return None if isinstance(value, str | bytes | Mapping | Set) else len(value)
-    except TypeError:
+def _entries(value: Any) -> list[Any] | None:
+    """None unless it is a sequence, such as a list or an array. A data frame's length is not its items'."""
+    if isinstance(value, str | bytes | Mapping | Set):
         return None
-
-
-def _wrong_results(member: Member, value: Any, count: int) -> KernelError:
-    got = f"a {type(value).__name__}" if (length := _length(value)) is None else counted(length, "result")
-    return KernelError(
-        f"the kernel of {member.node} returned {got} for a batch of {count}; "
-        "it must return a list with one result, or one exception, for each member"
-    )
+    try:
+        length = len(value)
+        return entries if len(entries := list(value)) == length else None
+    except Exception:  # the members must hear of it, and nobody else would
+        return None

@@ -57,10 +57,8 @@ class Miss(Shared):
 
     def hand_out(self, value: Any, error: BaseException | None) -> None:
         assert self.run is not None
-        if (
-            self.run.is_stopping or error is not None
-        ):  # then even a value may be wrong, as its device work was given up
-            value = MISSING
+        if self.run.is_stopping or error is not None:
+            value = MISSING  # it may be wrong, as its device work was given up
         else:
             try:
                 self._store[self._entry] = value

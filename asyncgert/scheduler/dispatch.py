@@ -125,8 +125,9 @@ def _share(run: Run, attempt: Attempt) -> bool:
     """Join its batch or its cache, or take what came of that. False if it is parked."""
     node, activation = attempt.call.node, attempt.item[1]
     if attempt.member is None:
-        member = attempt.member = Member(run, attempt, _keys(node, activation), _costs(node, activation))
+        member = Member(run, attempt, _keys(node, activation), _costs(node, activation))
         (join_cache if node.cache else join_batch)(member)
+        attempt.member = member  # not before: if joining raises, nothing would undo this cycle
         if not member.is_done:
             run.parking.wait_for_shared(attempt)
             return False

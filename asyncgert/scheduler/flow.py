@@ -16,18 +16,18 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
 from time import perf_counter
 from typing import Any, Protocol, Self
 
-from asyncgert.errors import InputError, StalledError, StateError
+from asyncgert.errors import DeadlockError, InputError, StalledError, StateError
 from asyncgert.graph import Node
 from asyncgert.hooks import Execution, Wait
 from asyncgert.scheduler.subscribers import Subscribers
 from asyncgert.scheduler.threads import Threads
 from asyncgert.waiting import holding
-from asyncgert.waiting.holding import Progress
+from asyncgert.waiting.holding import Hold, Progress
 from asyncgert.waiting.key import check_new_wait
 from asyncgert.waiting.waitfor import Party
 
@@ -35,6 +35,7 @@ REMEDY = (
     "A generator keeps its keys until it ends, and pauses while a reader is `buffer` items behind. Read "
     "flows in step, raise the buffer, or do not ask for the generator's keys while you read its flow."
 )
+_HANDOVER_SECONDS = 0.001
 
 
 class FlowsRun(Protocol):
@@ -45,6 +46,18 @@ class FlowsRun(Protocol):
     is_stopping: bool
 
     def allow_workers(self, more: int) -> None: ...
+    def blocked_holds(self) -> tuple[Hold, ...]: ...
+
+
+async def check_flow_wait(wait: Party) -> None:
+    """Raise if it can never end. A task that has only just been given an iterator gets time to take it up."""
+    try:
+        check_new_wait(wait)
+        return
+    except DeadlockError:
+        pass
+    await asyncio.sleep(_HANDOVER_SECONDS)
+    check_new_wait(wait)
 
 
 class Attention:
@@ -89,7 +102,7 @@ class _Waiter(Party):
             woken.set_result(None)
 
     async def wait(self, woken: asyncio.Future[None], may_be_stuck: bool, kind: Any, detail: str) -> None:
-        run, holds, record = self.run, holding.blocked_holds(), None
+        run, holds, record = self.run, self.run.blocked_holds(), None
         for hold in holds:
             hold.waits[self] = None
         if run.subscribers is not None and self.execution is not None:
@@ -97,8 +110,9 @@ class _Waiter(Party):
         run.allow_workers(1)
         try:
             if may_be_stuck:
-                check_new_wait(self)
+                await check_flow_wait(self)
             await woken
+            self.check_woken()
         except BaseException as error:
             if record is not None and run.subscribers is not None:
                 run.subscribers.end_wait(record, error)
@@ -109,9 +123,12 @@ class _Waiter(Party):
         finally:
             run.allow_workers(-1)
             if self.woken is woken:
-                self.woken = None
+                self.wake()  # for the kernel's other tasks, which wait behind this one
             for hold in holds:
                 hold.waits.pop(self, None)
+
+    def check_woken(self) -> None:
+        """Raise if it was woken to fail."""
 
 
 class Flow(_Waiter):
@@ -127,17 +144,17 @@ class Flow(_Waiter):
         "on_unwanted",
         "progress",
         "readers",
+        "stalled_by",
         "threads",
-        "to",
     )
 
-    def __init__(self, run: FlowsRun, threads: Threads, node: Node, readers: Sequence[Hashable]) -> None:
+    def __init__(self, run: FlowsRun, threads: Threads, node: Node, readers: int) -> None:
         super().__init__(run)
         assert node.flow is not None
         self.node, self.buffer, self.threads = node, node.flow.buffer, threads
         self.progress = Progress(run.loop, node, "has yet to yield its next item", REMEDY)
-        self.to = {name: Reader(self) for name in readers}  # until each is taken by its kernel
-        self.readers = list(self.to.values())  # those that have not left
+        self.readers = [Reader(self) for _ in range(readers)]  # those that have not left
+        self.stalled_by: Progress | None = None  # once a pause has lasted too long
         self.count = 0
         self.is_open = False  # its readers may start
         self.is_unwanted = self.has_ended = False
@@ -180,6 +197,7 @@ class Flow(_Waiter):
         self.has_ended, self.progress.active, self.on_unwanted = True, False, None
         for reader in self.readers:
             reader.wake()
+            reader.on_item = None
         self.readers = []  # they refer back to it
 
     def _behind(self) -> list[Progress]:
@@ -190,13 +208,16 @@ class Flow(_Waiter):
         ]
 
     def _give_up(self) -> None:
+        if self.is_waiting and (behind := self._behind()):
+            self.stalled_by = behind[0]
+            self.wake()
+
+    def check_woken(self) -> None:
         assert self.node.flow is not None
-        if self.woken is not None and not self.woken.done() and (behind := self._behind()):
-            self.woken.set_exception(
-                StalledError(
-                    f"{self.node} was paused for over its max_pause of {self.node.flow.max_pause:g} s, as "
-                    f"{behind[0]}; read faster, or raise max_pause or buffer"
-                )
+        if self.stalled_by is not None:
+            raise StalledError(
+                f"{self.node} was paused for over its max_pause of {self.node.flow.max_pause:g} s, as "
+                f"{self.stalled_by}; read faster, or raise max_pause or buffer"
             )
 
     def blockers(self) -> Sequence[Collection[Party]]:
@@ -211,7 +232,7 @@ class Flow(_Waiter):
 class Reader(_Waiter):
     """What a kernel gets for a flow: an async iterator on the loop, and a plain one in a thread."""
 
-    __slots__ = ("attention", "flow", "has_left", "is_interrupted", "items", "on_item")
+    __slots__ = ("attention", "flow", "has_left", "is_handed_over", "is_interrupted", "items", "on_item")
 
     def __init__(self, flow: Flow) -> None:
         super().__init__(flow.run)
@@ -219,7 +240,7 @@ class Reader(_Waiter):
         self.items: deque[Any] = deque()
         self.attention: Attention | None = None  # while it counts as started
         self.on_item: Callable[[], object] | None = None
-        self.has_left = self.is_interrupted = False
+        self.has_left = self.is_handed_over = self.is_interrupted = False
 
     def start(self, execution: Execution, node: Node) -> None:
         """Call this in the context of the kernel that reads."""
@@ -229,14 +250,14 @@ class Reader(_Waiter):
 
     def stop(self) -> None:
         """Its kernel has ended. A fallback may go on from the same item."""
-        if self.attention is not None and self.on_item is None:
+        if self.attention is not None and not self.is_handed_over:
             self.attention.end()
             self.attention = None
             self.flow.resume_if_room()
 
     def leave(self) -> None:
         flow = self.flow
-        if self.on_item is None:
+        if not self.is_handed_over:
             self.has_left = True
             self.items.clear()
             self.wake()
@@ -250,7 +271,8 @@ class Reader(_Waiter):
         """Let code outside the run `take` the items. It hears of each, and its kernel may end."""
         assert self.attention is not None
         self.attention.end()
-        self.attention, self.on_item = attention, on_item
+        self.attention, self.is_handed_over = attention, True
+        self.on_item = None if self.flow.has_ended else on_item
         for _ in self.items:
             on_item()
 

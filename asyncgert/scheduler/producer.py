@@ -15,15 +15,17 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
 from asyncgert.errors import KernelError
+from asyncgert.graph.toposort import reachable
 from asyncgert.hooks import Production
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.deadline import Deadline, call_within
 from asyncgert.scheduler.flow import Flow
-from asyncgert.scheduler.plan import Item
+from asyncgert.scheduler.plan import Item, Step
 from asyncgert.scheduler.ready import TIME_SLICE
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job
@@ -33,12 +35,16 @@ _EXPLORED_ITEMS = 64  # between two turns of the loop, where the wall clock must
 
 
 def join_flows(run: Run, attempt: Attempt) -> None:
-    """Give a step's first attempt the flow that it produces, and its readers of others."""
+    """Give a step's first attempt the flow that it produces, and its readers of others.
+
+    In the frame, a flow's value is a dict of the readers that no kernel has taken yet.
+    """
     step, activation, _ = attempt.item
     node, values = step.node, activation.values
-    attempt.readers = [values[node.inputs[at]].to.pop((step, at)) for at in node.flow_inputs]
+    attempt.readers = [values[node.inputs[at]].pop((step, at)) for at in node.flow_inputs]
     if node.flow is not None:
-        attempt.flow = values[step.slot] = Flow(run, run.resources.threads, node, step.readers)
+        attempt.flow = Flow(run, run.resources.threads, node, len(step.readers))
+        values[step.slot] = dict(zip(step.readers, attempt.flow.readers, strict=True))
 
 
 def leave_flows(run: Run, attempt: Attempt) -> None:
@@ -60,6 +66,12 @@ def start_readers(run: Run, item: Item, cause: int) -> bool:
     for reader in ready:
         run.ready.start_worker((reader, activation, cause))
     return bool(ready)
+
+
+def _opens_one_with_keys(producer: Step) -> bool:
+    """Also through readers that are producers themselves."""
+    opened = reachable([producer], attrgetter("opens"))
+    return any(step.node.has_keys for step in opened if step is not producer)
 
 
 class Producer:
@@ -100,9 +112,10 @@ class Producer:
     def _opens_late(self) -> bool:
         """Between two attempts its keys are free. A reader that took one would never get an item."""
         step = self.attempt.item[0]
-        policy = step.node.policy
-        may_try_again = policy is not None and (policy.retry or policy.fallback) is not None
-        return may_try_again and any(reader.node.has_keys for reader in step.opens)
+        if (policy := step.node.policy) is None:
+            return False
+        asks_again = (policy.retry and step.node.has_keys) or (policy.fallback and policy.fallback.keys)
+        return bool(asks_again) and _opens_one_with_keys(step)
 
     async def _open(self) -> None:
         if not self.flow.is_open:

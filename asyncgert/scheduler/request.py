@@ -30,6 +30,11 @@ def is_essential() -> bool:
     return (run := essential.get()) is not None and not run.is_over
 
 
+def check_cost(owner: object, name: str, units: object) -> None:
+    if not is_amount(units):
+        raise InputError(f"{owner} has a cost of {units!r} at {name!r}; it must be zero or more")
+
+
 class NamedRequest(Request):
     """A node's, a batch's or a critical section's request. Subscribers see it as a `hooks.KeyRequest`."""
 
@@ -62,8 +67,7 @@ class NamedRequest(Request):
         """Each is for a key or a pattern. As among limits, the key's own name wins, then the longest."""
         self.costs = {}
         for name, units in sorted(cost, key=lambda each: (each[0] in self.names, len(each[0]))):
-            if not is_amount(units):
-                raise InputError(f"{self.owner} has a cost of {units!r} at {name!r}; it must be zero or more")
+            check_cost(self.owner, name, units)
             self.costs |= {key: float(units) for key in self.names if covers(name, key)}
 
     def units_at(self, name: str) -> float:

@@ -26,7 +26,7 @@ from asyncgert.scheduler.ready import ReadyList, WorkerState
 from asyncgert.scheduler.request import NamedRequest
 from asyncgert.scheduler.subscribers import Subscribers
 from asyncgert.scheduler.threads import Threads
-from asyncgert.waiting.holding import Hold
+from asyncgert.waiting.holding import Hold, blocked_holds
 from asyncgert.waiting.outlast import wait_out
 
 Execute = Callable[[list[Stage]], Coroutine[Any, Any, None]]
@@ -179,6 +179,10 @@ class Run:
         return kind(self.info, node, next(self.numbers), cause, position, attempt)
 
     # Workers
+
+    def blocked_holds(self) -> tuple[Hold, ...]:
+        """Those that cannot end while the calling kernel waits, with the run's leases."""
+        return blocked_holds() + (() if self.queued is None else self.queued.holds())
 
     def allow_workers(self, more: int) -> None:
         if not self.is_over:  # a task that a kernel left behind may still wait on a flow

@@ -53,9 +53,8 @@ class Member(Party):
             costs,
         )
         self.args, self.kwargs = attempt.arguments()
-        self.holds = holding.blocked_holds()
-        self.holders = tuple([hold for hold in self.holds if hold.keeps_others_out])
-        self.holds += () if run.queued is None else run.queued.holds()
+        self.holds = run.blocked_holds()
+        self.holders = tuple([hold for hold in holding.blocked_holds() if hold.keeps_others_out])
         self.essential = essential.get() if is_essential() else None
         self.shared: Shared | None = None
         self.is_cancelled = self.is_done = False
@@ -217,7 +216,6 @@ def _plan_for(step: Step, part: str) -> Plan:
         has_policy = policy is not None and (policy.timeout or policy.retry)
         policy = dataclasses.replace(policy, fallback=None) if policy and has_policy else None
         batch = step.node.batch if part == "cache" else None
-        step.alone = Plan(
-            frame_of(step.node, step.node.key_inputs > 0, cache=None, batch=batch, policy=policy)
-        )
+        changes = {"cache": None, "batch": batch, "policy": policy}
+        step.alone = Plan(frame_of(step.node, step.node.key_inputs > 0, part == "batch", **changes))
     return step.alone

@@ -155,8 +155,9 @@ class Worker(WorkerState):
         run = self.run
         ready, subscribers, info, numbers = run.ready.items, run.subscribers, run.info, run.numbers
         thread, new, set_current = get_ident(), object.__new__, current_execution.set
-        is_wanted = True
-        while ready and is_wanted:
+        may_be_spare = False
+        while ready and not (may_be_spare and run.ready.is_overstaffed):
+            may_be_spare = False
             step, activation, cause = item = ready.pop()
             values = activation.values
             self.step = step
@@ -194,7 +195,7 @@ class Worker(WorkerState):
                             except Exception:
                                 subscribers.disable(subscriber, "execute_end")
             elif (ended := (yield from dispatch(run, self, item))) is not None:
-                cause, is_wanted = ended, not run.ready.is_overstaffed
+                cause, may_be_spare = ended, True
             else:
                 yield _STEP_DONE
                 continue

@@ -117,11 +117,17 @@ def blocked_holds() -> tuple[Hold, ...]:
     return tuple(dict.fromkeys(reversed(holds)) if len(holds) > 1 else holds)
 
 
-def delegate() -> None:
-    """For a context that the current task will wait for: what only this task holds, that code holds too."""
+def delegate(with_progress: bool = True) -> None:
+    """For a context that the current task will wait for: what only this task holds, that code holds too.
+
+    If the task may do other things first, its progress does not depend on that code.
+    """
     if _personal.get() is not None:
         for hold in reversed(_held_by_this_task()):
-            enter(hold)
+            if with_progress or hold.keeps_others_out:
+                enter(hold)
+        if not with_progress:
+            _personal.set(None)
 
 
 def start_for_current_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -138,9 +144,9 @@ def detach() -> None:
 
 
 @contextmanager
-def blocking(wait: Party) -> Iterator[None]:
-    """Charge `wait` to the current task's holds for the length of the block."""
-    holds = blocked_holds()
+def blocking(wait: Party, only: Sequence[Hold] | None = None) -> Iterator[None]:
+    """Charge `wait` to the current task's holds, or `only` to these, for the length of the block."""
+    holds = blocked_holds() if only is None else only
     for hold in holds:
         hold.waits[wait] = None
     try:

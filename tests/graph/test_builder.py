@@ -317,7 +317,7 @@ async def test_every_node_runs_so_there_are_no_targets():
 
 def test_holders_are_typed_after_their_kernels(tmp_path):
     program = """
-from typing import assert_type
+from typing import Any, assert_type
 import asyncgert as ag
 
 async def fetch(user: int) -> str: ...
@@ -329,6 +329,21 @@ text = assert_type(g.call(fetch, g.feed("user"), keys=["db"]), ag.ValueHolder[st
 assert_type(g.call(score, text), ag.ValueHolder[float])
 assert_type(g.cond(text, lambda: text, lambda: g.const("")), ag.ValueHolder[str])
 assert_type(score("direct"), float)
+
+@ag.kernel(retry=ag.Retry(on=lambda error: error.status > 499, backoff=lambda attempt, error: 1))
+async def ask(question: str, *, tokens: int = 9) -> bytes: ...
+@ag.kernel(batch=ag.Batch(8), cache=ag.Cache({}))
+def embed(texts: list[str]) -> list[float]: ...
+
+async def serve(session: ag.Session) -> None:
+    assert_type(await session.call(fetch, 7), str)
+    assert_type(await session.call(score, "text"), float)
+    assert_type(await session.options(keys=["k"], priority=1).call(ask, "why", tokens=1), bytes)
+    assert_type(await session.call(embed, "one text"), Any)
+    await session.call(ask, 7)  # type: ignore[call-overload]
+    async with (await session.load(g.build())).each([{"user": 7}]) as results:
+        async for feeds, outputs in results:
+            print(feeds["user"], outputs["out"], session.stats().keys["k"].waited + 1)
 """
     (tmp_path / "program.py").write_text(program)
     command = [sys.executable, "-m", "mypy", "--disable-error-code=empty-body", "--follow-imports=silent"]

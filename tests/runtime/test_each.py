@@ -133,3 +133,43 @@ async def test_bad_arguments():
             aiter(executor.each([]))
         async with executor.each([1, None, {"y": 1}], return_exceptions=True) as results:
             assert [type(error) async for _, error in results] == [ag.FeedError] * 3
+
+
+async def test_a_source_may_fill_one_dict_again_and_again():
+    def source():
+        feeds = {}
+        for feeds["x"] in range(5):
+            yield feeds
+
+    async with ag.Session() as session, (await session.load(graph_of(identity))).each(source()) as results:
+        assert [outputs["out"] async for _, outputs in results] == list(range(5))
+
+
+@pytest.mark.parametrize("source", [[], [None, {"y": 1}, {"x": 1}]])
+async def test_it_makes_no_task_through_the_loops_factory(source):
+    """An eager one would end a task before it has been listed."""
+    loop, made = asyncio.get_running_loop(), []
+    async with ag.Session() as session:
+        executor = await session.load(graph_of(identity))
+        loop.set_task_factory(
+            lambda loop, work, **options: made.append(work) or asyncio.Task(work, **options)
+        )
+        try:
+            async with executor.each(source, return_exceptions=True) as results:
+                assert len([result async for result in results]) == len(source)
+        finally:
+            loop.set_task_factory(None)
+    assert not made
+
+
+async def test_a_source_that_fails_as_it_is_closed_is_logged(caplog):
+    async def source():
+        try:
+            yield {"x": 1}
+            await forever()
+        finally:
+            raise OSError("cursor")
+
+    async with ag.Session() as session, (await session.load(graph_of(identity))).each(source()) as results:
+        await anext(results)
+    assert "OSError: cursor" in caplog.text

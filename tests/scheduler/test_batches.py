@@ -326,3 +326,52 @@ def test_what_cannot_be_batched():
     ]:
         with pytest.raises(ag.GraphError, match=problem):
             mistake()
+
+
+async def test_each_attempt_gets_lists_of_its_own():
+    failures = [OSError()]
+
+    async def shortest_first(texts, *, ends):
+        order = sorted(range(len(texts)), key=lambda index: len(texts[index]))
+        texts.sort(key=len)
+        results = {index: text + ends.pop() for index, text in zip(order, texts, strict=True)}
+        if failures:
+            raise failures.pop()
+        return [results[index] for index in range(len(texts))]
+
+    call = ag.Kernel(shortest_first, batch=ag.Batch(3, wait=60), retry=ag.Retry(backoff=0))
+    async with ag.Session() as session:
+        results = await asyncio.gather(*[session.call(call, text, ends="!") for text in ["ccc", "a", "bb"]])
+    assert results == ["ccc!", "a!", "bb!"]
+
+
+class Table:
+    """As a data frame does, it counts its rows and iterates its columns."""
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter(["column"])
+
+
+class Broken(Table):
+    def __iter__(self):
+        raise OSError
+
+
+@pytest.mark.parametrize("kind", [Table, Broken])
+async def test_a_result_that_only_looks_like_a_sequence_fails_every_member(kind):
+    call = ag.Kernel(lambda _: kind(), batch=ag.Batch(2, wait=60), runs_on="loop")
+    async with ag.Session() as session:
+        for error in await asyncio.gather(*[session.call(call, n) for n in (1, 2)], return_exceptions=True):
+            assert isinstance(error, ag.KernelError) and f"returned a {kind.__name__} for" in str(error)
+
+
+@pytest.mark.parametrize("cost", ["many", [1]])
+async def test_a_bad_cost_leaves_no_batch_behind(cost):
+    call = ag.Kernel(Model().double, batch=ag.Batch(2), keys=["k"])
+    async with ag.Session() as session:
+        for _ in range(2):
+            with pytest.raises(ag.InputError, match="cost of"):
+                await session.options(cost={"k": cost}).call(call, 1)

@@ -290,3 +290,31 @@ async def test_a_trace_tells_hits_from_misses():
     shared = [(span.details["cache"], span.blocked_by) for span in trace.spans if span.kind == "shared"]
     [kernel] = [span for span in trace.spans if span.kind == "kernel"]
     assert shared == [("miss", kernel), ("joined", kernel), ("hit", None)]
+
+
+def test_a_digest_covers_what_a_dataclass_keeps_beside_its_fields():
+    @dataclasses.dataclass
+    class Query:
+        text: dataclasses.InitVar[str]
+
+        def __post_init__(self, text):
+            self.words = text.split()
+
+        @functools.cached_property
+        def client(self):
+            return object()
+
+    class Rounded(float):
+        def __str__(self):
+            return "about 1"
+
+    used = Query("a")
+    assert used.client
+    assert digest(used) == digest(Query("a")) != digest(Query("b"))
+    assert digest(Rounded(1.1)) != digest(Rounded(1.2))
+
+
+def test_a_part_of_a_cached_result_cannot_be_guarded():
+    g = ag.GraphBuilder()
+    with pytest.raises(ag.GraphError, match="is cached"):
+        g.guard(g.call(identity, cache=ag.Cache({}))["files"][0], identity)

@@ -393,3 +393,95 @@ async def test_a_trace_shows_both_kinds_of_wait():
     waits = {span.name for span in trace.spans if span.kind == "flow-wait"}
     assert waits == {"numbers waits for its readers", "collect waits for numbers"}
     assert [span.details["items"] for span in trace.spans if span.name == "numbers"] == [5]
+
+
+async def items_of(outputs):
+    return [item async for _, item in outputs]
+
+
+@pytest.mark.parametrize("second", ["stream", "each"])
+@pytest.mark.parametrize("order", ["in turn", "the wrong way round"])
+async def test_work_that_waits_for_a_paused_streams_key(second, order):
+    """It is a deadlock only if the reader waits for that work, and not merely because it has started it."""
+    g = ag.GraphBuilder()
+    graph = g.build({"n": g.produce(Source(9).numbers, buffer=2, keys=["llm"])})
+    async with ag.Session() as session:
+        executor = await session.load(graph)
+        async with (
+            executor.stream() as a,
+            executor.stream() if second == "stream" else executor.each([{}]) as b,
+        ):
+            await settle()
+            if order == "in turn":
+                assert await items_of(a) == list(range(9))
+                assert await items_of(b) == (list(range(9)) if second == "stream" else [{"n": [*range(9)]}])
+            else:
+                with pytest.raises(ag.DeadlockError, match="holds 'llm'"):
+                    await items_of(b)
+        assert_nothing_left(session)
+
+
+async def test_reading_a_stream_whose_key_a_later_one_has_taken_is_a_deadlock():
+    g = ag.GraphBuilder()
+    graph = g.build(
+        {"n": g.produce(Source(9).numbers, g.call(settle, g.feed("turns")), buffer=2, keys=["llm"])}
+    )
+    async with ag.Session() as session:
+        executor = await session.load(graph)
+        async with executor.stream({"turns": 9}) as slow, executor.stream({"turns": 0}):
+            with pytest.raises(ag.DeadlockError, match="holds 'llm'"):
+                await items_of(slow)
+
+
+async def test_a_task_may_take_over_a_flow_that_is_paused_already():
+    async def read(a, b):
+        head = [await anext(a), await anext(a)]
+        await settle()
+        return head + await together(a, b)
+
+    g = ag.GraphBuilder()
+    flow = g.produce(Source(20).numbers, buffer=2)
+    assert len((await run_once(g.build({"out": g.call(read, g.produce(doubled, flow), flow)})))["out"]) == 40
+
+
+async def test_a_retry_does_not_lose_its_key_to_a_reader_further_down():
+    async def flaky(script):
+        await settle(5)
+        if script.pop(0) == "fail":
+            raise OSError
+        yield 1
+
+    g = ag.GraphBuilder()
+    flow = g.produce(flaky, ["fail", "work"], keys=["k"], retry=ag.Retry(2, backoff=0))
+    assert await run_once(g.build({"out": g.call(collect, g.produce(doubled, flow), keys=["k"])})) == {
+        "out": [2]
+    }
+
+
+async def test_a_reader_that_needs_the_lease_of_a_paused_run_is_a_deadlock():
+    def lease():
+        g = ag.GraphBuilder()
+        return g, g.call("LeaseStreams", g.device(), 1)
+
+    g, stream = lease()
+    graph = g.build({"n": g.produce(Source().numbers, stream, buffer=2)})
+    async with ag.Session(device=ag.Device(ag.DeviceProfile(max_streams=2))) as session:
+        executor = await session.load(graph)
+        async with executor.stream() as outputs:
+            await anext(outputs)
+            with pytest.raises(ag.DeadlockError, match="is paused"):
+                await session.run(lease()[0].build())
+
+
+async def test_workers_that_are_too_many_do_not_all_leave_in_one_turn(monkeypatch):
+    """Both readers end in a turn whose time slice is used up, and each sees the other's worker."""
+    monkeypatch.setattr("asyncgert.scheduler.worker.TIME_SLICE", 0)
+    gate, g = Gate(), ag.GraphBuilder()
+    flow = g.produce(Source(1).numbers)
+    graph = g.build({name: g.call(identity, g.call(gate.wait, name, flow)) for name in "ab"})
+    async with ag.Session() as session:
+        run = start((await session.load(graph, max_concurrency=1)).run())
+        await settle()
+        gate.open()
+        await settle()
+        assert run.result() == {"a": "a", "b": "b"}
