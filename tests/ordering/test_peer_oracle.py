@@ -23,8 +23,9 @@ def test_programs_with_peers_collectives_and_graphs_agree_with_brute_force():
     assert seen["values compared"] > 10 * PROGRAMS
 
 
-def test_a_program_in_which_another_pools_replay_races_for_a_block():
-    assert on_new_loop(compare(range(50_785, 50_786)))["race for a block"] == 1
+@pytest.mark.parametrize("seed", [50_785, 149_959, 152_474, 197_358])
+def test_a_program_in_which_another_pools_replay_races_for_a_block(seed):
+    assert on_new_loop(compare(range(seed, seed + 1)))["race for a block"] == 1
 
 
 def assert_caught(programs=PROGRAMS):
