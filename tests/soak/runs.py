@@ -1,24 +1,47 @@
-"""Runs that fail, time out, are cancelled and fault at random: `python -m tests.soak.runs COUNT`."""
+"""Runs that fail, time out, are cancelled and fault at random: `python -m tests.soak.runs COUNT [SEED]`.
+
+Those with keys, guarders and the device are here. They share their session with those of `serving.py`.
+"""
 
 import asyncio
 import gc
+import itertools
 import logging
 import random
+import selectors
 import sys
 import threading
 from collections import Counter
+from contextlib import AsyncExitStack
 
 import numpy as np
 
 import asyncgert as ag
 from tests.helpers import assert_nothing_left, every_task, settle
+from tests.soak import serving
+from tests.soak.serving import TICK, Planted
 
 CLIENTS = 32
 FATES = ["fine"] * 6 + ["fails", "fails once", "times out", "faults", "cancelled", "deadline"]
 
 
-class Planted(Exception):
-    pass
+class TickingLoop(asyncio.SelectorEventLoop):
+    """Each turn takes one tick, so rates and timers bite alike on any machine. A hang is an error."""
+
+    def __init__(self):
+        self.now, loop = 0.0, self
+
+        class Ticking(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                loop.now += max(timeout or 0, TICK)
+                events = super().select(60 if timeout is None else 0)  # only a thread can end that wait
+                assert events or timeout is not None, "everything waits, and no timer is set"
+                return events
+
+        super().__init__(Ticking())
+
+    def time(self):
+        return self.now
 
 
 class Request:
@@ -130,25 +153,42 @@ async def serve(executor, request):
     return outcome
 
 
-async def soak(count, rounds=10, report=lambda line: None):
+async def soak(count, rounds=10, report=lambda line: None, seed=0):
     """Returns the outcomes, and the number of objects alive after each round."""
-    rng, outcomes, objects = random.Random(0), Counter(), []
+    rng, outcomes, objects = random.Random(seed), Counter(), []
+    numbers = itertools.count()
     tasks, threads = every_task(), set(threading.enumerate())
     device = ag.Device(ag.DeviceProfile(max_streams=4))
 
-    async def client(numbers):
-        for number in numbers:
-            outcome = await serve(executor, Request(number, rng))
-            outcomes[outcome] += 1
+    async def client(goal):
+        while outcomes.total() < goal:
+            kind = rng.random()
+            if kind < 0.002:
+                outcomes.update(await serving.drained(numbers, rng))
+            elif kind < 0.05:
+                outcomes.update(await service.job(numbers))
+            elif kind < 0.5:
+                outcomes.update([await service.answer(serving.Question(next(numbers), rng))])
+            else:
+                outcomes.update([await serve(executor, Request(next(numbers), rng))])
 
-    async with ag.Session(device=device, limits={"db": 8, "pool": 8}, threads=4) as session:
-        executor = await session.load(Service().build())
-        for start in range(0, count, count // rounds):
-            numbers = iter(range(start, start + count // rounds))
-            await asyncio.gather(*[client(numbers) for _ in range(CLIENTS)])
+    async with (
+        AsyncExitStack() as stack,
+        ag.Session(device=device, limits={"db": 8, "pool": 8} | serving.LIMITS, threads=4) as session,
+    ):
+        logging.root.addHandler(complaints := Complaints())
+        stack.callback(logging.root.removeHandler, complaints)
+        executor, service = await session.load(Service().build()), await serving.Service(session, rng).load()
+        for done in range(1, rounds + 1):
+            await asyncio.gather(*[client(count * done // rounds) for _ in range(CLIENTS)])
+            service.check_idle()
+            await asyncio.sleep(
+                0.002 + serving.BURST / serving.RATE
+            )  # a key is kept until its bucket is full
             assert_nothing_left(session)
             usage = device.usage()
             assert (usage.streams, usage.events, usage.memory.allocated) == (1, 0, 0)
+            assert not complaints.unexpected, complaints.unexpected[0]
             gc.collect()
             objects.append(sys.getallocatedblocks())
             report(f"{outcomes.total():9,} runs, {objects[-1]:,} objects: {dict(outcomes)}")
@@ -157,7 +197,33 @@ async def soak(count, rounds=10, report=lambda line: None):
     return outcomes, objects
 
 
+def run_ticking(work):
+    with asyncio.Runner(loop_factory=TickingLoop) as runner:
+        return runner.run(work)
+
+
+class Complaints(logging.Handler):
+    """A check that fails in a run that is ending anyway is only logged."""
+
+    def __init__(self):
+        super().__init__()
+        self.unexpected = []
+
+    def emit(self, record):
+        error = record.exc_info[1] if record.exc_info else None
+        if not isinstance(
+            error,
+            Planted
+            | ag.OverloadedError
+            | ag.StateError
+            | ag.StalledError
+            | ag.DeadlockError
+            | ag.DeviceError,
+        ):
+            self.unexpected.append(self.format(record))
+
+
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.ERROR)
-    _, objects = asyncio.run(soak(int(sys.argv[1]), report=lambda line: print(line, flush=True)))
+    count, seed = [*map(int, sys.argv[1:]), 0][:2]
+    _, objects = run_ticking(soak(count, report=lambda line: print(line, flush=True), seed=seed))
     assert objects[-1] - objects[0] < 2000, "memory is not flat"
