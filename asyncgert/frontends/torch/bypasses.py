@@ -18,7 +18,7 @@ import torch._dynamo.eval_frame  # now: imported during a check, it would keep o
 import torch.cuda.nccl
 import torch.utils.checkpoint
 from torch import UntypedStorage
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import Function, _SingleLevelFunction
 
 from asyncgert.frontends.torch import parallel
 from asyncgert.frontends.torch.accumulators import note_new_nodes
@@ -58,7 +58,9 @@ def install(patches: Patches, simulation: Simulation, functions: FunctionMode) -
     ]
     for owner, name, around in wrappers:
         patches.wrap(owner, name, around)
-    patches.set(_SingleLevelFunction, "apply", classmethod(partial(_apply_function, simulation)))
+    patches.set(_SingleLevelFunction, "apply", classmethod(_apply_function))
+    if not isinstance(vars(Function)["apply"], classmethod):  # since torch 2.14 it goes straight to C++
+        patches.set(Function, "apply", classmethod(_apply_function))
     for name, answer in ("device", lambda device: device), ("is_cuda", lambda device: device.type == "cuda"):
         original = getattr(UntypedStorage, name).__get__
         patches.set(UntypedStorage, name, property(partial(_locate_storage, simulation, original, answer)))
@@ -78,11 +80,12 @@ def _disable_overrides(functions: FunctionMode) -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def _apply_function(simulation: Simulation, cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Every custom autograd function passes here, even if its `apply` was looked up before the check."""
+def _apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Custom autograd functions pass here. A library may keep this as its `apply` beyond the check."""
     first_node = next_node_number()
     result = super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-    note_new_nodes(simulation, result, first_node, is_custom=True)
+    if Simulation.current is not None:
+        note_new_nodes(Simulation.current, result, first_node, is_custom=True)
     return result
 
 

@@ -35,6 +35,7 @@ from asyncgert.frontends.torch.shadows import (
     TRITON_FOLDER,
     Place,
     Space,
+    folder_of,
     is_on_device,
     tensors_in,
 )
@@ -51,7 +52,7 @@ _HANDLERS: dict[Any, Handler] = {}
 # These parts of torch only compare addresses, as accelerate does to find tied weights.
 _COMPARE_ADDRESSES = (
     *(os.path.join(TORCH_FOLDER[0], part) for part in ("nn/", "cuda/graphs", "distributed/")),
-    os.path.normpath(os.path.join(TORCH_FOLDER[0], "../accelerate")) + os.sep,
+    *folder_of("accelerate"),
     *TRITON_FOLDER,  # which tests their alignment
 )
 _OPTIONS_OF_TO = "device", "dtype", "non_blocking", "memory_format"

@@ -28,8 +28,14 @@ from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
 from asyncgert.source import users_frame
 
-_TRITON = PathFinder.find_spec("triton")
-TRITON_FOLDER = [os.path.dirname(_TRITON.origin) + os.sep] if _TRITON and _TRITON.origin else []
+
+def folder_of(package: str) -> list[str]:
+    """Empty if it is not installed."""
+    spec = PathFinder.find_spec(package)
+    return [os.path.dirname(spec.origin) + os.sep] if spec and spec.origin else []
+
+
+TRITON_FOLDER = folder_of("triton")
 # Its lines are not the user's, and nor are Triton's, or those of the wrapper around its deprecated functions.
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep, typing_extensions.__file__, *TRITON_FOLDER
 

@@ -233,7 +233,19 @@ class Double(torch.autograd.Function):
     forward = backward = staticmethod(lambda ctx, x: x * 2)
 
 
-@pytest.mark.parametrize("use", [torch.sum, Double.apply, torch.nn.Softsign(), lambda weight: weight.cpu()])
+IS_BOUND_TO_CPP = pytest.mark.xfail(torch.__version__ >= "2.14", reason="a limit", strict=True)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.sum,
+        lambda weight: Double.apply(weight),
+        pytest.param(Double.apply, marks=IS_BOUND_TO_CPP),
+        torch.nn.Softsign(),
+        lambda weight: weight.cpu(),
+    ],
+)
 def test_an_accumulator_lives_as_long_as_an_earlier_graph(use):
     def program(keeps):
         (weight,) = settled(1)

@@ -79,6 +79,7 @@ class _Groups:
         patches.set(torch.cuda.nccl, "version", lambda: (2, 27, 0))
         patches.set(torch._C, "_get_accelerator", lambda check=False: accelerator(simulation, None))  # noqa: SLF001
         patches.wrap(c10d, "has_torch_function", _has_subclass)
+        patches.wrap(c10d, "_get_split_source", _torchs_split_source)
         patches.wrap(c10d, "rendezvous", self._rendezvous)
         patches.wrap(c10d, "_update_default_pg", self._join)
         for name in "_register_backend", "_get_backend", "_start_coalescing", "_end_coalescing":
@@ -271,6 +272,11 @@ class _Groups:
             work.wait()  # the reducer's own numbers, which it would now copy back from the device
             simulation.synchronize(simulation.stream)
         return (args[0], work.boxed()) if private.result_count(operator) == 2 else work.boxed()
+
+
+def _torchs_split_source(find: Original, group: Any) -> Any:
+    """A new group of ours needs nothing from its parent's backend, which torch's C++ could not take."""
+    return None if isinstance(source := find(group), Backend) else source
 
 
 def _has_subclass(has_torch_function: Original, arguments: Any) -> bool:
