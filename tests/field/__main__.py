@@ -25,9 +25,9 @@ def main():
     if not cases:
         parser.error(f"no such case. There are: {', '.join(all_cases())}")
     failed = [case.name for case in cases if not _passes(case, arguments.run, arguments.verbose)]
-    clean, harmless = sum(not case.finds for case in cases), sum(bool(case.harmless) for case in cases)
+    clean = sum(not case.finds for case in cases)
     print(f"\n{len(cases) - len(failed)} of {len(cases)} cases gave the expected verdicts.")
-    print(f"Expected: {clean} clean, {len(cases) - clean - harmless} with a bug, {harmless} harmless.")
+    print(f"Expected: {clean} clean, {len(cases) - clean} with a bug.")
     print(f"{sum(not case.workaround for case in cases)} of {len(cases)} need no workaround.")
     for case in cases:
         if case.workaround:

@@ -79,8 +79,6 @@ class Case:
     """Delays a stream, so that on real CUDA the bug fails one of the use's assertions."""
     is_always_wrong: bool = False
     """Whether the bug fails an assertion even in program order, as the checker runs it."""
-    harmless: str = ""
-    """Why the finding, though true, cannot change a result."""
     workaround: str = ""
     """What the use does only because it is being checked, or runs without a GPU."""
 

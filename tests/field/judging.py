@@ -22,6 +22,8 @@ from tests.field.declaring import all_cases, run_case
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 600
 PRELOADED = ["asyncgert.frontends.torch.processes", "torch._dynamo", "torch.distributed.fsdp", "pydantic"]
+# The stall is in with the fix, as on a GPU. So it is known to apply, and to bring no bug of its own.
+EDITS = {"": (), "plant": ("plant",), "fix": ("fix", "stall")}
 _SERVER = get_context("forkserver")
 
 
@@ -100,7 +102,7 @@ def _run_on_ranks(case, ranks, variant, folder):
 
 def _check(case, ranks, variant):
     library, version = case.release.split("==")
-    use = partial(run_case, case.name, *filter(None, [variant]))
+    use = partial(run_case, case.name, *EDITS[variant])
     with mock.patch.object(sys, "path", _folders_of([case.release, *case.beside]) + sys.path):
         if (installed := metadata.version(library).partition("+")[0]) != version:
             raise LookupError(f"{case.name} needs {case.release}, not {installed}. Pin it in requirements/")

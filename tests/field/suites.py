@@ -1,6 +1,6 @@
-"""Runs the offloading and prefetching tests of real projects, unmodified, under `pytest --check-torch`.
+"""Runs the offloading and stream tests of real projects, unmodified, under `pytest --check-torch`.
 
-docs/found.md says why some are skipped or fail.
+docs/found.md says why some are left out.
 """
 
 import os
@@ -33,15 +33,16 @@ SUITES = [
     ),
     Suite(
         "compressed-tensors==0.21.0",
-        "tests/test_offload/test_interface.py tests/test_offload/test_module.py "
-        "tests/test_offload/test_send_tensors.py tests/test_offload/cache/test_cpu.py "
-        "tests/test_offload/cache/test_device.py tests/test_offload/cache/test_disk.py",
-        {},
+        "tests/test_offload --ignore-glob=*_dist* --ignore-glob=*/convert "
+        "--ignore=tests/test_offload/test_conftest.py --ignore=tests/test_offload/test_load.py "
+        "--deselect=tests/test_offload/test_dispatch.py::test_offload_and_dispatch_model",
+        {"passed": 226},
     ),
     Suite(
         "timm==1.0.32",
-        "-p vision_operators tests/test_data.py -k prefetch",
-        {},
+        "-p vision_operators tests/test_data.py::test_prefetch_loader_consumer_lifetime "
+        "tests/test_optim.py::test_adam_clipping_threshold_cuda_graph",
+        {"passed": 6},
         beside=("torchvision==0.28.0",),
     ),
 ]
@@ -65,15 +66,10 @@ def outcomes_of(suite):
     environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        options = ["-qrfEs", "--tb=short", "--check-torch", "--check-torch-devices=2", "--timeout=600"]
+        options = ["--check-torch", "--check-torch-devices=2", "--timeout=600"]
+        options += ["-qrfEs", "--disable-warnings", f"--junitxml={results}"]
         # An empty configuration keeps pytest from finding this project's, above the environment.
-        options += [
-            "-c",
-            os.devnull,
-            f"--rootdir={source}",
-            f"--confcutdir={source}",
-            f"--junitxml={results}",
-        ]
+        options += ["-c", os.devnull, f"--rootdir={source}", f"--confcutdir={source}"]
         command = [sys.executable, "-m", "pytest", *options, *suite.arguments.split()]
         subprocess.run(command, cwd=source, env=environment)
         return Counter(map(_outcome, ElementTree.parse(results).iter("testcase")))

@@ -31,5 +31,6 @@ def test_a_stalled_stream_gives_a_wrong_value(name, tmp_path):
 
     stalled = run("stall")
     assert "AssertionError" in stalled.stderr, stalled.stderr
-    mended = run("fix", "stall")
-    assert mended.returncode == 0, mended.stderr
+    if case.fix:  # otherwise a later release has it
+        mended = run("fix", "stall")
+        assert mended.returncode == 0, mended.stderr

@@ -12,6 +12,10 @@ GROUPS = "diffusers.hooks.group_offloading"
 LAYERS = "cache_dit.offload.layerwise"
 WAIT_FOR_COMPUTE = Edit(GROUPS, "self._torch_accelerator_module.current_stream().synchronize()", count=2)
 RECORD = Edit(GROUPS, "tensor.data.record_stream(default_stream)")
+FREED_EARLY = {
+    "finds": ("use-after-free", "group_offloading.py"),
+    "stall": Edit(GROUPS, "args = send_to_device(args,", f"{SLEEP}; args = send_to_device(args,"),
+}
 
 
 def new_transformer(layers=3):
@@ -48,19 +52,14 @@ def leaves_pinned_on_demand():
     assert_denoises(offload_type="leaf_level", low_cpu_mem_usage=True)
 
 
-@case(
-    "diffusers==0.35.2",
-    name="recorded_in_0_35",
-    beside=("torchao==0.11.0",),
-    finds=("use-after-free", "group_offloading.py"),
-)
+@case("diffusers==0.35.2", name="recorded_in_0_35", beside=("torchao==0.11.0",), **FREED_EARLY)
 @case("diffusers==0.37.1", name="recorded_in_0_37", plant=RECORD)
 @case(RELEASE, plant=RECORD)
 def recorded():
     assert_denoises(offload_type="block_level", num_blocks_per_group=1, record_stream=True)
 
 
-@case("diffusers==0.37.1", name="on_disk_in_0_37", finds=("use-after-free", "group_offloading.py"))
+@case("diffusers==0.37.1", name="on_disk_in_0_37", **FREED_EARLY)
 @case(RELEASE, plant=WAIT_FOR_COMPUTE)
 def on_disk():
     with tempfile.TemporaryDirectory() as folder:
@@ -115,10 +114,17 @@ def cache_dit():
     assert_infers(model)
 
 
+# It uploads each block again on the current stream, and drops what it has prefetched. So its wait alone
+# protects nothing, and the plant also moves that upload to the side stream.
+UPLOAD = "cpu_to_gpu({}, self.blocks_of_modules[entry_name])\n\n            {}"
+
+
 @case(
     "mmgp==3.8.2",
     plant=Edit(
-        "mmgp.offload", "torch.cuda.synchronize()\n\n            if next_b", "pass\n\n            if next_b"
+        "mmgp.offload",
+        UPLOAD.format("torch.cuda.current_stream()", "torch.cuda.synchronize()"),
+        UPLOAD.format("self.transfer_stream", "pass"),
     ),
 )
 def mmgp():

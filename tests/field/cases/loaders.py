@@ -13,7 +13,7 @@ OLD_SETUPTOOLS = ("setuptools==80.9.0",)  # torchtnt imports pkg_resources
 VISION = {"beside": ("torchvision==0.28.0",), "prepare": declare_operators}
 
 
-@case("timm==1.0.15", name="timm_1_0_15", **VISION, finds=("use-after-free", "loader.py"))
+@case("timm==1.0.15", name="timm_1_0_15", **VISION, finds=("use-after-free", "loader.py"), stall=STALL)
 @case("timm==1.0.32", **VISION, plant=Edit("timm.data.loader", "self.stream.wait_stream(consumer_stream)"))
 def timm():
     from timm.data.loader import PrefetchLoader

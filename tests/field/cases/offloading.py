@@ -35,7 +35,7 @@ def trl():
     assert_trains_under(OffloadActivations(max_fwd_stash_size=2))
 
 
-@case("trl==1.13.0", name="trl_1_13_on_a_side_stream", finds=ON_A_SIDE_STREAM)
+@case("trl==1.13.0", name="trl_1_13_on_a_side_stream", finds=ON_A_SIDE_STREAM, stall=STALL)
 @case("trl==1.20.0", plant=Edit(TRL, "self.s1.wait_stream(self.s0)"))
 def trl_on_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
