@@ -23,8 +23,8 @@ class MiniLM:
         return self.tokenizer.encode(text).ids
 
     async def embed(self, texts: list[list[int]]) -> np.ndarray:
-        feeds = padded(texts)
-        return mean_pool(feeds, (await self.executor.run(feeds))["last_hidden_state"])
+        """The texts must be of one length."""
+        return mean_pool(await self.executor.run(feeds_for(texts)))
 
 
 def load_tokenizer() -> Tokenizer:
@@ -35,13 +35,11 @@ def load_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def padded(texts: list[list[int]]) -> dict[str, np.ndarray]:
-    longest = max(map(len, texts))
-    ids = np.array([text + [0] * (longest - len(text)) for text in texts])
-    mask = np.array([[1] * len(text) + [0] * (longest - len(text)) for text in texts])
-    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+def feeds_for(texts: list[list[int]]) -> dict[str, np.ndarray]:
+    ids = np.array(texts)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def mean_pool(feeds: dict[str, np.ndarray], hidden: np.ndarray) -> np.ndarray:
-    sums = np.einsum("bt,btd->bd", feeds["attention_mask"].astype(np.float32), hidden)
+def mean_pool(outputs: dict[str, np.ndarray]) -> np.ndarray:
+    sums = outputs["last_hidden_state"].sum(axis=1)
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)

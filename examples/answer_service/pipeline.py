@@ -27,8 +27,8 @@ LIMITS = {
 
 
 async def length_key(tokens: list[int]) -> str:
-    """Only calls with equal keys share a batch, so no short text is padded to the size of a long one."""
-    return f"length:{max(len(tokens) - 1, 15).bit_length()}"
+    """Only calls with equal keys share a batch, so none is padded. On a CPU that would undo the gain."""
+    return f"length:{len(tokens)}"
 
 
 def embedding(g: ag.GraphBuilder, minilm: MiniLM, text: ag.ValueHolder[str]) -> ag.ValueHolder:

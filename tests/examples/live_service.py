@@ -30,7 +30,7 @@ def _onnxruntime():
 
 
 @functools.cache
-def _embed_alone(text):
+def embed_alone(text):
     run, tokenizer = _onnxruntime()
     ids = np.array([tokenizer.encode(text).ids])
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
@@ -45,7 +45,7 @@ def check_answer(question, response):
     assert last == ("done", None) and {name for name, _ in tokens} == {"token"}
     text = "".join(token for _, token in tokens)
     asked, passage, relevance = re.fullmatch(r"(?s)(.*)\n(.*) \(relevance (.*)\)", text).groups()
-    scores = {each: _embed_alone(each) @ _embed_alone(question) for each in PASSAGES}
+    scores = {each: embed_alone(each) @ embed_alone(question) for each in PASSAGES}
     assert asked == question
     assert float(relevance) == pytest.approx(scores[passage], abs=2e-4)
     assert float(relevance) == pytest.approx(max(scores.values()), abs=2e-4)

@@ -73,7 +73,7 @@ async def test_concurrent_questions_are_batched_and_each_gets_its_own_answer(ser
         "事件把两条流排好顺序",
         "Two\n\nevent: done\ndata: lines [PAD] 🙂",
         *["long " * (200 + n) for n in range(4)],  # the others queue behind these
-        *[f"Who waits for {'the key ' * n}?" for n in range(10)],
+        *[f"Who waits for key {n}?" for n in range(10)],
     ]
     llm.may_go_on.set()
     before = await service.metrics()
