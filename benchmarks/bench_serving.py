@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import itertools
 import math
 import statistics
 import sys
@@ -255,13 +254,13 @@ async def source(count: int):
         yield {"x": number}
 
 
-async def with_each(executor: ag.Executor, count: int, memory: list | None = None) -> int:
-    total, done = 0, itertools.count(1)
+async def with_each(executor: ag.Executor, count: int, on_item=None) -> int:
+    total = 0
     async with executor.each(source(count), EACH_LIMIT) as results:
-        async for _, outputs in results:
+        async for feeds, outputs in results:
             total += outputs["out"]
-            if memory is not None and next(done) % (count // 20) == 0:
-                memory.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
+            if on_item is not None:
+                on_item(feeds["x"])
     return total
 
 
@@ -292,12 +291,18 @@ def many_items(few: int = 5000, many: int = 1_000_000) -> Iterator[Figure]:
         yield Figure("each: CPU for an item", 1e6 * statistics.median(samples["each"]) / few, "us")
         yield Figure("each: CPU of a task for each item, with a Semaphore", ratio(samples, "each", "tasks"))
 
-        memory = []
-        assert runner.run(with_each(executor, many, memory)) == sum(range(many + 1))
-    # The runs under way come and go, so the peaks of the two halves are compared.
-    blocks, resident = (max(each[10:]) - max(each[:10]) for each in zip(*memory, strict=True))
-    yield Figure("each over a million items: memory gained", blocks, "objects", at_most=1000)
-    yield Figure("each over a million items: resident memory gained", resident / 2**20, "MiB", at_most=1)
+        blocks, resident, process = array("q"), array("q"), psutil.Process()
+
+        def measure(number):
+            if number % 499 == 0:  # a prime, so that it meets every phase of the runs that come and go
+                blocks.append(sys.getallocatedblocks())
+                resident.append(process.memory_info().rss)
+
+        assert runner.run(with_each(executor, many, measure)) == sum(range(many + 1))
+    tenth = len(blocks) // 10
+    objects, size = (max(each[-tenth:]) - max(each[:tenth]) for each in (blocks, resident))
+    yield Figure("each over a million items: memory gained", objects, "objects", at_most=1000)
+    yield Figure("each over a million items: resident memory gained", size / 2**20, "MiB", at_most=1)
 
 
 def figures() -> Iterator[Figure]:
