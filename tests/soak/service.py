@@ -47,11 +47,11 @@ async def main(count):
     llm = StandIn()
     async with live_service(llm) as service:
         outcomes, answers = await overload(service, count)
+        assert outcomes[200] and outcomes[503] and outcomes["dropped"], outcomes
+        assert llm.refused == 0
+        for question, response in answers:
+            check_answer(question, response)
         await service.check_clean_exit()
-    assert outcomes[200] and outcomes[503] and outcomes["dropped"], outcomes
-    assert llm.refused == 0
-    for question, response in answers:
-        check_answer(question, response)
     print(f"{dict(outcomes)}; all answers are right, the LLM refused none, and SIGTERM ended it cleanly")
 
 
