@@ -24,6 +24,9 @@ class Retry:
     max_backoff: float | None = None
     """The longest pause, in seconds."""
 
+    def __hash__(self) -> int:
+        return hash((self.attempts, self.jitter, self.max_backoff))  # a callable need not be hashable
+
 
 def check_retry(retry: Retry) -> None:
     if not isinstance(retry, Retry):

@@ -39,6 +39,10 @@ class Background:
         """`inside` is for a task that one of its own starts. The loop's task factory may be eager."""
         return hide(asyncio.Task(work, loop=self._loop, context=None if inside else self.context))
 
+    def end(self) -> None:
+        if self.progress is not None:
+            self.progress.active = False
+
     async def wait(self, but_for: Hold | None = None) -> None:
         """Until `changed` is set. `but_for` is the caller's attention to these very runs."""
         self.changed.clear()

@@ -82,8 +82,10 @@ class Caller:
         self._state.admit()
         name = identity_of(kernel), self._identity, len(args), *kwargs
         runner, plan, costs, _ = self._prepared.get(name) or self._prepare(name, kernel, len(args), kwargs)
+        if costs:
+            node = plan.steps[0].node
+            check_cost_names(dict.fromkeys(node.costs), node.keys + self._keys)
         if self._cost is not None:
-            check_cost_names(self._cost, plan.steps[0].node.keys + self._keys)
             costs = tuple(self._cost.values())
         activation = Activation(plan, (args, kwargs, self._keys, *costs))
         await runner.execute(runner.begin("main", self._run_options), activation.stages())

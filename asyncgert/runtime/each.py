@@ -64,6 +64,7 @@ class Results:
             if self._tasks:
                 await wait_out(asyncio.gather(*self._tasks.values(), return_exceptions=True))
         finally:
+            self._background.end()
             self._ended.clear()
             self._source_error = None
 

@@ -103,6 +103,7 @@ class Outputs:
 
     def _end(self, task: object) -> None:
         self._has_ended = True
+        self.background.end()
         self.background.changed.set()
 
     def _follow_current_task(self) -> None:

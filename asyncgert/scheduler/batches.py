@@ -76,7 +76,8 @@ class SharedBatch(Shared):
         super().cancel(member)
         if self.run is None:
             self._refuse_surplus([])
-            if self.members and member.run.priority >= -self._request.order[1]:
+            asked_with = -self._request.order[1]
+            if self.members and all(each.run.priority < asked_with for each in reversed(self.members)):
                 self._rank(max(each.run.priority for each in self.members))
 
     # Before it begins

@@ -134,7 +134,8 @@ class OpenTelemetrySubscriber(Subscriber):
             module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
             span.set_attribute("error.type", module + kind.__qualname__)
             span.set_status(self._trace.StatusCode.ERROR, f"{kind.__name__}: {error}")
-            if not (is_recorded or any(error is each for each in recorded)):
+            beside = self._recorded.get(outer, ())  # a fallback may raise the error that it was given
+            if not (is_recorded or any(error is each for each in (*recorded, *beside))):
                 span.record_exception(error)
             if outer in self._open:
                 self._recorded.setdefault(outer, deque(maxlen=_MOST_REMEMBERED)).append(error)

@@ -103,3 +103,12 @@ async def test_a_resource_outlives_the_readers_of_its_items():
     g.call(use, resource[0], log)
     await run_once(g.build())
     assert log == ["use a", "release ab"]
+
+
+async def test_a_kernels_own_cost_must_be_for_a_key_of_the_call():
+    costly = ag.Kernel(identity, cost={"llm": 5})
+    async with ag.Session() as session:
+        assert await session.options(keys=["llm"]).call(costly, 1) == 1
+        for caller in session, session.options(keys=["db"]):
+            with pytest.raises(ag.GraphError, match="not among the keys"):
+                await caller.call(costly, 1)

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import dataclasses
 import errno
 
 import numpy as np
@@ -375,3 +376,14 @@ async def test_a_bad_cost_leaves_no_batch_behind(cost):
         for _ in range(2):
             with pytest.raises(ag.InputError, match="cost of"):
                 await session.options(cost={"k": cost}).call(call, 1)
+
+
+async def test_its_retry_may_have_a_predicate_that_cannot_be_hashed():
+    @dataclasses.dataclass
+    class Always:
+        def __call__(self, error):
+            return True
+
+    async with ag.Session() as session:
+        caller = session.options(batch=ag.Batch(2), retry=ag.Retry(on=Always()))
+        assert await caller.call(Model().double, 1) == 2

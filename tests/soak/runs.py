@@ -157,6 +157,7 @@ async def soak(count, rounds=10, report=lambda line: None, seed=0):
     """Returns the outcomes, and the number of objects alive after each round."""
     rng, outcomes, objects = random.Random(seed), Counter(), []
     numbers = itertools.count()
+    gc.collect()  # what an earlier soak left behind may still complain
     tasks, threads = every_task(), set(threading.enumerate())
     device = ag.Device(ag.DeviceProfile(max_streams=4))
 
@@ -189,6 +190,8 @@ async def soak(count, rounds=10, report=lambda line: None, seed=0):
             usage = device.usage()
             assert (usage.streams, usage.events, usage.memory.allocated) == (1, 0, 0)
             assert not complaints.unexpected, complaints.unexpected[0]
+            # The interpreter's cache of attributes slowly fills with the names that `str.format` makes.
+            (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
             gc.collect()
             objects.append(sys.getallocatedblocks())
             report(f"{outcomes.total():9,} runs, {objects[-1]:,} objects: {dict(outcomes)}")

@@ -339,8 +339,8 @@ class Service:
 
 
 async def drained(numbers, rng):
-    """A short session of its own, which is drained in the middle of its work. Returns the outcomes."""
-    async with ag.Session(limits=LIMITS, threads=2) as session:
+    """A short, traced session, which is drained in the middle of its work. Returns the outcomes."""
+    async with ag.Session(limits=LIMITS, threads=2, trace=(trace := ag.Trace())) as session:
         service = await Service(session, rng).load(VARIANTS)
         questions = [Question(number, rng, FATES) for number in itertools.islice(numbers, 10)]
         clients = asyncio.gather(
@@ -351,6 +351,7 @@ async def drained(numbers, rng):
         assert all(each.acquired == each.released for each in questions), "a run outlasted the drain"
         items, *outcomes = await clients
         service.check_idle()
+    assert all(span.outcome != "unfinished" for span in trace.spans), "a span never ended"
     return items + outcomes
 
 

@@ -93,6 +93,19 @@ async def test_an_error_is_recorded_once_however_many_spans_it_fails(provider, e
     assert [link.context.span_id for span in spans for link in span.links] == [batch.context.span_id] * 2
 
 
+async def test_an_error_that_a_fallback_raises_again_is_recorded_once(provider, exported):
+    async def fail(error=None):
+        raise error or OSError
+
+    async with ag.Session(subscribers=[ag.OpenTelemetrySubscriber(provider)]) as session:
+        with pytest.raises(OSError):
+            await session.options(fallback=fail).call(fail)
+    spans = exported.get_finished_spans()
+    assert [(span.attributes["error.type"], len(span.events)) for span in spans] == [
+        ("OSError", n) for n in (1, 0, 0)
+    ]
+
+
 @in_virtual_time
 async def test_flows_caches_and_rates_show(provider, exported):
     async def tokens():
