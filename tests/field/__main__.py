@@ -21,6 +21,7 @@ def main():
         case
         for name, case in all_cases().items()
         if any(fnmatchcase(name, only) or name.startswith(f"{only}.") for only in arguments.only)
+        and (arguments.run in (None, "use") or getattr(case, arguments.run))
     ]
     if not cases:
         parser.error(f"no such case. There are: {', '.join(all_cases())}")

@@ -16,7 +16,7 @@ KEEP_THE_COPY = "input_tensor_cp.record_stream(torch.cuda.current_stream())"
     ranks=(2,),
     finds=("use-after-free", "powerSGD_hook"),
     fix=Edit(POWER_SGD, "if not state.warm_start:", f"if {KEEP_THE_COPY} or not state.warm_start:", 2),
-    stall=Edit(POWER_SGD, "# Memorize the local errors.", SLEEP),
+    stall=Edit(POWER_SGD, "# Memorize the local errors.", SLEEP, 2),
 )
 def power_sgd():
     """At full rank nothing is lost, so the errors that the ranks feed back add up to zero."""
