@@ -19,7 +19,7 @@ def outcome_of(error: BaseException | None) -> Outcome:
     return "ok" if error is None else "cancelled" if isinstance(error, asyncio.CancelledError) else "failed"
 
 
-@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)  # not frozen, which would make it four times as slow
 class RunInfo:
     """One execution of a graph's Init, main graph or DeInit, or of a call that several runs share."""
 

@@ -121,7 +121,10 @@ def compare(runner: asyncio.Runner, what: str, ours, theirs, at_most: float | No
 
 def figures() -> Iterator[Figure]:
     for loop, factory in ("asyncio", asyncio.new_event_loop), ("uvloop", uvloop.new_event_loop):
-        with asyncio.Runner(loop_factory=factory) as runner, open_session(runner, limits={"db": SLOTS}) as session:
+        with (
+            asyncio.Runner(loop_factory=factory) as runner,
+            open_session(runner, limits={"db": SLOTS}) as session,
+        ):
             for kind, options in OPTIONS.items():
                 target = 1.25 if loop == "asyncio" and "timeout" not in options else None
                 for shape, stages in SHAPES.items():

@@ -17,7 +17,7 @@ import heapq
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from asyncgert.arguments import checked_count
 from asyncgert.device.core.operation import Operation
@@ -119,13 +119,12 @@ class Loan(Request):
         return f"{self.owner} {'wants' if self.waiting else 'holds'} {self.what} ({self.call.where})"
 
 
-class Stock(Key[Loan]):
+class Stock(Key):
     """The lock's one key: all that the device has left to lend. A loan needs several slots, of two kinds.
 
     What comes back is kept for the first in line until it has enough, so a large lease never starves.
     """
 
-    @property
     def has_room(self) -> bool:
         return False  # that depends on how much is asked for
 
@@ -133,8 +132,7 @@ class Stock(Key[Loan]):
         may_pass = not loan.waiting and loan.is_nested()
         return not loan.shortages() and (may_pass or not self.line.has_one_before(loan))
 
-    @property
-    def favoured(self) -> Loan | None:
+    def favoured(self) -> Any:
         return self.line.first
 
     def returning(self, quota: Quota) -> Iterator[Loan]:
@@ -149,7 +147,7 @@ class Stock(Key[Loan]):
         return self.blockers_of(loan) if first is None or first is loan else [(first,)]
 
 
-class Lender(Lock[Loan]):
+class Lender(Lock):
     """Grants each lease whole, in order of arrival. As at any key, those who hold something go first."""
 
     def __init__(self, device: DeviceState) -> None:

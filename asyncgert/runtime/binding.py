@@ -32,30 +32,45 @@ def refuse_pool_nodes(nodes: Iterable[Node]) -> None:
             raise GraphError(f"{node} runs on a pool, but the session has none; pass Session(pool=...)")
 
 
-def run_arguments(graph: ExecuteGraph, feeds: Mapping[str, Any], out: Mapping[str, Any]) -> list[Any]:
-    required = [name for name, feed in graph.feeds.items() if feed.default is MISSING]
-    _check_names(graph, "feeds", feeds, required, graph.feeds)
-    needed = [name for kind, name in graph.run_inputs if kind == "output_data"]
-    if needed or not isinstance(out, Mapping) or out:
-        _check_names(graph, "out arrays", out, needed, dict.fromkeys([*graph.outputs, *needed]))
-    for name, array in out.items():
-        if isinstance(array, np.ndarray):
-            if not array.flags.writeable:
-                raise FeedError(f"out[{name!r}] is read-only; pass a writable array")
-        elif name not in needed:
-            raise FeedError(f"out[{name!r}] must be a NumPy array, not {type(array).__name__}")
+class Inputs:
+    """What the runs of one graph take."""
 
-    arguments = []
-    for kind, name in graph.run_inputs:
-        if kind == "output_data":
-            arguments.append(out[name])
-        elif kind == "optional_output_data":
-            arguments.append(out.get(name))
-        elif name not in feeds:
-            arguments.append(graph.feeds[name].default)
-        else:
-            arguments.append(_converted(graph, name, feeds[name]))
-    return arguments
+    def __init__(self, graph: ExecuteGraph) -> None:
+        self._graph, self._feeds = graph, dict(graph.feeds)
+        self._inputs = [
+            (name, self._feeds[name] if kind == "feed" else None) for kind, name in graph.run_inputs
+        ]
+        self._needed = [name for kind, name in graph.run_inputs if kind == "output_data"]
+
+    def arguments(self, feeds: Any, out: Any) -> list[Any]:
+        """For the main frame's parameters. `feeds` and `out` are mappings, or None."""
+        feeds = {} if feeds is None else feeds
+        if type(feeds) is not dict or feeds.keys() != self._feeds.keys():
+            required = [name for name, feed in self._feeds.items() if feed.default is MISSING]
+            _check_names(self._graph, "feeds", feeds, required, self._feeds)
+        if out is not None or self._needed:
+            self._check_out({} if out is None else out)
+        arguments = []
+        for name, feed in self._inputs:
+            if feed is None:
+                arguments.append(None if out is None else out.get(name))
+            elif name not in feeds:
+                arguments.append(feed.default)
+            else:
+                arguments.append(
+                    feeds[name] if feed.convert is None else _converted(self._graph, name, feeds[name])
+                )
+        return arguments
+
+    def _check_out(self, out: Mapping[str, Any]) -> None:
+        graph, needed = self._graph, self._needed
+        _check_names(graph, "out arrays", out, needed, dict.fromkeys([*graph.outputs, *needed]))
+        for name, array in out.items():
+            if isinstance(array, np.ndarray):
+                if not array.flags.writeable:
+                    raise FeedError(f"out[{name!r}] is read-only; pass a writable array")
+            elif name not in needed:
+                raise FeedError(f"out[{name!r}] must be a NumPy array, not {type(array).__name__}")
 
 
 def _converted(graph: ExecuteGraph, name: str, value: Any) -> Any:

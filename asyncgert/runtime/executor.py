@@ -7,7 +7,6 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from itertools import chain
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar, Unpack
 
 from asyncgert.arguments import checked_count
@@ -26,7 +25,6 @@ from asyncgert.waiting import holding
 from asyncgert.waiting.outlast import wait_out
 
 _MOST_NODES_PLANNED_ON_LOOP = 200  # about a millisecond's worth
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 T = TypeVar("T")
 
@@ -71,7 +69,7 @@ class Executor:
         self._runner = runner
         self._loaded: _Loaded | None = loaded  # until DeInit begins
         self._accepts_runs = True
-        self._flows = flow_outputs(graph)
+        self._inputs, self._flows = binding.Inputs(graph), flow_outputs(graph)
         self._streaming_plan: Plan | None = None
         self._unloading: asyncio.Task[None] | None = None
 
@@ -89,10 +87,9 @@ class Executor:
         shorten that.
         """
         init, plan, _ = self._admit()
-        feeds, out = _NOTHING if feeds is None else feeds, _NOTHING if out is None else out
-        main = Activation(plan, binding.run_arguments(self.graph, feeds, out), init)
+        main = Activation(plan, self._inputs.arguments(feeds, out), init)
         await self._runner.execute(self._runner.begin("main", options), main.stages())
-        results = dict(zip(self.graph.outputs, main.results(), strict=True))
+        results = main.named_results(self.graph.outputs)
         for name in self._flows:
             results[name] = list(results[name][OUTPUT].items)
         if out:
@@ -109,7 +106,7 @@ class Executor:
         Leaving the block before that cancels the run.
         """
         self._admit()
-        arguments = binding.run_arguments(self.graph, _NOTHING if feeds is None else feeds, _NOTHING)
+        arguments = self._inputs.arguments(feeds, None)
         if self._streaming_plan is None:
             self._streaming_plan = await _planned(
                 self._runner.state, self.graph, lambda: Plan(with_emitters(self.graph))

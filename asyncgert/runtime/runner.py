@@ -7,9 +7,7 @@ import contextvars
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import count
 from numbers import Real
-from time import perf_counter
 from typing import TypedDict
 
 from asyncgert.errors import ArgumentError
@@ -22,6 +20,7 @@ from asyncgert.scheduler.request import essential
 from asyncgert.scheduler.run import Execute, Run
 from asyncgert.scheduler.worker import Worker
 from asyncgert.trace import Trace
+from asyncgert.trace.recorder import Recorder
 from asyncgert.waiting import holding
 
 
@@ -62,32 +61,39 @@ class Runner:
 
         `members` are the runs that share it, if it is a batch or a cached call.
         """
+        state, resources = self.state, self.state.resources
+        parent, priority, label, trace, is_detached = live_scope(), None, None, None, False
         if options:
             check_options(options)
-        state, is_detached = self.state, bool(options.get("detached"))
-        resources, parent = state.require_open(), None if is_detached else live_scope()
+            priority, trace, is_detached = (
+                options.get("priority"),
+                options.get("trace"),
+                bool(options.get("detached")),
+            )
+            label = None if options.get("label") is None else str(options["label"])
         if members:
             parent = members[0]  # which outlasts it, and stops it when the session closes
-        elif parent is None and part == "main":
-            state.refuse_if_draining()
-        if (priority := options.get("priority")) is None:
-            priority = parent.run.priority if parent and parent.run else 0
-        label = None if options.get("label") is None else str(options["label"])
-        caller, size = running_kernel() if parent and not members else None, len(members) * (part == "batch")
-        info = RunInfo(next(state.run_numbers), self.name, part, label, caller, size)
-        recorders = parent.recorders if parent else ()
+        elif parent is None or is_detached:
+            parent = None
+            if state.is_draining and part == "main":
+                state.refuse_if_draining()
+        if priority is None:
+            priority = 0 if parent is None or parent.run is None else parent.run.priority
+        info = RunInfo(next(state.run_numbers), self.name, part, label)
+        recorders: tuple[Recorder, ...] = ()
         if members:
+            info.members = len(members) if part == "batch" else 0
             recorders = tuple({recorder: None for member in members for recorder in member.recorders})
-        if (trace := options.get("trace")) is not None and (recorder := recorder_of(trace)) not in recorders:
+        elif parent is not None:
+            info.parent, recorders = running_kernel(), parent.recorders
+        if trace is not None and (recorder := recorder_of(trace)) not in recorders:
             recorders += (recorder,)
         everyone = resources.subscribers.extended(recorders) if recorders else resources.subscribers
         context, subscribers = contextvars.copy_context(), everyone if everyone.members else None
-        run = Run(resources, info, context, subscribers, Worker, self._max_workers, priority, count(1))
-        scope = Scope(state, self, parent, run, recorders, perf_counter(), is_detached, bool(members))
-        context.run(current_scope.set, scope)
-        context.run(holding.detach if is_detached else holding.delegate)
-        if part in ("init", "deinit") or (is_detached and essential.get() is not None):
-            context.run(essential.set, None if is_detached else run)
+        run = Run(resources, state.loop, info, context, subscribers, Worker, self._max_workers, priority)
+        scope = Scope(state, self, parent, run, recorders)
+        scope.is_detached, scope.is_shared = is_detached, bool(members)
+        context.run(_enter, scope, part)
         self.runs += 1
         state.run_started(scope)
         return scope
@@ -134,6 +140,7 @@ class Runner:
     async def run_if_any(self, part: Part, stages: list[Stage]) -> None:
         """Run Init or DeInit, unless it has no nodes."""
         if any(phase in activation.plan.phases for activation, phase in stages):
+            self.state.require_open()
             await self.execute(self.begin(part, {}), stages)
 
     def end_init_work(self, failed: bool) -> None:
@@ -145,6 +152,18 @@ class Runner:
         """Whether the caller is inside one of its runs."""
         scope = live_scope()
         return scope is not None and any(outer.runner is self for outer in scope.lineage())
+
+
+def _enter(scope: Scope, part: Part) -> None:
+    """Set up the context that the run's kernels will copy."""
+    current_scope.set(scope)
+    if scope.is_detached:
+        holding.detach()
+        essential.set(None)
+    else:
+        holding.delegate()
+    if part == "init" or part == "deinit":
+        essential.set(scope.run)
 
 
 def begin_shared(state: SessionState, part: Part, name: str, members: Sequence[Run]) -> tuple[Run, Execute]:

@@ -8,7 +8,7 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Literal
 
 from asyncgert.errors import StateError
@@ -20,18 +20,27 @@ from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.trace.recorder import Recorder
 
 
-@dataclass(slots=True, eq=False)
 class Scope:
     """A run, as the session and the run's own kernels see it."""
 
-    state: SessionState
-    runner: object  # that of its executor
-    parent: Scope | None  # the run whose kernel waits for this one
-    run: Run | None  # None once it has ended
-    recorders: tuple[Recorder, ...]  # of the traces that it or an enclosing run was given
-    started: float
-    is_detached: bool
-    is_shared: bool  # a batch or a cached call
+    __slots__ = ("is_detached", "is_shared", "parent", "recorders", "run", "runner", "started", "state")
+
+    def __init__(
+        self,
+        state: SessionState,
+        runner: object,
+        parent: Scope | None,
+        run: Run,
+        recorders: tuple[Recorder, ...],
+    ) -> None:
+        self.state = state
+        self.runner = runner  # that of its executor
+        self.parent = parent  # the run whose kernel waits for this one
+        self.run: Run | None = run  # None once it has ended
+        self.recorders = recorders  # of the traces that it or an enclosing run was given
+        self.started = perf_counter()
+        self.is_detached = False
+        self.is_shared = False  # a batch or a cached call
 
     def lineage(self) -> Iterator[Scope]:
         """This run and those that wait for it, as far as they are still going."""
@@ -55,16 +64,14 @@ def running_kernel() -> Execution | None:
     return execution if scope and scope.run and execution and execution.run is scope.run.info else None
 
 
-@dataclass(eq=False, repr=False)
 class SessionState:
     """It is "new", then "open" inside the `async with`, "closing" while that is left, and "closed"."""
 
-    session: Any  # for `ag.current_session()`
-    resources: Resources
-    device: SharedDevice | None
-    device_tracing: DeviceTracing
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, session: Any, resources: Resources, device: SharedDevice | None, device_tracing: DeviceTracing
+    ) -> None:
+        self.session = session  # for `ag.current_session()`
+        self.resources, self.device, self.device_tracing = resources, device, device_tracing
         self.status: Literal["new", "open", "closing", "closed"] = "new"
         self.loop_thread = 0
         self.run_numbers = itertools.count(1)
@@ -75,7 +82,7 @@ class SessionState:
         self.own_runs = 0  # those of them that are no shared calls
         self.is_draining = False
         self._why_stopped: str | None = None  # once runs are being stopped, for their callers
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: Any = None  # once it is entered
         self._work_ended = asyncio.Event()
         # From then on: the runs that `_stop_runs` has yet to see, and those it passed over, by their parent.
         self._unseen: list[Scope] = []
@@ -86,17 +93,17 @@ class SessionState:
             raise StateError(
                 f"this session is {self.status}, and can be entered only once; make a new Session"
             )
-        self._loop, self.loop_thread = _running_loop(), threading.get_ident()
+        self.loop, self.loop_thread = _running_loop(), threading.get_ident()
         self.resources.sharing.context = contextvars.copy_context()
 
     def now(self) -> float:
-        return 0 if self._loop is None else self._loop.time()
+        return 0 if self.loop is None else float(self.loop.time())
 
     def require_open(self) -> Resources:
         if self.status in ("new", "closed"):
             problem = "is closed" if self.status == "closed" else "was never entered"
             raise StateError(f"the session {problem}; use it inside `async with ag.Session() as session:`")
-        if _running_loop() is not self._loop:
+        if _running_loop() is not self.loop:
             raise StateError(
                 "the session belongs to another event loop; open a Session on each loop (they can share "
                 "graphs), or hand the call to its loop with asyncio.run_coroutine_threadsafe"

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from asyncgert.hooks import Execution
@@ -34,23 +33,41 @@ class Membership(Protocol):
         """Store its result, or raise its error."""
 
 
-@dataclass(slots=True, eq=False)
 class Attempt:
-    item: Item
-    call: Call  # the step's kernel, the fallback, or a later kernel of the same thread hop
-    execution: Execution
-    state: State = "ready"
-    request: NamedRequest | None = None  # for its keys
-    timer: asyncio.TimerHandle | None = None  # while it is paused
-    turned_away_at: str | None = None  # the key that it handed back for want of a worker; see `parking.py`
-    note: str | None = None  # for its error, if other attempts came before
-    thread: int | None = None  # the one that is running the call, if it is not the loop's
-    is_judged: bool = False  # its `Retry` has been asked about its error, which happens only once
-    pause: float | None = None  # the answer: the seconds until the next attempt, if there is to be one
-    member: Membership | None = None
-    flow: Flow | None = None  # that it produces
-    readers: Sequence[Reader] = ()  # one for each of its inputs that is a flow
-    is_closing: bool = False  # its generator has been told to end, and is not cancelled again
+    __slots__ = (
+        "call",
+        "execution",
+        "flow",
+        "is_closing",
+        "is_judged",
+        "item",
+        "member",
+        "note",
+        "pause",
+        "readers",
+        "request",
+        "state",
+        "thread",
+        "timer",
+        "turned_away_at",
+    )
+
+    def __init__(self, item: Item, call: Call, execution: Execution) -> None:
+        self.item = item
+        self.call = call  # the step's kernel, the fallback, or a later kernel of the same thread hop
+        self.execution = execution
+        self.state: State = "ready"
+        self.request: NamedRequest | None = None  # for its keys
+        self.timer: asyncio.TimerHandle | None = None  # while it is paused
+        self.turned_away_at: str | None = None  # the key that it handed back; see `parking.py`
+        self.note: str | None = None  # for its error, if other attempts came before
+        self.thread: int | None = None  # the one that is running the call, if it is not the loop's
+        self.is_judged = False  # its `Retry` has been asked about its error, which happens only once
+        self.pause: float | None = None  # the answer: the seconds until the next attempt, if there is one
+        self.member: Membership | None = None
+        self.flow: Flow | None = None  # that it produces
+        self.readers: Sequence[Reader] = ()  # one for each of its inputs that is a flow
+        self.is_closing = False  # its generator has been told to end, and is not cancelled again
 
     def inputs(self) -> Sequence[Any]:
         """What its kernel is called with."""

@@ -148,7 +148,8 @@ class SharedBatch(Shared):
         if request.names:
             [step] = self.plan.steps
             item, request.execution = (step, activation, 0), run.new_execution(step, 0, ())
-            run.parking.attempts[item] = Attempt(item, step, request.execution, request=request)
+            attempt = run.parking.attempts[item] = Attempt(item, step, request.execution)
+            attempt.request = request
         return None
 
     # Afterwards

@@ -1,3 +1,4 @@
+# cython: annotation_typing=True
 """Calling an attempt's kernels: on the loop, on a thread or on the pool."""
 
 from __future__ import annotations
@@ -6,7 +7,6 @@ import asyncio
 import contextvars
 import inspect
 import threading
-import types
 from collections.abc import Awaitable, Generator
 from functools import partial
 from time import perf_counter
@@ -18,12 +18,22 @@ from asyncgert import remote
 from asyncgert.graph import MISSING, Kernel
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.deadline import Deadline, call_within
+from asyncgert.scheduler.plan import Activation, Call, Step
 from asyncgert.scheduler.producer import Producer
+from asyncgert.scheduler.recovery import is_recoverable
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.threads import Job, without_stop_iteration
 from asyncgert.waiting.outlast import wait_out
 
 _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
+
+
+def make_calls(run: Run, attempt: Attempt) -> Any:
+    """A coroutine that stores the results in the frame, or raises what the attempt's `call` raised."""
+    making = Calls(run, attempt).make()
+    if run.queued is not None and attempt.call.node.policy:
+        return run.queued.isolate(making, partial(is_recoverable, run, attempt))
+    return making
 
 
 class Calls:
@@ -32,22 +42,27 @@ class Calls:
     __slots__ = ("_rest", "_values", "attempt", "run")
 
     def __init__(self, run: Run, attempt: Attempt) -> None:
+        step: Step
+        activation: Activation
         step, activation, _ = attempt.item
         self.run = run
         self.attempt = attempt
         self._values = activation.values
         self._rest = iter(step.rest) if step.rest else None
 
-    async def make(self, timeout: float | None) -> None:
-        """Store the results in the frame, or raise what the attempt's `call` raised."""
+    async def make(self) -> None:
+        call: Call = self.attempt.call
         try:
-            if self.attempt.flow is not None:
+            if call.is_direct:
                 self._report_start()
-                await Producer(self.run, self.attempt).produce(timeout)
-            elif timeout is None:
+                call.store(self._values, await call.fn(*call.gather(self._values)))
+            elif self.attempt.flow is not None:
+                self._report_start()
+                await Producer(self.run, self.attempt).produce(call.timeout)
+            elif call.timeout is None:
                 await self._call(None)
             else:
-                await call_within(timeout, self._call, self._is_stopped)
+                await call_within(call.timeout, self._call, self._is_stopped)
         except BaseException as error:
             self._report_end(error)
             raise
@@ -73,7 +88,7 @@ class Calls:
         if self.run.subscribers is not None:
             self.run.subscribers.start(execution)
 
-    def _report_end(self, error: BaseException | None) -> None:
+    def _report_end(self, error: Any) -> None:
         execution = self.attempt.execution
         if self.run.subscribers is not None and execution.start and execution.end is None:
             self.run.subscribers.end(execution, error)
@@ -127,7 +142,7 @@ class Calls:
                 raise
             if (returned := job.outcome()) is None:
                 return
-            await _switch_to(returned[0])
+            await _SwitchTo(returned[0])
             self.attempt.call.store(self._values, await returned[1])
             del returned
             if not self._next_call():
@@ -179,9 +194,12 @@ def _unpacked(future: asyncio.Future[remote.Parcel]) -> Any:
         raise without_stop_iteration(error) from error
 
 
-@types.coroutine
-def _switch_to(context: contextvars.Context) -> Generator[Any, None, None]:
-    yield context  # to the worker's driver, which resumes us inside it
+class _SwitchTo:
+    def __init__(self, context: contextvars.Context) -> None:
+        self._context = context
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield self._context  # to the worker, which resumes us inside it
 
 
 async def _abandon(awaitable: Awaitable[Any]) -> None:

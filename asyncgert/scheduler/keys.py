@@ -29,7 +29,7 @@ _REMEDY = (
 )
 
 
-class KeyTable(Lock[NamedRequest]):
+class KeyTable(Lock):
     def __init__(self, limits: Limits, on_wait: Callable[[KeyTable, Request], object] | None = None) -> None:
         super().__init__()
         self.limits = limits
@@ -44,14 +44,17 @@ class KeyTable(Lock[NamedRequest]):
         if request.costs is not None:
             self._check_costs(request)
         is_new, request.on_decided = not request.order[2], None
-        request.keys = [self.keys.get(name) or self._add_key(name, request.loop) for name in request.names]
+        request.keys = []
+        for name in request.names:
+            request.keys.append(self.keys.get(name) or self._add_key(name, request.loop))
         self.request(request)
         if not request.waiting:
             return
         if may_overload and is_new and self.is_over_the_limit(request) and not is_essential():
             self.refuse(request, self.overloaded(request, request.owner))
             return
-        self._refuse_deadlock(request)
+        if request.blocks:
+            self._refuse_deadlock(request)
         if request.waiting and self._on_wait is not None:
             self._on_wait(self, request)
 
@@ -89,9 +92,9 @@ class KeyTable(Lock[NamedRequest]):
         key: Any
         for key in request.keys if request.active else ():
             key.entry.released += 1
-        super()._drop(request)
+        Lock._drop(self, request)
 
-    def _on_settled(self, key: Key[NamedRequest]) -> None:
+    def _on_settled(self, key: Key) -> None:
         is_idle = not (key.holders or key.waiters)
         if isinstance(key, RatedKey):
             when = key.next_look()
@@ -143,7 +146,7 @@ class KeyTable(Lock[NamedRequest]):
                 self._stand(request, key)
                 self._changed += request.keys
                 return
-        super()._jump(request, released_by)
+        Lock._jump(self, request, released_by)
 
     # Who is held up where
 
@@ -178,12 +181,12 @@ class KeyTable(Lock[NamedRequest]):
                 key.held_up += weight
                 key.entry.add_waiting(weight, now)
 
-    def _start_waiting(self, request: NamedRequest, lacking: list[Key[NamedRequest]]) -> None:
+    def _start_waiting(self, request: NamedRequest, lacking: list[Key]) -> None:
         self._count_at(lacking[0] if len(lacking) == 1 else min(lacking, key=self._width), request)
-        super()._start_waiting(request, lacking)
+        Lock._start_waiting(self, request, lacking)
 
     def _stop_waiting(self, request: NamedRequest, released_by: Request | None) -> None:
-        super()._stop_waiting(request, released_by)
+        Lock._stop_waiting(self, request, released_by)
         self._count_at(None, request)
 
     def _on_moved(self, request: NamedRequest) -> None:

@@ -61,15 +61,15 @@ class Parking:
 
     # Keys
 
-    def take_keys(self, attempt: Attempt, *, is_skipped: bool) -> bool:
+    def take_keys(self, attempt: Attempt, is_skipped: bool) -> bool:
         """False if the attempt is parked until its request is decided."""
         request = attempt.request
         assert request is not None
         if not (request.active or request.error or is_skipped):
-            may_overload = attempt.execution.attempt == 1 or attempt.call is not attempt.item[0]  # no retry
+            may_overload = attempt.note is None or attempt.call is not attempt.item[0]  # no retry
             self._keys.ask(request, may_overload)
         if (name := attempt.turned_away_at) is not None:
-            if request.waiting and not self._keys.keys[name].has_room:
+            if request.waiting and not self._keys.keys[name].has_room():
                 # It may go on waiting for another key when this one has a slot for the next step.
                 self._keys.keys[name].on_room[request] = partial(self._let_next_ask, attempt)
             else:
@@ -78,6 +78,9 @@ class Parking:
             request.on_decided = partial(self._decided, attempt)
             self._park(attempt, "for keys")
         return not request.waiting
+
+    def release_keys(self, attempt: Attempt) -> None:
+        self._keys.release(attempt.request)
 
     def _decided(self, attempt: Attempt) -> bool:
         """False if the keys are to be handed back."""

@@ -43,13 +43,29 @@ class NodeFacts:
 class Call:
     """How to call one node's kernel on a frame's values."""
 
-    __slots__ = ("drops", "facts", "fn", "gather", "node", "slot")
+    __slots__ = (
+        "drops",
+        "facts",
+        "fn",
+        "gather",
+        "has_keys",
+        "is_direct",
+        "is_guarder",
+        "node",
+        "slot",
+        "timeout",
+    )
 
     def __init__(self, node: Node, spare_slot: int) -> None:
         self.node = node
         self.facts: NodeFacts | None = None  # until a subscriber needs them
         self.gather = _gatherer(node.arguments)
         self.slot = node.outputs[0] if node.outputs else spare_slot
+        self.has_keys, self.is_guarder = node.has_keys, node.is_guarder
+        self.timeout = node.policy.timeout if node.policy else None
+        # Once it has its keys, there is nothing to do but await it.
+        has_more = node.batch or node.cache or node.flow or node.flow_inputs or self.timeout
+        self.is_direct = node.runs_on == "loop" and isinstance(node.action, Kernel) and not has_more
         self.drops: tuple[int, ...] = ()  # values that die with this call, inside a shared hop
         if isinstance(node.action, Kernel):
             self.fn = _callable(node, node.action.fn)
@@ -99,12 +115,8 @@ class Step(Call):
         self.counter = spare_slot + 1 + index  # its place in the plan's counts
         self.rest = tuple([Call(other, spare_slot) for other in nodes[1:]])
         self.plans = tuple(map(Plan, node.subgraphs))
-        self.is_plain = (  # a bare await, which the worker makes itself and not through `dispatch`
-            node.runs_on == "loop"
-            and isinstance(node.action, Kernel)
-            and node.is_bare
-            and len(node.outputs) <= 1
-        )
+        # A bare await, which the worker makes itself and not through `dispatch`.
+        self.is_plain = self.is_direct and node.is_bare and len(node.outputs) <= 1
         self.is_root = True
         # A value with one reader, or a step with one predecessor, needs no counting at run time.
         self.frees: tuple[int, ...] = ()  # slots whose values die with it
@@ -119,7 +131,7 @@ class Step(Call):
 
 class Plan:
     def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+        self.frame, self.parameters, self.captures = frame, frame.parameters, frame.captures
         self.initial = [*frame.initial, MISSING]  # the spare slot takes results that nobody wants
         nodes = frame.nodes
         producers = frame.producers()
@@ -196,17 +208,17 @@ class Activation:
 
     __slots__ = ("counts", "on_phase_end", "plan", "position", "remaining", "values")
 
-    def __init__(self, plan: Plan, parameters: Iterable[Any] = (), outer: Activation | None = None) -> None:
+    def __init__(self, plan: Plan, parameters: Sequence[Any] = (), outer: Activation | None = None) -> None:
         self.plan = plan
         self.values = values = plan.initial.copy()
         self.counts = plan.counts and plan.counts.copy()
         self.remaining = 0  # leaves of the current phase, which has ended when they have
         self.on_phase_end: Callable[[Activation, int], None] | None = None  # if a container started the phase
         self.position: tuple[int, ...] = () if outer is None else outer.position  # in the enclosing maps
-        for slot, value in zip(plan.frame.parameters, parameters, strict=True):
-            values[slot] = value
+        for index, slot in enumerate(plan.parameters):
+            values[slot] = parameters[index]
         if outer is not None:
-            for source, slot in plan.frame.captures:
+            for source, slot in plan.captures:
                 values[slot] = outer.values[source]
 
     def stages(self) -> list[Stage]:
@@ -214,6 +226,12 @@ class Activation:
 
     def results(self) -> list[Any]:
         return [self.values[slot] for slot in self.plan.frame.results]
+
+    def named_results(self, names: tuple[str, ...]) -> dict[str, Any]:
+        results = {}
+        for index, slot in enumerate(self.plan.frame.results):
+            results[names[index]] = self.values[slot]
+        return results
 
 
 Stage = tuple[Activation, Phase]  # the steps of one phase, on the values of one activation

@@ -36,7 +36,6 @@ class RatedKey(NamedKey):
         self.timer: asyncio.TimerHandle | None = None
         self.timer_at = 0.0
 
-    @property
     def has_room(self) -> bool:
         return False  # that depends on the cost
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 from asyncgert.hooks import Chooser
@@ -31,11 +31,11 @@ class WorkerState:
         self.attempt: Attempt | None = None  # unless the step is a bare await
         self.since = 0.0  # when it took the step
         self.is_suspended = False  # inside a kernel
-        self.consumer: Generator[Any, None, None] | None = None  # awaits the kernels, while the worker lives
+        self.consumer: Any = None  # the generator that awaits the kernels, while the worker lives
 
     def interrupt(self) -> None:
         is_closing = self.attempt is not None and self.attempt.is_closing
-        if self.is_suspended and self.step is not None and not (self.step.node.is_guarder or is_closing):
+        if self.is_suspended and self.step is not None and not (self.step.is_guarder or is_closing):
             self.task.cancel()
 
 
@@ -52,11 +52,11 @@ class ReadyList:
         self.containers: dict[tuple[Step, Activation], Any] = {}  # those under way, for `control.py`
         self._max_workers = max_workers
 
-    def push(self, *items: Item) -> None:
-        self.items += items
+    def push(self, item: Item) -> None:
+        self.items.append(item)
         self.ensure_worker()
 
-    def keep(self, item: Item, *, last: bool = False) -> None:
+    def keep(self, item: Item, last: bool = False) -> None:
         """Add a step for the calling worker, which looks at the list next. `last` puts it at the bottom."""
         self.items.insert(0 if last else len(self.items), item)
 
@@ -90,7 +90,6 @@ class ReadyList:
         if more > 0 and self._max_workers < math.inf:
             self.ensure_worker()
 
-    @property
     def is_overstaffed(self) -> bool:
         """Such a kernel goes on at once, and a reader starts with its flow, even if that makes too many."""
         return len(self.workers) > self._max_workers

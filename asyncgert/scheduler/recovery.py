@@ -49,7 +49,8 @@ async def prepare_next_attempt(run: Run, failed: Attempt, error: Exception) -> b
         return False
     call = _fallback(node, error) if pause is None else step
     execution = run.new_execution(call, failed.execution.number, activation.position, number + 1)
-    attempt = Attempt(failed.item, call, execution, flow=failed.flow, readers=failed.readers)
+    attempt = Attempt(failed.item, call, execution)
+    attempt.flow, attempt.readers = failed.flow, failed.readers
     attempt.note = (
         f"in {'the fallback' if pause is None else f'attempt {number + 1}'}, after {summary(error)}"
     )

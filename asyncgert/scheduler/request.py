@@ -49,7 +49,7 @@ class NamedRequest(Request):
         priority: float = 0,
         loop: asyncio.AbstractEventLoop | None = None,  # finding it costs a system call before Python 3.12
     ) -> None:
-        super().__init__(loop or asyncio.get_running_loop(), priority)
+        Request.__init__(self, loop or asyncio.get_running_loop(), priority)
         self.names = names
         self.owner = owner
         self.execution = execution
@@ -74,7 +74,7 @@ class NamedRequest(Request):
         costs: Mapping[str, float] = self.costs or {}
         return costs.get(name, 1)
 
-    def on_wait_start(self, lacking: Sequence[Key[NamedRequest]]) -> None:
+    def on_wait_start(self, lacking: Sequence[Key]) -> None:
         if (subscribers := self.subscribers) is not None:
             full = [key for key in lacking if not Key.has_slot_for(key, self)]
             self.paced_by = tuple([key.name for key in lacking if key not in full])
@@ -89,10 +89,10 @@ class NamedRequest(Request):
         return f"{self.owner} {'wants' if self.waiting else 'holds'} {', '.join(map(repr, self.names))}"
 
 
-class NamedKey(Key[NamedRequest]):
+class NamedKey(Key):
     __slots__ = ("entry", "held_up")
 
     def __init__(self, name: str, entry: Entry) -> None:
-        super().__init__(name, entry.slots)
+        Key.__init__(self, name, entry.slots)
         self.entry = entry
         self.held_up = 0  # the weight of the waiters that count at this key

@@ -12,8 +12,9 @@ import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from contextvars import Context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any, Protocol
 
 from asyncgert.graph import MISSING, Node, Phase
@@ -68,29 +69,33 @@ class QueuedWork(Protocol):
     def worker_is_idle(self) -> None: ...
 
 
-@dataclass(eq=False, repr=False)
 class Run:
-    resources: Resources
-    info: RunInfo
-    context: Context  # each kernel gets a copy
-    subscribers: Subscribers | None
-    new_worker: Callable[[Run, Item | None], WorkerState]
-    max_workers: float
-    priority: float
-    numbers: Iterator[int]  # for its executions
+    _failures: Failures  # once it is stopping
 
-    def __post_init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.chooser: Chooser | None = getattr(self.loop, "asyncgert_chooser", None)
-        self.ready = ReadyList(self.max_workers)
-        self.parking = Parking(self.ready, self.resources.keys, self.resources.threads)
+    def __init__(
+        self,
+        resources: Resources,
+        loop: asyncio.AbstractEventLoop,
+        info: RunInfo,
+        context: Context,
+        subscribers: Subscribers | None,
+        new_worker: Callable[[Run, Item | None], WorkerState],
+        max_workers: float,
+        priority: float,
+    ) -> None:
+        self.resources, self.loop, self.info, self.subscribers = resources, loop, info, subscribers
+        self.context = context  # each kernel gets a copy
+        self.new_worker, self.priority = new_worker, priority
+        self.numbers: Iterator[int] = count(1)  # for its executions
+        self.chooser: Chooser | None = getattr(loop, "asyncgert_chooser", None)
+        self.ready = ReadyList(max_workers)
+        self.parking = Parking(self.ready, resources.keys, resources.threads)
         self.is_stopping = False
         self.is_yielding = False  # a worker has used up the time slice, and waits for the loop to turn
         self.queued: QueuedWork | None = None
         self.stages_ended = 0  # of containers
         # For a batch: hands a result that came after its timeout to the members, to be released.
         self.release_late: Callable[[Any], Awaitable[None]] | None = None
-        self._failures: Failures  # once it is stopping
         self._finished: asyncio.Future[None] = self.loop.create_future()
         self._stages: list[Stage] | None = []  # those not yet begun; None once the last has ended
 
@@ -100,7 +105,10 @@ class Run:
 
     def aside(self) -> Run:
         """A run for clean-up that one of this run's steps waits for. Subscribers see no difference."""
-        return replace(self, max_workers=1)
+        shared = self.resources, self.loop, self.info, self.context, self.subscribers
+        aside = Run(*shared, self.new_worker, 1, self.priority)
+        aside.numbers = self.numbers
+        return aside
 
     async def execute(self, stages: list[Stage]) -> None:
         """Run each phase in turn. Nothing of the run is left when this returns or raises."""
@@ -115,7 +123,7 @@ class Run:
             await self._wind_down(cancelled)
         finally:
             if not self.parking.attempts:  # an abandoned run's guarders may still come
-                del self.ready.start_worker  # which refers back to this run
+                self.ready.start_worker = _no_worker  # which refers back to this run
         if self.is_stopping and (error := self._failures.take_first()) is not None:
             try:
                 raise error
@@ -156,10 +164,11 @@ class Run:
         called_off = self.parking.call_off()
         for worker in self.ready.workers:
             worker.interrupt()
-        self.ready.push(*called_off)
+        self.ready.items += called_off
+        self.ready.ensure_worker()
 
     def should_skip(self, step: Step, activation: Activation) -> bool:
-        if step.node.is_guarder:
+        if step.is_guarder:
             return activation.values[step.node.inputs[0]] is MISSING
         return self.is_stopping
 
@@ -198,7 +207,7 @@ class Run:
         self._finish_if_idle()
 
     def _finish_if_idle(self) -> None:
-        if self.is_over and not self._finished.done():
+        if self._stages is None and not self.ready.workers and not self._finished.done():
             self._finished.set_result(None)
 
     # Phases
@@ -206,7 +215,8 @@ class Run:
     def start_phase(self, activation: Activation, phase: Phase, cause: int) -> None:
         """Put its roots on the ready list. As with `ReadyList.keep`, that starts no worker."""
         activation.remaining = activation.plan.leaves[phase]
-        self.ready.items += [(step, activation, cause) for step in activation.plan.roots[phase]]
+        for step in activation.plan.roots[phase]:
+            self.ready.items.append((step, activation, cause))
         if not activation.remaining:
             self.phase_ended(activation, cause)
 
@@ -219,6 +229,11 @@ class Run:
 
     def _next_stage(self, cause: int) -> None:
         if self._stages:
-            self.start_phase(*self._stages.pop(0), cause)
+            activation, phase = self._stages.pop(0)
+            self.start_phase(activation, phase, cause)
         else:
             self._stages = None
+
+
+def _no_worker(first: Item | None) -> None:
+    raise AssertionError("a run that has ended cannot start a worker")

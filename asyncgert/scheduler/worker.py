@@ -1,226 +1,235 @@
+# cython: annotation_typing=True
 """The worker, which is the scheduler's hot path.
 
 A task for each node costs ten times what a small kernel does. So a worker is one task that awaits ready
 kernels inline, one after another, and a run gets another worker only when a kernel really suspends.
 
 Each kernel must still get what a task of its own would give it: a private context, and no cancellation that
-was meant for another. So the work is split between two generators:
-
-    _consume   takes a step, awaits its kernel, makes its successors ready, and yields _STEP_DONE
-    _drive     resumes `_consume` inside a fresh copy of the context for each step
-
-When a kernel awaits a future, that future comes up through `_consume`, and `_drive` passes it on to the event
-loop as any task would. Once a millisecond, `_drive` also lets the loop turn between two steps.
+was meant for another. So the worker steps each kernel by hand, inside a fresh copy of the run's context. When
+a kernel awaits a future, that future comes up to the worker, which passes it on to the event loop as any task
+would. Once a millisecond, the worker also lets the loop turn between two steps.
 
 Following an order that was worked out at load would be faster than the ready list, but only until a kernel
 suspends. It would be a second scheduler for traces and the explorer to agree with, so there is none.
+
+The loop is one long function, since interpreted each further call would add a tenth to a step's cost.
 """
 
 from __future__ import annotations
 
 import asyncio
 import math
-import types
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextvars import Context
 from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from asyncgert import source
 from asyncgert.graph import MISSING
 from asyncgert.hooks import Execution
 from asyncgert.scheduler.dispatch import dispatch
-from asyncgert.scheduler.plan import Item
+from asyncgert.scheduler.plan import Activation, Item, Step
 from asyncgert.scheduler.ready import TIME_SLICE, WorkerState
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.subscribers import current_execution
-from asyncgert.waiting.outlast import hide
+from asyncgert.scheduler.tasks import DONE, awaiting, start_task
 
-# What `_consume` tells `_drive`. Anything else that comes up is a kernel's own business with the event loop.
-_STEP_DONE = object()
-_NO_MORE_STEPS = object()
+_new = object.__new__
 
 
 class Worker(WorkerState):
-    __slots__ = ("run",)
+    __slots__ = ("_first", "_results", "run")
 
     def __init__(self, run: Run, first: Item | None) -> None:
-        super().__init__()
-        self.run = run
+        WorkerState.__init__(self)
+        self.run, self._first = run, first
+        self._results: list[Any] = []
         run.ready.workers[self] = None
-        coroutine = self._main(first)
-        # Started by hand as far as its first pause, since a task that is cancelled before its first step
-        # never runs at all. Not made by the loop's task factory, which may be eager.
-        coroutine.send(None)
         # Tasks cannot share a context: under nest_asyncio one may run while another is inside a kernel.
-        context = run.context if len(run.ready.workers) == 1 else run.context.copy()
-        self.task = hide(asyncio.Task(coroutine, loop=run.loop, name="asyncgert worker", context=context))
+        self.task = start_task(
+            self, run.loop, run.context if len(run.ready.workers) == 1 else run.context.copy()
+        )
 
-    async def _main(self, first: Item | None) -> None:
+    def __await__(self) -> Generator[Any, None, None]:
+        run: Run = self.run
+        step: Step
+        successor: Step
+        activation: Activation
+        values: list[Any]
+        counts: list[int]
+        now: float
         try:
-            await self._drive(first)
+            self._begin_pause(is_idle := self._first is None)
+            try:
+                yield
+            except asyncio.CancelledError as error:
+                self._absorb(error)
+            self._end_pause(is_idle)
+            if self._first is not None:
+                run.ready.keep(self._first)
+                self._first = None
+            elif run.chooser is not None:
+                run.ready.let_choose(run.chooser)
+
+            ready: list[Item] = run.ready.items
+            results: list[Any] = self._results
+            subscribers, chooser, missing, done = run.subscribers, run.chooser, MISSING, DONE
+            # Under a chooser every step uses up the time slice, so the hot path needs no test of its own.
+            time_slice: float = TIME_SLICE if chooser is None else -math.inf
+            send, new_context, cancelling = self._new_consumer(), run.context.copy, self.task.cancelling
+            resumed: float = perf_counter()
+            slice_end: float = 0 if run.is_yielding else resumed + time_slice
+            self.since, is_wanted = resumed, True
+            while ready and is_wanted:
+                step, activation, cause = item = ready.pop()
+                self.step, values, context = step, activation.values, new_context()
+                is_plain = step.is_plain and not run.is_stopping
+                try:
+                    if not is_plain:
+                        signal = context.run(send, dispatch(run, self, item).__await__())
+                    else:
+                        if subscribers is not None:
+                            execution = context.run(self._announce, step, activation, cause)
+                            cause = execution.number
+                        gather = step.gather  # or the interpreter would look for a method, which is slower
+                        signal = context.run(send, step.fn(*gather(values)))
+                    while signal is not done:
+                        if (
+                            type(signal) is Context
+                        ):  # a thread's kernel goes on in the context that it began in
+                            context = signal
+                            signal = context.run(send, None)
+                            continue
+                        if subscribers is not None:
+                            self._report_blocking(context, perf_counter() - max(resumed, self.since))
+                        self.is_suspended = True
+                        if ready:
+                            run.ready.worker_suspends(signal is not None)
+                        resume, thrown = send, None
+                        try:
+                            yield signal
+                        except GeneratorExit:  # it is being closed, along with the loop
+                            raise
+                        except BaseException as error:
+                            resume, thrown = self.consumer.throw, error
+                        self.is_suspended = False
+                        resumed = perf_counter()
+                        slice_end = 0 if run.is_yielding else resumed + time_slice
+                        signal = context.run(resume, thrown)
+                        thrown = None
+                except BaseException as error:
+                    thrown = None  # its traceback holds this frame
+                    if self.is_suspended or not is_plain:
+                        raise
+                    if subscribers is not None:
+                        context.run(subscribers.end, execution, error)
+                    run.fail(step.node, error, activation.position)
+                    send = self._new_consumer()  # the error has ended the old one
+                else:
+                    if is_plain:
+                        values[step.slot] = results.pop()
+                        if subscribers is not None:
+                            execution.end, execution.outcome = perf_counter(), "ok"
+                            if subscribers.ends:
+                                context.run(subscribers.tell, "execute_end", execution, None)
+                    else:
+                        cause = results.pop()
+                        is_wanted = cause is None or not run.ready.is_overstaffed()
+
+                if cause is not None:  # or else it is parked
+                    if step.frees:  # a test is quicker than an empty loop
+                        for slot in step.frees:
+                            values[slot] = missing
+                    if step.shares:
+                        counts = activation.counts
+                        for slot in step.shares:
+                            counts[slot] = left = counts[slot] - 1
+                            if not left:
+                                values[slot] = missing
+                    if step.joins:
+                        counts = activation.counts
+                        for successor in step.joins:
+                            counts[successor.counter] = left = counts[successor.counter] - 1
+                            if not left:
+                                ready.append((successor, activation, cause))
+                    if step.unlocks:
+                        for successor in step.unlocks:
+                            ready.append((successor, activation, cause))
+                    elif not step.joins:
+                        activation.remaining -= 1
+                        if not activation.remaining:
+                            run.phase_ended(activation, cause)
+
+                now = perf_counter()
+                if now > slice_end or cancelling():
+                    self._report_blocking(context, now - max(resumed, self.since))
+                    if run.is_yielding and not cancelling():
+                        break  # the time slice is the run's, and the worker that ended it will go on
+                    if chooser is None or cancelling() or (ready and chooser.should_yield()):
+                        run.is_yielding = True
+                        self._begin_pause(True)
+                        try:
+                            yield
+                        except asyncio.CancelledError as error:
+                            self._absorb(error)
+                        self._end_pause(True)
+                        run.is_yielding = False
+                    if chooser is not None:
+                        run.ready.let_choose(chooser)
+                    now = perf_counter()
+                    slice_end = now + time_slice
+                self.since = now
         except GeneratorExit:
             raise
         except BaseException as error:  # such as a KeyboardInterrupt between two kernels
-            self.run.abandon(error)
-        self.run.retire(self)
+            run.abandon(error)
+        self.consumer = None
+        run.retire(self)
 
-    @types.coroutine
-    def _drive(self, first: Item | None) -> Generator[Any, None, None]:
-        run = self.run
-        yield from self._pause(is_idle=first is None)
-        if first is not None:
-            run.ready.keep(first)
-        elif run.chooser is not None:
-            run.ready.let_choose(run.chooser)
-        # Under a chooser every step uses up the time slice, so the hot path needs no test of its own.
-        chooser, time_slice = run.chooser, TIME_SLICE if run.chooser is None else -math.inf
-        self.consumer = consumer = self._consume()
-        if chooser is not None:
-            chooser.steps_by_hand(self.task, consumer)
-        send, new_context, cancelling = consumer.send, run.context.copy, self.task.cancelling
-        self.since = resumed = perf_counter()
-        slice_end = 0 if run.is_yielding else resumed + time_slice
-        while True:
-            context = new_context()
-            signal = context.run(send, None)
-            while signal is not _STEP_DONE:
-                if signal is _NO_MORE_STEPS:
-                    next(consumer, None)
-                    self.consumer = None
-                    return
-                if type(signal) is Context:  # a thread's kernel goes on in the context that it started in
-                    context = signal
-                    signal = context.run(send, None)
-                    continue
-                if run.subscribers is not None:
-                    self._report_blocking(context, perf_counter() - max(resumed, self.since))
-                self.is_suspended = True
-                if run.ready.items:
-                    run.ready.worker_suspends(on_future=signal is not None)
-                resume: Callable[[Any], Any] = send
-                value: BaseException | None = None
-                try:
-                    yield signal
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    resume, value = consumer.throw, error
-                self.is_suspended = False
-                resumed = perf_counter()
-                slice_end = 0 if run.is_yielding else resumed + time_slice
-                signal = context.run(resume, value)
-                value = None
-            now = perf_counter()
-            if now > slice_end or cancelling():
-                self._report_blocking(context, now - max(resumed, self.since))
-                if run.is_yielding and not cancelling():
-                    self.consumer = None
-                    return  # the time slice is the run's, and the worker that ended it will go on
-                if chooser is None or cancelling() or (run.ready.items and chooser.should_yield()):
-                    run.is_yielding = True
-                    yield from self._pause(is_idle=True)
-                    run.is_yielding = False
-                if chooser is not None:
-                    run.ready.let_choose(chooser)
-                now = perf_counter()
-                slice_end = now + time_slice
-            self.since = now
+    def _new_consumer(self) -> Any:
+        """Returns its `send`."""
+        self.consumer = consumer = awaiting(self._results)
+        next(consumer)
+        if self.run.chooser is not None:
+            self.run.chooser.steps_by_hand(self.task, consumer)
+        return consumer.send
 
-    def _report_blocking(self, context: Context, seconds: float) -> None:
+    def _announce(self, step: Step, activation: Activation, cause: Any) -> Any:
+        """`Execution(...)` and `subscribers.start`, spelled out: the calls would add a third to a trace."""
+        run, execution = self.run, _new(Execution)
+        execution.node = step.facts or step.make_facts()
+        execution.run, execution.number, execution.cause = run.info, next(run.numbers), cause
+        execution.position, execution.attempt, execution.thread = activation.position, 1, get_ident()
+        execution.start, execution.end, execution.outcome = self.since, None, "unfinished"
+        current_execution.set(execution)
+        subscribers: Any = run.subscribers
+        for subscriber, method in subscribers.starts:
+            try:
+                method(execution)
+            except Exception:
+                subscribers.disable(subscriber, "execute_start")
+        return execution
+
+    def _report_blocking(self, context: Any, seconds: float) -> None:
         if seconds > TIME_SLICE and self.run.subscribers is not None:
             execution = context.get(current_execution)
             if execution is not None and execution.run is self.run.info:
                 self.run.subscribers.tell("loop_blocked", execution, seconds)
 
-    def _pause(self, is_idle: bool) -> Generator[None, None, None]:
-        """Let the loop turn, and absorb any cancellation that would otherwise hit the next kernel."""
-        run = self.run
-        run.ready.idle_workers += is_idle
-        if run.queued is not None and is_idle:
-            run.queued.worker_is_idle()
-        try:
-            yield
-        except asyncio.CancelledError as error:
-            if not run.is_stopping:
-                run.fail(self.step.node if self.step else None, error)
-        run.ready.idle_workers -= is_idle
+    # A pause lets the loop turn, and absorbs any cancellation that would otherwise hit the next kernel.
+
+    def _begin_pause(self, is_idle: Any) -> None:
+        if is_idle:
+            self.run.ready.idle_workers += 1
+            if self.run.queued is not None:
+                self.run.queued.worker_is_idle()
+
+    def _absorb(self, cancelled: BaseException) -> None:
+        if not self.run.is_stopping:
+            self.run.fail(self.step.node if self.step else None, cancelled)
+
+    def _end_pause(self, is_idle: Any) -> None:
+        if is_idle:
+            self.run.ready.idle_workers -= 1
         while self.task.cancelling():
             self.task.uncancel()
-
-    @source.boundary
-    @types.coroutine
-    def _consume(self) -> Generator[Any, None, None]:
-        run = self.run
-        ready, subscribers, info, numbers = run.ready.items, run.subscribers, run.info, run.numbers
-        thread, new, set_current = get_ident(), object.__new__, current_execution.set
-        may_be_spare = False
-        while ready and not (may_be_spare and run.ready.is_overstaffed):
-            may_be_spare = False
-            step, activation, cause = item = ready.pop()
-            values = activation.values
-            self.step = step
-            if step.is_plain and not run.is_stopping:
-                # `Execution(...)`, `subscribers.start` and `subscribers.end` are spelled out, as the calls
-                # themselves would be a third of what a trace costs.
-                if subscribers is not None:
-                    execution = new(Execution)
-                    execution.node = step.facts or step.make_facts()
-                    execution.run, execution.cause = info, cause
-                    execution.position, execution.attempt, execution.thread = activation.position, 1, thread
-                    execution.start, execution.end, execution.outcome = self.since, None, "unfinished"
-                    execution.number = cause = next(numbers)
-                    set_current(execution)
-                    for subscriber, method in subscribers.starts:
-                        try:
-                            method(execution)
-                        except Exception:
-                            subscribers.disable(subscriber, "execute_start")
-                try:
-                    gather = step.gather  # or the interpreter would look for a method, which is slower
-                    values[step.slot] = yield from step.fn(*gather(values))
-                except BaseException as error:
-                    if self.is_suspended:  # it is being closed, along with the loop
-                        raise
-                    if subscribers is not None:
-                        subscribers.end(execution, error)
-                    run.fail(step.node, error, activation.position)
-                else:
-                    if subscribers is not None:
-                        execution.end, execution.outcome = perf_counter(), "ok"
-                        for subscriber, method in subscribers.ends:
-                            try:
-                                method(execution, None)
-                            except Exception:
-                                subscribers.disable(subscriber, "execute_end")
-            elif (ended := (yield from dispatch(run, self, item))) is not None:
-                cause, may_be_spare = ended, True
-            else:
-                yield _STEP_DONE
-                continue
-
-            if step.frees:  # a test is quicker than an empty loop
-                for slot in step.frees:
-                    values[slot] = MISSING
-            if step.shares:
-                counts = activation.counts
-                for slot in step.shares:
-                    counts[slot] = left = counts[slot] - 1
-                    if not left:
-                        values[slot] = MISSING
-            if step.joins:
-                counts = activation.counts
-                for successor in step.joins:
-                    counts[successor.counter] = left = counts[successor.counter] - 1
-                    if not left:
-                        ready.append((successor, activation, cause))
-            if step.unlocks:
-                for successor in step.unlocks:
-                    ready.append((successor, activation, cause))
-            elif not step.joins:
-                activation.remaining -= 1
-                if not activation.remaining:
-                    run.phase_ended(activation, cause)
-            yield _STEP_DONE
-        yield _NO_MORE_STEPS

@@ -60,11 +60,13 @@ class _Entry:
     def __init__(self, hold: Hold, task: object, outer: _Entry | None) -> None:
         self.hold = hold
         self.task = task
-        self.outer = outer and next(_live(outer), None)
+        while outer is not None and not outer.hold.active:
+            outer = outer.outer
+        self.outer: _Entry | None = outer
         # Walking the chain unlinks what was released. Doing so whenever it has doubled costs little.
-        self.until_sweep: int = 0 if self.outer is None else self.outer.until_sweep - 1
+        self.until_sweep: int = 0 if outer is None else outer.until_sweep - 1
         if self.until_sweep < 0:
-            self.until_sweep = sum(1 for _ in _live(self.outer))
+            self.until_sweep = len(list(_live(outer)))
 
 
 # Holds that every task with this context blocks when it waits, and holds that only the entry's task does.
@@ -83,10 +85,12 @@ def _live(entry: _Entry | None) -> Iterator[_Entry]:
         entry = entry.outer
 
 
-def enter(hold: Hold, *, this_task_only: bool = False) -> None:
+def enter(hold: Hold, this_task_only: bool = False) -> None:
     """Run the rest of this context under `hold`, for as long as it is active."""
-    chain, task = (_personal, asyncio.current_task()) if this_task_only else (_shared, None)
-    chain.set(_Entry(hold, task, chain.get()))
+    if this_task_only:
+        _personal.set(_Entry(hold, asyncio.current_task(hold.loop), _personal.get()))
+    else:
+        _shared.set(_Entry(hold, None, _shared.get()))
 
 
 def _entries(entry: _Entry | None) -> list[_Entry]:
@@ -113,6 +117,8 @@ def _held_by_this_task() -> list[Hold]:
 
 def blocked_holds() -> tuple[Hold, ...]:
     """The holds that cannot finish while the current task waits."""
+    if _shared.get() is None and _personal.get() is None:
+        return ()
     holds = [entry.hold for entry in _entries(_shared.get())] + _held_by_this_task()
     return tuple(dict.fromkeys(reversed(holds)) if len(holds) > 1 else holds)
 

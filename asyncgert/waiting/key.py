@@ -6,17 +6,16 @@ import asyncio
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 from asyncgert.waiting.holding import Hold, blocked_holds, holds_anything
 from asyncgert.waiting.line import Line, Order
 from asyncgert.waiting.waitfor import Party, deadlock_error, delayers, find_cycle, find_stuck
 
-R = TypeVar("R", bound="Request")
-NO_LINE: Line[Any] = Line()  # stays empty: most keys never have a waiter, and need no lines of their own
+NO_LINE = Line()  # stays empty: most keys never have a waiter, and need no lines of their own
 
 
-class Key(Generic[R]):
+class Key:
     """So many slots, who has them, and who wants them."""
 
     __slots__ = ("holders", "limit", "line", "name", "on_room", "reservers", "waiters")
@@ -24,39 +23,39 @@ class Key(Generic[R]):
     def __init__(self, name: str, limit: float) -> None:
         self.name = name
         self.limit = limit
-        self.holders: dict[R, None] = {}
-        self.waiters: dict[R, None] = {}  # all that want it, wherever they stand
-        self.line: Line[R] = NO_LINE  # those that stand here
-        self.reservers: Line[R] = NO_LINE  # waiters that are first in any line; it reserves for the earliest
-        self.on_room: dict[R, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
+        self.holders: dict[Any, None] = {}
+        self.waiters: dict[Any, None] = {}  # all that want it, wherever they stand
+        self.line: Line = NO_LINE  # those that stand here
+        self.reservers: Line = NO_LINE  # waiters that are first in any line; it reserves for the earliest
+        self.on_room: dict[Any, Callable[[], None]] = {}  # waiters that want to hear of a spare slot, once
 
-    @property
     def has_room(self) -> bool:
         """Whether it has a slot that anyone may take."""
         return len(self.holders) + (self.reservers.first is not None) < self.limit
 
-    def has_slot_for(self, request: R) -> bool:
+    def has_slot_for(self, request: Any) -> bool:
         """Whether a slot is free, and not reserved for an earlier request."""
         return len(self.holders) + self.reservers.has_one_before(request) < self.limit
 
-    @property
-    def favoured(self) -> R | None:
+    def favoured(self) -> Any:
         """The waiter whose reservation keeps others out. That takes effect only at the last free slot."""
         return self.reservers.first if self.limit - len(self.holders) == 1 else None
 
-    def ahead(self, most: int | None = None) -> list[R]:
+    def ahead(self, most: int | None = None) -> list[Any]:
         """Its holders, no more than `most` of them, and then the favoured waiter."""
-        return [*itertools.islice(self.holders, most), *filter(None, [self.favoured])]
+        return [*itertools.islice(self.holders, most), *filter(None, [self.favoured()])]
 
-    def blockers_of(self, request: R) -> Sequence[Collection[Party]]:
+    def blockers_of(self, request: Any) -> Sequence[Collection[Party]]:
         """As `Party.blockers`, for one of its waiters."""
         return [self.holders] if len(self.holders) >= self.limit else ()
 
-    def delayers_of(self, request: R) -> Sequence[Collection[Party]]:
-        return () if self.has_slot_for(request) else [self.holders if self.favoured is None else self.ahead()]
+    def delayers_of(self, request: Any) -> Sequence[Collection[Party]]:
+        return (
+            () if self.has_slot_for(request) else [self.holders if self.favoured() is None else self.ahead()]
+        )
 
 
-class Convoy(Line[R]):
+class Convoy(Line):
     """Waiters that have all been held up by the same keys. Only the first stands in a line.
 
     Where it lacks one of these keys, so do the rest. So they change lines as one, and two busy keys cannot
@@ -65,7 +64,7 @@ class Convoy(Line[R]):
 
     __slots__ = ("keys",)
 
-    def __init__(self, keys: frozenset[Key[R]]) -> None:
+    def __init__(self, keys: frozenset[Key]) -> None:
         super().__init__()
         self.keys = keys
 
@@ -86,12 +85,12 @@ class Request(Hold):
     lock: Judge  # once it has waited
 
     def __init__(self, loop: asyncio.AbstractEventLoop, priority: float = 0) -> None:
-        super().__init__(loop)
-        self.keys: list[Key[Any]] = []
+        self.loop, self.active, self.waits = loop, False, {}  # as in `Hold`, whose call would cost more
+        self.keys: list[Key] = []
         self.order: Order = (1, -priority, 0)
         self.waiting = False
-        self.stands_at: Key[Any] | None = None  # None also while it follows the first of its convoy
-        self.convoy: Convoy[Any] | None = None
+        self.stands_at: Key | None = None  # None also while it follows the first of its convoy
+        self.convoy: Convoy | None = None
         self.blocks: tuple[Hold, ...] = ()  # the holds that cannot end while it waits
         self.error: Exception | None = None
         # Called when a wait ends in a grant or an error. Returning False hands granted keys straight back.
@@ -109,7 +108,7 @@ class Request(Hold):
             finally:
                 self.error = None  # its traceback leads back here
 
-    def lacking(self) -> list[Key[Any]]:
+    def lacking(self) -> list[Key]:
         return [key for key in self.keys if not key.has_slot_for(self)]
 
     # What each kind of request may do its own way. The first two are called in the asker's context.
@@ -121,7 +120,7 @@ class Request(Hold):
     def holds_of_asker(self) -> tuple[Hold, ...]:
         return blocked_holds()
 
-    def on_wait_start(self, lacking: Sequence[Key[Any]]) -> None:
+    def on_wait_start(self, lacking: Sequence[Key]) -> None:
         return
 
     def on_wait_end(self, released_by: Request | None) -> None:

@@ -31,29 +31,29 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from operator import attrgetter
-from typing import Generic, cast
+from typing import Any
 
 from asyncgert.waiting.holding import Hold
-from asyncgert.waiting.key import NO_LINE, Convoy, Key, R, Request
+from asyncgert.waiting.key import NO_LINE, Convoy, Key, Request
 from asyncgert.waiting.line import Line
 from asyncgert.waiting.waitfor import delayers, find_stuck
 
 
-class Lock(Generic[R]):
+class Lock:
     """A subclass says which keys there are, and which request is refused when there is a deadlock."""
 
     def __init__(self) -> None:
         self._arrivals = itertools.count(1)
         self._holders_waiting = 0  # waiting requests that keep some hold from ending
-        self._convoys: dict[frozenset[Key[R]], Convoy[R]] = {}
-        self._changed: deque[Key[R]] = deque()  # keys for `_settle` to look at, the last one first
-        self._suspects: dict[R, None] = {}  # waiters that may have come into a cycle, for `_examine`
-        self._stalled: dict[Key[R], dict[R, None]] = {}  # suspects to look at again when that key changes
+        self._convoys: dict[frozenset[Key], Convoy] = {}
+        self._changed: deque[Key] = deque()  # keys for `_settle` to look at, the last one first
+        self._suspects: dict[Request, None] = {}  # waiters that may have come into a cycle, for `_examine`
+        self._stalled: dict[Key, dict[Request, None]] = {}  # suspects to look at again when that key changes
 
-    def request(self, request: R) -> None:
+    def request(self, request: Any) -> None:
         """Grant it, refuse it or leave it waiting. One that asks again keeps its place."""
         for key in request.keys:
-            if not key.has_room:
+            if not key.has_room():
                 _, rank, arrival = request.order
                 request.order = (0 if request.is_nested() else 1, rank, arrival or next(self._arrivals))
                 if lacking := request.lacking():
@@ -68,54 +68,55 @@ class Lock(Generic[R]):
         for hold in holds:
             hold.waits[request] = None
 
-    def release(self, request: R) -> None:
+    def release(self, request: Any) -> None:
         """Give up the keys, or the place in line."""
         request.on_decided = None
         self._drop(request)
         self._settle(request)
 
-    def grant_out_of_turn(self, request: R) -> None:
+    def grant_out_of_turn(self, request: Any) -> None:
         """Give a waiter free slots that are reserved for others."""
         self._jump(request, None)
         self._settle(None)
 
-    def reconsider(self, request: R) -> None:
+    def reconsider(self, request: Any) -> None:
         """Look for a cycle through this waiter, which some other kind of wait may have closed."""
         self._suspects[request] = None
         self._settle(None)
 
-    def refuse(self, request: R, error: Exception) -> None:
+    def refuse(self, request: Any, error: Exception) -> None:
         request.error = error
         self._drop(request)
         _notify(request)
         self._settle(request)
 
-    def _on_settled(self, key: Key[R]) -> None:
+    def _on_settled(self, key: Key) -> None:
         """`key` has changed, and has served all that it can for now."""
 
-    def _on_moved(self, request: R) -> None:
+    def _on_moved(self, request: Any) -> None:
         """A member of a convoy has changed lines, or has begun or ceased to stand for the convoy."""
 
     # Holding and waiting
 
-    def _take_slots(self, request: R) -> None:
+    def _take_slots(self, request: Any) -> None:
         request.active = True
         for key in request.keys:
             key.holders[request] = None
 
-    def _start_waiting(self, request: R, lacking: list[Key[R]]) -> None:
+    def _start_waiting(self, request: Any, lacking: list[Key]) -> None:
         request.waiting, request.lock = True, self
         request.on_wait_start(lacking)
         for key in request.keys:
             key.waiters[request] = None
             if key.line is NO_LINE:
                 key.line, key.reservers = Line(), Line()
-        self.charge(request, request.holds_of_asker())
+        if holds := request.holds_of_asker():
+            self.charge(request, holds)
         self._stand(request, _where_to_stand(request, lacking))
         self._suspects[request] = None
         self._settle(None)
 
-    def _stop_waiting(self, request: R, released_by: Request | None) -> None:
+    def _stop_waiting(self, request: Any, released_by: Request | None) -> None:
         request.waiting = False
         self._leave_line_and_convoy(request)
         for key in request.keys:
@@ -127,21 +128,21 @@ class Lock(Generic[R]):
         request.blocks = ()
         request.on_wait_end(released_by)
 
-    def _grant(self, request: R, released_by: Request | None) -> None:
+    def _grant(self, request: Any, released_by: Request | None) -> None:
         self._take_slots(request)
         self._stop_waiting(request, released_by)
         if not _notify(request):
             self._take_back(request)
 
-    def _take_back(self, request: R) -> None:
+    def _take_back(self, request: Any) -> None:
         """It was granted, but cannot start yet and will ask again."""
         self._drop(request)
 
-    def _jump(self, request: R, released_by: Request | None) -> None:
+    def _jump(self, request: Any, released_by: Request | None) -> None:
         self._grant(request, released_by)
         self._changed += request.keys
 
-    def _drop(self, request: R) -> None:
+    def _drop(self, request: Any) -> None:
         if request.waiting:
             self._stop_waiting(request, None)
         elif request.active:
@@ -165,17 +166,17 @@ class Lock(Generic[R]):
             key = changed[-1]
             if (first := key.line.first) is not None and key.has_slot_for(first):
                 self._serve(first, released_by)
-            elif key.on_room and key.has_room:
+            elif key.on_room and key.has_room():
                 key.on_room.pop(next(iter(key.on_room)))()
             else:
                 changed.pop()
                 if self._stalled:
                     self._suspects |= self._stalled.pop(key, {})
                 self._on_settled(key)
-                if key.waiters and (favoured := key.favoured) is not None:
+                if key.waiters and (favoured := key.favoured()) is not None:
                     self._suspects[favoured] = None
 
-    def _serve(self, request: R, released_by: Request | None) -> None:
+    def _serve(self, request: Any, released_by: Request | None) -> None:
         """The key at which `request` is first in line has a slot for it."""
         if len(request.keys) > 1:
             if lacking := request.lacking():
@@ -186,12 +187,12 @@ class Lock(Generic[R]):
 
     # Lines
 
-    def _stand(self, request: R, key: Key[R]) -> None:
+    def _stand(self, request: Any, key: Key) -> None:
         was_first, request.stands_at = key.line.first, key
         key.line.add(request)
         self._pass_reservations(was_first, key.line.first)
 
-    def _leave_line(self, request: R) -> Key[R] | None:
+    def _leave_line(self, request: Request) -> Key | None:
         key, request.stands_at = request.stands_at, None
         if key is not None:
             was_first = key.line.first
@@ -199,20 +200,23 @@ class Lock(Generic[R]):
             self._pass_reservations(was_first, key.line.first)
         return key
 
-    def _pass_reservations(self, was_first: R | None, is_first: R | None) -> None:
+    def _pass_reservations(self, was_first: Request | None, is_first: Request | None) -> None:
         """A line has a new first, so all of that one's keys now reserve for it, and no longer for the old.
 
         A request for one key needs no reservation: it is granted as soon as that key has a slot for it.
         """
         if was_first is is_first:
             return
-        for request, change in (was_first, Line.remove), (is_first, Line.add):
-            if request is not None and len(request.keys) > 1:
-                for key in request.keys:
-                    change(key.reservers, request)
-                self._changed.extendleft(request.keys)
+        if was_first is not None and len(was_first.keys) > 1:
+            for key in was_first.keys:
+                key.reservers.remove(was_first)
+            self._changed.extendleft(was_first.keys)
+        if is_first is not None and len(is_first.keys) > 1:
+            for key in is_first.keys:
+                key.reservers.add(is_first)
+            self._changed.extendleft(is_first.keys)
 
-    def _move(self, request: R, key: Key[R]) -> None:
+    def _move(self, request: Any, key: Key) -> None:
         """Take `request` to the line of `key`, in the convoy of those that the same keys have held up."""
         assert request.stands_at is not None
         held_up_by = request.convoy.keys if request.convoy else frozenset([request.stands_at])
@@ -232,7 +236,7 @@ class Lock(Generic[R]):
         convoy.add(request)
         self._on_moved(request)
 
-    def _leave_line_and_convoy(self, request: R) -> None:
+    def _leave_line_and_convoy(self, request: Any) -> None:
         key, convoy, request.convoy = self._leave_line(request), request.convoy, None
         if convoy is not None:
             convoy.remove(request)
@@ -244,24 +248,28 @@ class Lock(Generic[R]):
 
     # Cycles
 
-    def _may_be_in_cycle(self, request: R) -> bool:
+    def _may_be_in_cycle(self, request: Any) -> bool:
         """False if nobody waits for it. That spares a search, which may be as long as another line."""
         if not request.waiting or not self._holders_waiting:
             return False
-        if any(key.favoured is request and len(key.waiters) > 1 for key in request.keys):
-            return True
-        return any(
-            not isinstance(hold, Request) or any(key.waiters for key in hold.keys) for hold in request.blocks
-        )
+        for key in request.keys:
+            if key.favoured() is request and len(key.waiters) > 1:
+                return True
+        for hold in request.blocks:
+            if not isinstance(hold, Request) or [key for key in hold.keys if key.waiters]:
+                return True
+        return False
 
-    def _examine(self, suspect: R, released_by: Request | None) -> None:
+    def _examine(self, suspect: Any, released_by: Request | None) -> None:
         """If it waits behind a cycle that only the order of a line makes, let someone in that cycle jump."""
-        stuck = find_stuck(suspect, delayers) if self._may_be_in_cycle(suspect) else {}
+        if not self._may_be_in_cycle(suspect):
+            return
+        stuck = find_stuck(suspect, delayers)
         waiters = [party for party in stuck if isinstance(party, Request) and party.waiting]
         if able := [waiter for waiter in waiters if waiter.can_jump()]:
             jumper = min(able, key=attrgetter("order"))
             if jumper.lock is self:  # `_settle` is under way, and would nest once for each jumper
-                self._jump(cast(R, jumper), released_by)
+                self._jump(jumper, released_by)
             else:
                 jumper.lock.grant_out_of_turn(jumper)
             self._suspects[suspect] = None
@@ -272,7 +280,7 @@ class Lock(Generic[R]):
                     self._stalled.setdefault(key, {})[suspect] = None
 
 
-def _where_to_stand(request: R, lacking: list[Key[R]]) -> Key[R]:
+def _where_to_stand(request: Any, lacking: list[Key]) -> Key:
     """Behind someone, if it can. As the first of a line it would reserve slots that it cannot use soon."""
     for key in lacking:
         if key.line.has_one_before(request):
@@ -280,6 +288,6 @@ def _where_to_stand(request: R, lacking: list[Key[R]]) -> Key[R]:
     return lacking[0]
 
 
-def _notify(request: R) -> bool:
+def _notify(request: Any) -> bool:
     on_decided, request.on_decided = request.on_decided, None
     return on_decided is None or on_decided()

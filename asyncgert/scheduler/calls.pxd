@@ -1,0 +1,18 @@
+cimport cython
+
+from asyncgert.scheduler.attempt cimport Attempt
+from asyncgert.scheduler.plan cimport Activation, Call, Step
+from asyncgert.scheduler.run cimport Run
+
+cpdef make_calls(Run run, Attempt attempt)
+
+
+@cython.final
+cdef class Calls:
+    cdef Run run
+    cdef Attempt attempt
+    cdef list _values
+    cdef object _rest
+
+    cpdef _report_start(self)
+    cdef _report_end(self, error)
