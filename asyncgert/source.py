@@ -187,11 +187,14 @@ def awaits(awaited: Any) -> Iterator[FrameType]:
         seen[id(awaited)] = awaited
         if isinstance(awaited, asyncio.Task):
             awaited = awaited.get_coro()
+        elif type(awaited).__name__ == "Stepper":  # a worker's, which has no frame when it is compiled
+            awaited = awaited.stepped
         elif type(awaited).__name__ in _WRAPPERS:
             awaited = next((each for each in gc.get_referents(awaited) if not isinstance(each, type)), None)
         else:
             for frame_name, next_name in _LINKS.items():
                 if (frame := getattr(awaited, frame_name, None)) is not None:
-                    yield frame
+                    if not frame.f_code.co_filename.startswith(_OURS[1]):  # one that Cython has made up
+                        yield frame
                     awaited = getattr(awaited, next_name, None)
                     break

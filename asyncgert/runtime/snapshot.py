@@ -180,12 +180,12 @@ def _state(run: Run) -> RunState:
 def _running(
     worker: WorkerState, run: LiveRun, now: float, threads: dict[int, FrameType], loop_thread: int
 ) -> RunningKernel | None:
-    step, attempt, consumer = worker.step, worker.attempt, worker.consumer
-    is_on_loop = getattr(consumer, "gi_running", False)
-    if step is None or consumer is None or not (worker.is_suspended or is_on_loop):
+    step, attempt, stepper = worker.step, worker.attempt, worker.stepper
+    is_on_loop = stepper is not None and stepper.is_running()
+    if step is None or stepper is None or not (worker.is_suspended or is_on_loop):
         return None
     thread = loop_thread if is_on_loop else attempt and attempt.thread
-    frames = source.calls(threads[thread]) if thread in threads else source.awaits(consumer)
+    frames = source.calls(threads[thread]) if thread in threads else source.awaits(stepper)
     stack = [
         f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}"
         for frame in frames

@@ -4,6 +4,8 @@ from asyncgert.scheduler.attempt cimport Attempt
 from asyncgert.scheduler.plan cimport Activation, Call, Step
 from asyncgert.scheduler.run cimport Run
 
+cpdef report_start(Run run, Attempt attempt)
+cpdef report_end(Run run, Attempt attempt, error)
 cpdef make_calls(Run run, Attempt attempt)
 
 
@@ -13,6 +15,3 @@ cdef class Calls:
     cdef Attempt attempt
     cdef list _values
     cdef object _rest
-
-    cpdef _report_start(self)
-    cdef _report_end(self, error)

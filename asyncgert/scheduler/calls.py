@@ -28,6 +28,18 @@ from asyncgert.waiting.outlast import wait_out
 _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the context of its kernel
 
 
+def report_start(run: Run, attempt: Attempt) -> None:
+    execution = attempt.execution
+    execution.start, execution.thread = perf_counter(), threading.get_ident()
+    if run.subscribers is not None:
+        run.subscribers.start(execution)
+
+
+def report_end(run: Run, attempt: Attempt, error: Any) -> None:
+    if run.subscribers is not None and attempt.execution.start and attempt.execution.end is None:
+        run.subscribers.end(attempt.execution, error)
+
+
 def make_calls(run: Run, attempt: Attempt) -> Any:
     """A coroutine that stores the results in the frame, or raises what the attempt's `call` raised."""
     making = Calls(run, attempt).make()
@@ -53,20 +65,17 @@ class Calls:
     async def make(self) -> None:
         call: Call = self.attempt.call
         try:
-            if call.is_direct:
-                self._report_start()
-                call.store(self._values, await call.fn(*call.gather(self._values)))
-            elif self.attempt.flow is not None:
-                self._report_start()
+            if self.attempt.flow is not None:
+                report_start(self.run, self.attempt)
                 await Producer(self.run, self.attempt).produce(call.timeout)
             elif call.timeout is None:
                 await self._call(None)
             else:
                 await call_within(call.timeout, self._call, self._is_stopped)
         except BaseException as error:
-            self._report_end(error)
+            report_end(self.run, self.attempt, error)
             raise
-        self._report_end(None)
+        report_end(self.run, self.attempt, None)
 
     def _is_stopped(self) -> bool:
         return self.run.is_stopping and not self.attempt.call.node.is_guarder
@@ -74,24 +83,13 @@ class Calls:
     async def _call(self, deadline: Deadline | None) -> None:
         call, values = self.attempt.call, self._values
         if call.node.runs_on == "loop":
-            self._report_start()
+            report_start(self.run, self.attempt)
             call.store(values, await call.fn(*self.attempt.inputs()))
         elif call.node.runs_on == "pool":
-            self._report_start()
+            report_start(self.run, self.attempt)
             await self._call_on_pool(deadline)
         else:
             await self._call_on_threads()
-
-    def _report_start(self) -> None:
-        execution = self.attempt.execution
-        execution.start, execution.thread = perf_counter(), threading.get_ident()
-        if self.run.subscribers is not None:
-            self.run.subscribers.start(execution)
-
-    def _report_end(self, error: Any) -> None:
-        execution = self.attempt.execution
-        if self.run.subscribers is not None and execution.start and execution.end is None:
-            self.run.subscribers.end(execution, error)
 
     async def _call_on_pool(self, deadline: Deadline | None) -> None:
         call, pool = self.attempt.call, self.run.resources.pool
@@ -161,7 +159,7 @@ class Calls:
         try:
             while not self.run.is_stopping or self.attempt.call.node.is_guarder:
                 call, context = self.attempt.call, base.copy()
-                context.run(self._report_start)
+                context.run(report_start, self.run, self.attempt)
                 result = context.run(call.fn, *self.attempt.inputs())
                 if type(result) is not ndarray and inspect.isawaitable(result):  # the first test is quicker
                     return context, result
@@ -178,7 +176,7 @@ class Calls:
         for slot in self.attempt.call.drops:
             self._values[slot] = MISSING
         if not self.attempt.call.node.policy:  # with one, `make` reports the end, which may yet be a timeout
-            self._report_end(None)
+            report_end(self.run, self.attempt, None)
         if self._rest is None or (call := next(self._rest, None)) is None:
             return False
         before, self.attempt.call = self.attempt.execution, call

@@ -17,16 +17,16 @@ from asyncgert.scheduler import control
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.batches import join_batch
 from asyncgert.scheduler.caches import join_cache
-from asyncgert.scheduler.calls import make_calls
+from asyncgert.scheduler.calls import make_calls, report_end, report_start
 from asyncgert.scheduler.failure import add_note
-from asyncgert.scheduler.plan import Activation, Item, Step
+from asyncgert.scheduler.plan import Activation, Call, Item, Step
 from asyncgert.scheduler.producer import join_flows, leave_flows, start_readers
 from asyncgert.scheduler.ready import WorkerState
 from asyncgert.scheduler.recovery import is_recoverable, prepare_next_attempt
 from asyncgert.scheduler.request import essential
 from asyncgert.scheduler.run import Run
 from asyncgert.scheduler.sharing import Member
-from asyncgert.waiting import holding
+from asyncgert.waiting.holding import enter
 
 
 async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
@@ -57,11 +57,17 @@ async def dispatch(run: Run, worker: WorkerState, item: Item) -> int | None:
         if (is_ready := _prepare(run, attempt, step, activation)) is None:
             worker.attempt = None
             return None
-        if is_ready:
+        call: Call = attempt.call
+        if is_ready and call.is_direct and (run.queued is None or call.node.policy is None):
+            report_start(run, attempt)  # `make_calls` would do the same, in two more coroutines
+            call.store(activation.values, await call.fn(*call.gather(activation.values)))
+            report_end(run, attempt, None)
+        elif is_ready:
             await make_calls(run, attempt)
     except BaseException as error:
         if worker.is_suspended:  # it is being closed, along with the loop
             raise
+        report_end(run, attempt, error)
         failure = _judge(run, attempt, error)
     if attempt.readers:
         for reader in attempt.readers:
@@ -89,7 +95,7 @@ def _prepare(run: Run, attempt: Attempt, step: Step, activation: Activation) -> 
         if node.batch or node.cache:
             return _share(run, attempt)
         if attempt.flow is not None:
-            holding.enter(attempt.flow.progress, this_task_only=node.runs_on == "loop")
+            enter(attempt.flow.progress, this_task_only=node.runs_on == "loop")
     if call.has_keys:
         if attempt.request is None:
             attempt.request = run.new_request(_keys(node, activation), node, attempt.execution)
@@ -103,7 +109,7 @@ def _prepare(run: Run, attempt: Attempt, step: Step, activation: Activation) -> 
         if request.error is not None:
             raise request.error
         if request.names:
-            holding.enter(request)
+            enter(request)
     if not call.is_direct:
         if node.runs_on in ("thread", "compute") and not run.parking.take_thread(attempt):
             return None

@@ -1,5 +1,6 @@
 cimport cython
 
+from asyncgert.scheduler.limits cimport Entry
 from asyncgert.scheduler.request cimport NamedKey, NamedRequest
 from asyncgert.waiting.key cimport Key, Request
 from asyncgert.waiting.lock cimport Lock
@@ -11,6 +12,7 @@ cdef class KeyTable(Lock):
     cdef public dict keys
 
     cpdef ask(self, NamedRequest request, bint may_overload=*)
+    @cython.locals(entry=Entry)
     cdef _add_key(self, name, loop)
 
     @cython.locals(key=NamedKey)

@@ -96,7 +96,7 @@ class KeyTable(Lock):
 
     def _on_settled(self, key: Key) -> None:
         is_idle = not (key.holders or key.waiters)
-        if isinstance(key, RatedKey):
+        if type(key) is RatedKey:
             when = key.next_look()
             is_idle = is_idle and key.time_of(key.burst) <= key.loop.time()
             self._set_timer(key, None if is_idle else when)

@@ -12,7 +12,7 @@ cdef class Call:
 
 @cython.final
 cdef class Step(Call):
-    cdef public Py_ssize_t counter, index
+    cdef public Py_ssize_t counter, index, arity, first, second
     cdef public bint is_plain, is_root
     cdef public tuple frees, shares, unlocks, joins, opens, readers, rest, plans
     cdef public object alone

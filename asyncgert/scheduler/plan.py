@@ -94,7 +94,9 @@ class Step(Call):
 
     __slots__ = (
         "alone",
+        "arity",
         "counter",
+        "first",
         "frees",
         "index",
         "is_plain",
@@ -104,6 +106,7 @@ class Step(Call):
         "plans",
         "readers",
         "rest",
+        "second",
         "shares",
         "unlocks",
     )
@@ -117,6 +120,8 @@ class Step(Call):
         self.plans = tuple(map(Plan, node.subgraphs))
         # A bare await, which the worker makes itself and not through `dispatch`.
         self.is_plain = self.is_direct and node.is_bare and len(node.outputs) <= 1
+        self.arity = len(node.inputs)  # most kernels take one or two, which are passed without `gather`
+        self.first, self.second = (*node.inputs, 0, 0)[:2]
         self.is_root = True
         # A value with one reader, or a step with one predecessor, needs no counting at run time.
         self.frees: tuple[int, ...] = ()  # slots whose values die with it

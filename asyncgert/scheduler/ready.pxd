@@ -2,6 +2,7 @@ cimport cython
 
 from asyncgert.scheduler.attempt cimport Attempt
 from asyncgert.scheduler.plan cimport Step
+from asyncgert.scheduler.stepper cimport Stepper
 
 
 cdef class WorkerState:
@@ -9,7 +10,8 @@ cdef class WorkerState:
     cdef public Attempt attempt
     cdef public double since
     cdef public bint is_suspended
-    cdef public object consumer, task
+    cdef public Stepper stepper
+    cdef public object task
 
 
 @cython.final

@@ -15,6 +15,7 @@ from typing import Any
 from asyncgert.hooks import Chooser
 from asyncgert.scheduler.attempt import Attempt
 from asyncgert.scheduler.plan import Activation, Item, Step
+from asyncgert.scheduler.stepper import Stepper
 
 TIME_SLICE = 0.001  # the seconds for which a run may keep the loop, short of one slow kernel
 
@@ -22,7 +23,7 @@ TIME_SLICE = 0.001  # the seconds for which a run may keep the loop, short of on
 class WorkerState:
     """What a worker is doing, for the rest of its run to see. `worker.py` has the worker itself."""
 
-    __slots__ = ("attempt", "consumer", "is_suspended", "since", "step", "task")
+    __slots__ = ("attempt", "is_suspended", "since", "step", "stepper", "task")
 
     task: asyncio.Task[None]
 
@@ -31,7 +32,7 @@ class WorkerState:
         self.attempt: Attempt | None = None  # unless the step is a bare await
         self.since = 0.0  # when it took the step
         self.is_suspended = False  # inside a kernel
-        self.consumer: Any = None  # the generator that awaits the kernels, while the worker lives
+        self.stepper: Stepper | None = None  # steps the kernels, while the worker lives
 
     def interrupt(self) -> None:
         is_closing = self.attempt is not None and self.attempt.is_closing

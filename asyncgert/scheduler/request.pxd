@@ -1,8 +1,9 @@
+from asyncgert.scheduler.limits cimport Entry
 from asyncgert.waiting.key cimport Key, Request
 
 
 cdef class NamedKey(Key):
-    cdef public object entry
+    cdef public Entry entry
     cdef public Py_ssize_t held_up
 
 

@@ -22,7 +22,6 @@ import math
 from collections.abc import Generator
 from contextvars import Context
 from threading import get_ident
-from time import perf_counter
 from typing import Any
 
 from asyncgert.graph import MISSING
@@ -31,19 +30,19 @@ from asyncgert.scheduler.dispatch import dispatch
 from asyncgert.scheduler.plan import Activation, Item, Step
 from asyncgert.scheduler.ready import TIME_SLICE, WorkerState
 from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.stepper import DONE, Stepper, perf_counter
 from asyncgert.scheduler.subscribers import current_execution
-from asyncgert.scheduler.tasks import DONE, awaiting, start_task
+from asyncgert.scheduler.tasks import start_task
 
 _new = object.__new__
 
 
 class Worker(WorkerState):
-    __slots__ = ("_first", "_results", "run")
+    __slots__ = ("_first", "run")
 
     def __init__(self, run: Run, first: Item | None) -> None:
         WorkerState.__init__(self)
         self.run, self._first = run, first
-        self._results: list[Any] = []
         run.ready.workers[self] = None
         # Tasks cannot share a context: under nest_asyncio one may run while another is inside a kernel.
         self.task = start_task(
@@ -72,11 +71,11 @@ class Worker(WorkerState):
                 run.ready.let_choose(run.chooser)
 
             ready: list[Item] = run.ready.items
-            results: list[Any] = self._results
+            stepper: Stepper = self._new_stepper()
             subscribers, chooser, missing, done = run.subscribers, run.chooser, MISSING, DONE
             # Under a chooser every step uses up the time slice, so the hot path needs no test of its own.
             time_slice: float = TIME_SLICE if chooser is None else -math.inf
-            send, new_context, cancelling = self._new_consumer(), run.context.copy, self.task.cancelling
+            send, new_context, cancelling = stepper.send, run.context.copy, self.task.cancelling
             resumed: float = perf_counter()
             slice_end: float = 0 if run.is_yielding else resumed + time_slice
             self.since, is_wanted = resumed, True
@@ -86,13 +85,18 @@ class Worker(WorkerState):
                 is_plain = step.is_plain and not run.is_stopping
                 try:
                     if not is_plain:
-                        signal = context.run(send, dispatch(run, self, item).__await__())
+                        signal = context.run(send, dispatch(run, self, item))
                     else:
                         if subscribers is not None:
                             execution = context.run(self._announce, step, activation, cause)
                             cause = execution.number
-                        gather = step.gather  # or the interpreter would look for a method, which is slower
-                        signal = context.run(send, step.fn(*gather(values)))
+                        fn = step.fn  # or the interpreter would look for a method, which is slower
+                        if step.arity == 1:
+                            signal = context.run(send, fn(values[step.first]))
+                        elif step.arity == 2:
+                            signal = context.run(send, fn(values[step.first], values[step.second]))
+                        else:
+                            signal = context.run(send, fn(*step.gather(values)))
                     while signal is not done:
                         if (
                             type(signal) is Context
@@ -111,7 +115,7 @@ class Worker(WorkerState):
                         except GeneratorExit:  # it is being closed, along with the loop
                             raise
                         except BaseException as error:
-                            resume, thrown = self.consumer.throw, error
+                            resume, thrown = stepper.throw, error
                         self.is_suspended = False
                         resumed = perf_counter()
                         slice_end = 0 if run.is_yielding else resumed + time_slice
@@ -124,16 +128,17 @@ class Worker(WorkerState):
                     if subscribers is not None:
                         context.run(subscribers.end, execution, error)
                     run.fail(step.node, error, activation.position)
-                    send = self._new_consumer()  # the error has ended the old one
+                    stepper = self._new_stepper()
+                    send = stepper.send
                 else:
                     if is_plain:
-                        values[step.slot] = results.pop()
+                        values[step.slot], stepper.result = stepper.result, None
                         if subscribers is not None:
                             execution.end, execution.outcome = perf_counter(), "ok"
                             if subscribers.ends:
                                 context.run(subscribers.tell, "execute_end", execution, None)
                     else:
-                        cause = results.pop()
+                        cause = stepper.result
                         is_wanted = cause is None or not run.ready.is_overstaffed()
 
                 if cause is not None:  # or else it is parked
@@ -179,20 +184,19 @@ class Worker(WorkerState):
                     now = perf_counter()
                     slice_end = now + time_slice
                 self.since = now
+            stepper.close()
         except GeneratorExit:
             raise
         except BaseException as error:  # such as a KeyboardInterrupt between two kernels
             run.abandon(error)
-        self.consumer = None
+        self.stepper = None
         run.retire(self)
 
-    def _new_consumer(self) -> Any:
-        """Returns its `send`."""
-        self.consumer = consumer = awaiting(self._results)
-        next(consumer)
+    def _new_stepper(self) -> Any:
+        self.stepper = Stepper()
         if self.run.chooser is not None:
-            self.run.chooser.steps_by_hand(self.task, consumer)
-        return consumer.send
+            self.run.chooser.steps_by_hand(self.task, self.stepper)
+        return self.stepper
 
     def _announce(self, step: Step, activation: Activation, cause: Any) -> Any:
         """`Execution(...)` and `subscribers.start`, spelled out: the calls would add a third to a trace."""

@@ -103,11 +103,14 @@ def _entries(entry: _Entry | None) -> list[_Entry]:
 
 def holds_anything() -> bool:
     """Whether this context has something that keeps others out."""
-    for chain in _shared.get(), _personal.get():
-        for entry in () if chain is None else _live(chain):
-            if entry.hold.keeps_others_out and entry.hold.loop is asyncio.get_running_loop():
-                return True
-    return False
+    if _shared.get() is None and _personal.get() is None:
+        return False
+    return _keeps_others_out(_shared.get()) or _keeps_others_out(_personal.get())
+
+
+def _keeps_others_out(chain: _Entry | None) -> bool:
+    loop = asyncio.get_running_loop()
+    return any(entry.hold.keeps_others_out and entry.hold.loop is loop for entry in _live(chain))
 
 
 def _held_by_this_task() -> list[Hold]:
