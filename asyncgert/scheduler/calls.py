@@ -127,7 +127,7 @@ class Calls:
         """One hop for all the calls, which comes back to the loop only to await what one of them returns."""
         base = contextvars.copy_context()
         while True:
-            job = Job(lambda: self._call_in_thread(base))
+            job = Job(partial(self._call_in_thread, base))  # compiled, a lambda would keep all the locals
             try:
                 await (
                     self._hop_to_read(job)

@@ -78,11 +78,12 @@ class Worker(WorkerState):
             send, new_context, cancelling = stepper.send, run.context.copy, self.task.cancelling
             resumed: float = perf_counter()
             slice_end: float = 0 if run.is_yielding else resumed + time_slice
-            self.since, is_wanted = resumed, True
-            while ready and is_wanted:
+            self.since, may_be_spare = resumed, False
+            while ready and not (may_be_spare and run.ready.is_overstaffed()):
                 step, activation, cause = item = ready.pop()
                 self.step, values, context = step, activation.values, new_context()
                 is_plain = step.is_plain and not run.is_stopping
+                may_be_spare = not is_plain  # a flow may have made too many workers
                 try:
                     if not is_plain:
                         signal = context.run(send, dispatch(run, self, item))
@@ -139,7 +140,6 @@ class Worker(WorkerState):
                                 context.run(subscribers.tell, "execute_end", execution, None)
                     else:
                         cause = stepper.result
-                        is_wanted = cause is None or not run.ready.is_overstaffed()
 
                 if cause is not None:  # or else it is parked
                     if step.frees:  # a test is quicker than an empty loop

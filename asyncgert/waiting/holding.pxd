@@ -22,4 +22,4 @@ cdef object _shared, _personal
 cpdef enter(Hold hold, bint this_task_only=*)
 cpdef bint holds_anything() except -1
 cpdef tuple blocked_holds()
-cpdef delegate()
+cpdef delegate(bint with_progress=*)

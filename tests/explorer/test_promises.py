@@ -210,6 +210,7 @@ def test_promise(scenario, schedules):
     assert_holds(scenario, schedules)
 
 
+@pytest.mark.interpreted
 def test_exploring_catches_keys_that_exclude_nobody(monkeypatch):
     monkeypatch.setattr(KeyTable, "_take_slots", lambda self, request: None)
     assert any(ag.explore(partial(agrees_with_the_interpreter, seed), 1).findings for seed in range(10))

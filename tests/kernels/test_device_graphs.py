@@ -92,6 +92,7 @@ async def test_cancelling_at_any_turn_returns_everything_and_spares_the_other_ru
             assert (runs[1].result(), holdings(session.device)) == ([4] * 4, NOTHING_HELD)
 
 
+@pytest.mark.interpreted
 async def test_a_graph_of_thousands_of_launches_ends_at_the_same_time_however_busy_the_machine(monkeypatch):
     # One branch waits on the device while the other is still launching, so a yield could move the clock.
     g = ag.GraphBuilder("long")
@@ -110,6 +111,7 @@ async def test_a_graph_of_thousands_of_launches_ends_at_the_same_time_however_bu
     assert ends == [150_000] * 4
 
 
+@pytest.mark.interpreted
 async def test_a_graph_that_spins_until_the_device_is_done_does_not_hold_the_clock_for_ever(monkeypatch):
     monkeypatch.setattr(worker, "perf_counter", itertools.count().__next__)
     done = asyncio.Event()

@@ -91,6 +91,7 @@ async def test_base_exceptions_reach_the_caller_after_clean_up(kind, where):
     assert log == ["release r"]
 
 
+@pytest.mark.interpreted
 async def test_an_interrupt_between_two_kernels_ends_the_run(monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt

@@ -69,6 +69,7 @@ def test_a_bad_limit_names_the_node(limit):
         mapping(identity, limit=limit, name="crawl")
 
 
+@pytest.mark.interpreted
 async def test_only_the_limits_worth_of_items_is_alive(monkeypatch):
     live, counts = weakref.WeakSet(), []
 

@@ -55,12 +55,14 @@ def timeouts(monkeypatch):
     return timeouts
 
 
+@pytest.mark.interpreted
 async def test_the_pause_doubles_until_an_attempt_succeeds(pauses):
     graph = single(failing(OSError(), OSError(), OSError()), 7, retry=ag.Retry(4))
     assert await run_once(graph) == {"out": 7}
     assert pauses == [0.5, 1, 2]
 
 
+@pytest.mark.interpreted
 async def test_the_last_error_is_raised_and_says_what_came_before(pauses):
     last = OSError("second")
     with pytest.raises(OSError, match="in attempt 2, after OSError: first") as caught:

@@ -60,6 +60,7 @@ async def test_runs_agree_with_a_serial_interpreter(seed, failure_rate, overlapp
         (KeyTable, "_take_slots", lambda self, request: None),
     ],
 )
+@pytest.mark.interpreted
 async def test_the_comparison_catches_planted_bugs(monkeypatch, owner, method, bug):
     monkeypatch.setattr(owner, method, bug)
     with pytest.raises(AssertionError):

@@ -162,6 +162,7 @@ def clock(monkeypatch):
     return now
 
 
+@pytest.mark.interpreted
 async def test_kernels_that_never_suspend_yield_every_millisecond(clock):
     async def busy(value):
         clock[0] += 0.0001
@@ -186,6 +187,7 @@ async def test_kernels_that_never_suspend_yield_every_millisecond(clock):
     assert len(beats) < 110
 
 
+@pytest.mark.interpreted
 async def test_workers_that_wake_together_share_one_time_slice(clock):
     async def busy(*_):
         clock[0] += 0.0001
@@ -299,6 +301,7 @@ def test_a_chain_of_replaced_resources_has_few_edges():
     assert sum(len(node.after) for node in g.build().nodes) < 10 * 200
 
 
+@pytest.mark.interpreted
 async def test_steps_without_a_worker_ask_for_a_shared_key_only_a_few_times(monkeypatch):
     requests, request = [], KeyTable.ask
     monkeypatch.setattr(KeyTable, "ask", lambda *args: requests.append(1) or request(*args))
@@ -331,3 +334,16 @@ def test_a_kernel_may_turn_the_loop_itself_as_under_nest_asyncio():
     g.call(sync_client)
     asyncio.run(run_once(g.build()))
     assert log == ["sibling", "client"]
+
+
+async def test_kernels_that_never_suspend_let_the_loop_turn():
+    """By the real clock, which the compiled worker reads in C. It ends only if the other task gets a turn."""
+    turned = asyncio.Event()
+    g = ag.GraphBuilder()
+
+    async def spin(_):
+        asyncio.get_running_loop().call_soon(turned.set)
+        return not turned.is_set()
+
+    [state] = g.while_loop(lambda state: state, lambda state: [g.call(spin, state)], [True])
+    assert await run_once(g.build({"out": state})) == {"out": False}

@@ -3,6 +3,8 @@
 import asyncio
 import random
 
+import pytest
+
 from asyncgert.waiting import holding
 
 
@@ -25,6 +27,7 @@ async def test_the_holds_are_those_still_active_in_the_order_taken():
             assert holding.holds_anything() == bool(held)
 
 
+@pytest.mark.interpreted
 async def test_taking_keys_hand_over_hand_keeps_no_trail():
     last = active_hold()
     for _ in range(1000):

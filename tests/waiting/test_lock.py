@@ -139,6 +139,7 @@ async def test_a_request_far_back_in_one_line_reserves_nothing_elsewhere():
     assert requested(table, "b").active
 
 
+@pytest.mark.interpreted
 async def test_two_busy_keys_do_not_send_their_waiters_back_and_forth(monkeypatch):
     moves = []
     move = KeyTable._move
