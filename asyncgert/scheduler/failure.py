@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
-from asyncgert.errors import EndOfSequence, KernelError
+from asyncgert.errors import EndOfSequence, KernelError, OverloadedError
 from asyncgert.graph import Node
 from asyncgert.listeners import logger
 
@@ -56,7 +56,7 @@ class Failures:
         if (more := len(errors) - _MOST_ERRORS_NOTED) > 0:
             add_note(main, f"{more} more nodes failed; they are in the 'asyncgert' log")
         for node, error in errors if log else errors[_MOST_ERRORS_NOTED:]:
-            if not isinstance(error, asyncio.CancelledError | EndOfSequence):
+            if not isinstance(error, asyncio.CancelledError | EndOfSequence | OverloadedError):
                 logger.error("%s failed as a run of %r was ending", node, self._graph, exc_info=error)
 
 

@@ -15,6 +15,7 @@ reads on while its other tasks wait is not stuck.
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextvars import Context
@@ -151,7 +152,7 @@ class Flow(_Waiter):
     def __init__(self, run: FlowsRun, threads: Threads, node: Node, readers: int) -> None:
         super().__init__(run)
         assert node.flow is not None
-        self.node, self.buffer, self.threads = node, node.flow.buffer, threads
+        self.node, self.buffer, self.threads = node, min(node.flow.buffer, sys.maxsize), threads
         self.progress = Progress(run.loop, node, "has yet to yield its next item", REMEDY)
         self.readers = [Reader(self) for _ in range(readers)]  # those that have not left
         self.stalled_by: Progress | None = None  # once a pause has lasted too long
@@ -184,7 +185,7 @@ class Flow(_Waiter):
             return
         timer = None if most is None else loop.call_later(most, self._give_up, context=Context())
         try:
-            await self.wait(woken, any(each.waits for each in behind), "readers", "")
+            await self.wait(woken, any(map(_is_held_up, behind)), "readers", "")
         finally:
             if timer is not None:
                 timer.cancel()
@@ -342,7 +343,7 @@ class Reader(_Waiter):
                 await asyncio.wait([self.woken])
                 continue
             self.woken = woken = self.run.loop.create_future()
-            await self.wait(woken, bool(flow.progress.waits), "flow", flow.node.name)
+            await self.wait(woken, _is_held_up(flow.progress), "flow", flow.node.name)
         return True
 
     def _follow_current_task(self) -> None:
@@ -354,6 +355,14 @@ class Reader(_Waiter):
 
     def __str__(self) -> str:
         return f"a reader waits for the next item of {self.flow.node}"
+
+
+def _is_held_up(progress: Progress) -> bool:
+    """False if it cannot be in a cycle. The other side has often been woken, and has only yet to run."""
+    for wait in progress.waits:  # noqa: SIM110 (compiled, a generator would cost more than the rest)
+        if not isinstance(wait, _Waiter) or wait.woken is not None:
+            return True
+    return False
 
 
 def _is_running(loop: asyncio.AbstractEventLoop) -> bool:

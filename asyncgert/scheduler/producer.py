@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from operator import attrgetter
-from time import perf_counter
 from typing import Any
 
 from asyncgert.errors import KernelError
@@ -28,6 +27,7 @@ from asyncgert.scheduler.flow import Flow
 from asyncgert.scheduler.plan import Item, Step
 from asyncgert.scheduler.ready import TIME_SLICE
 from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.stepper import perf_counter
 from asyncgert.scheduler.threads import Job
 
 _END = object()
@@ -187,17 +187,17 @@ class Producer:
             items.close() if self._thread is None else await self._in_thread(items.close, may_drop=False)
 
     async def _in_thread(self, fn: Callable[[], Any], may_drop: bool = True) -> Any:
-        def call() -> Any:
-            attempt.thread = attempt.execution.thread = threading.get_ident()
-            try:
-                return self._context.run(fn)
-            finally:
-                attempt.thread = None
-
-        attempt, job = self.attempt, Job(call)
+        job = Job(partial(self._call_in_thread, fn))
         try:
-            await self.run.resources.threads.run(job, may_drop, self._thread, attempt.interrupt_readers)
+            await self.run.resources.threads.run(job, may_drop, self._thread, self.attempt.interrupt_readers)
         except asyncio.CancelledError:
             job.outcome()  # an error of its own is not lost
             raise
         return job.outcome()
+
+    def _call_in_thread(self, fn: Callable[[], Any]) -> Any:
+        self.attempt.thread = self.attempt.execution.thread = threading.get_ident()
+        try:
+            return self._context.run(fn)
+        finally:
+            self.attempt.thread = None

@@ -19,7 +19,14 @@ cdef class _Entry:
 
 cdef object _shared, _personal
 
+@cython.locals(inner=_Entry)
+cdef list _live(_Entry entry)
+
+cdef list _held_by_this_task()
 cpdef enter(Hold hold, bint this_task_only=*)
+
+@cython.locals(entry=_Entry)
 cpdef bint holds_anything() except -1
+
 cpdef tuple blocked_holds()
 cpdef delegate(bint with_progress=*)

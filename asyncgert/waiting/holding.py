@@ -66,7 +66,7 @@ class _Entry:
         # Walking the chain unlinks what was released. Doing so whenever it has doubled costs little.
         self.until_sweep: int = 0 if outer is None else outer.until_sweep - 1
         if self.until_sweep < 0:
-            self.until_sweep = len(list(_live(outer)))
+            self.until_sweep = len(_live(outer))
 
 
 # Holds that every task with this context blocks when it waits, and holds that only the entry's task does.
@@ -74,15 +74,17 @@ _shared: ContextVar[_Entry | None] = ContextVar("asyncgert.held", default=None)
 _personal: ContextVar[_Entry | None] = ContextVar("asyncgert.held by one task", default=None)
 
 
-def _live(entry: _Entry | None) -> Iterator[_Entry]:
+def _live(entry: _Entry | None) -> list[_Entry]:
     """The entries whose holds are still active, the innermost first. The others are unlinked."""
+    live: list[_Entry] = []
     inner = None
     while entry is not None:
         if entry.hold.active:
-            yield (inner := entry)
+            live.append(inner := entry)
         elif inner is not None:
             inner.outer = entry.outer
         entry = entry.outer
+    return live
 
 
 def enter(hold: Hold, this_task_only: bool = False) -> None:
@@ -93,36 +95,32 @@ def enter(hold: Hold, this_task_only: bool = False) -> None:
         _shared.set(_Entry(hold, None, _shared.get()))
 
 
-def _entries(entry: _Entry | None) -> list[_Entry]:
-    """The live ones that belong to the running loop, the innermost first."""
-    if entry is None:
-        return []
-    loop = asyncio.get_running_loop()
-    return [each for each in _live(entry) if each.hold.loop is loop]
-
-
 def holds_anything() -> bool:
     """Whether this context has something that keeps others out."""
-    if _shared.get() is None and _personal.get() is None:
-        return False
-    return _keeps_others_out(_shared.get()) or _keeps_others_out(_personal.get())
-
-
-def _keeps_others_out(chain: _Entry | None) -> bool:
-    loop = asyncio.get_running_loop()
-    return any(entry.hold.keeps_others_out and entry.hold.loop is loop for entry in _live(chain))
+    for chain in _shared, _personal:
+        entry = chain.get()
+        while (
+            entry is not None
+        ):  # most chains begin with the answer, so this does not walk them as `_live` does
+            hold = entry.hold
+            if hold.active and hold.keeps_others_out and hold.loop is asyncio.get_running_loop():
+                return True
+            entry = entry.outer
+    return False
 
 
 def _held_by_this_task() -> list[Hold]:
-    entries = _entries(_personal.get())
-    return [entry.hold for entry in entries if entry.task is asyncio.current_task(entry.hold.loop)]
+    entries = _live(_personal.get())
+    task = asyncio.current_task() if entries else None
+    return [entry.hold for entry in entries if entry.task is task]
 
 
 def blocked_holds() -> tuple[Hold, ...]:
     """The holds that cannot finish while the current task waits."""
-    if _shared.get() is None and _personal.get() is None:
-        return ()
-    holds = [entry.hold for entry in _entries(_shared.get())] + _held_by_this_task()
+    holds = _held_by_this_task()
+    if entries := _live(_shared.get()):
+        loop = asyncio.get_running_loop()
+        holds = [entry.hold for entry in entries if entry.hold.loop is loop] + holds
     return tuple(dict.fromkeys(reversed(holds)) if len(holds) > 1 else holds)
 
 

@@ -336,3 +336,13 @@ async def test_retry_takes_functions_a_cap_and_jitter():
     for retry in ag.Retry(jitter=2), ag.Retry(max_backoff=-1), ag.Retry(on=int):
         with pytest.raises(ag.GraphError):
             single(identity, retry=retry)
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_a_run_that_is_cancelled_as_it_is_refused_logs_nothing(turns, caplog):
+    async with ag.Session(limits={"k": ag.Limit(max_waiting=0)}) as session, session.critical_section("k"):
+        task = start(session.options(keys=["k"], detached=True).call(identity))
+        await settle(turns)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    assert not caplog.records

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import numpy as np
 
@@ -177,8 +178,9 @@ async def soak(count, rounds=10, report=lambda line: None, seed=0):
         AsyncExitStack() as stack,
         ag.Session(device=device, limits={"db": 8, "pool": 8} | serving.LIMITS, threads=4) as session,
     ):
-        logging.root.addHandler(complaints := Complaints())
-        stack.callback(logging.root.removeHandler, complaints)
+        # Only this handler gets the log: pytest's would keep each record, and its traceback's values.
+        log, complaints = logging.getLogger("asyncgert"), Complaints()
+        stack.enter_context(mock.patch.multiple(log, handlers=[complaints], propagate=False))
         executor, service = await session.load(Service().build()), await serving.Service(session, rng).load()
         for done in range(1, rounds + 1):
             await asyncio.gather(*[client(count * done // rounds) for _ in range(CLIENTS)])
