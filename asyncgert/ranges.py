@@ -52,6 +52,8 @@ def assign(entries: Entries[Value], ranges: Ranges, value: Value | None) -> None
     if len(ranges) == 1 and (not entries or (start <= entries[0][0] and entries[-1][1] <= stop)):
         if value is None:
             del entries[:]
+        elif not entries:
+            entries.append((start, stop, value))
         elif len(entries) == 1:
             entries[0] = start, stop, value
         else:

@@ -29,5 +29,5 @@ cdef class Checking(Counterparts):
 
     cdef _enqueued(self, Operation op)
 
-    @cython.locals(marker=Marker)
+    @cython.locals(marker=Marker, is_wait=bint)
     cdef bint _give_role(self, CheckedOp checked, Operation op) except -1

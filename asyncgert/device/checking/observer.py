@@ -174,18 +174,19 @@ class Checking(Counterparts, Monitor):
 
     def _give_role(self, checked: CheckedOp, op: Operation) -> bool:
         """For a record, a wait or a reset. Returns whether it must be held until it has run."""
-        checked.role = "wait" if op.kind == "wait" else "record"
+        is_wait = op.kind == "wait"
+        checked.role = "wait" if is_wait else "record"
         if not isinstance(op.subject, Marker):  # but a stream, as in `wait_stream`
             return False
         marker = op.subject
         if marker.signal is not None:
             self._give_bit(checked, op.kind, marker)
-            return op.kind == "wait"
-        if op.kind == "wait" and marker.latest_record is None:
+            return is_wait
+        if is_wait and marker.latest_record is None:
             self.checker.empty_wait(marker.name, checked)
-        elif op.kind == "record" and marker.unused_record is not None:
+        elif not is_wait and marker.unused_record is not None:
             self.checker.replaced_record(marker.name, marker.unused_record, checked)
-        marker.unused_record = checked if op.kind == "record" else None
+        marker.unused_record = None if is_wait else checked
         return False
 
     def _give_bit(self, checked: CheckedOp, kind: str, marker: Marker) -> None:
