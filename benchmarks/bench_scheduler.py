@@ -104,10 +104,10 @@ def figures() -> Iterator[Figure]:
                     yield Figure(
                         f"{what}: faster than graphlib",
                         ratio(samples, "graphlib", "ours"),
-                        at_least=5 if has_targets and is_bare else None,
+                        at_least=12 if has_targets and is_bare else None,
                     )
                     yield Figure(
                         f"{what}: time of a plain loop",
                         ratio(samples, "ours", "plain"),
-                        at_most=(3 if is_bare else 1.6) if has_targets else None,
+                        at_most=(1.3 if is_bare else 1.6) if has_targets else None,
                     )

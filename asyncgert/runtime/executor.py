@@ -16,7 +16,7 @@ from asyncgert.listeners import logger
 from asyncgert.runtime import binding
 from asyncgert.runtime.each import Feeds, Results
 from asyncgert.runtime.runner import Runner, RunOptions, check_options
-from asyncgert.runtime.state import SessionState, live_scope
+from asyncgert.runtime.state import SessionState
 from asyncgert.runtime.streaming import Outputs, flow_outputs, with_emitters
 from asyncgert.scheduler.failure import add_note, summary
 from asyncgert.scheduler.plan import OUTPUT, Activation, Plan
@@ -134,8 +134,7 @@ class Executor:
 
         def admit() -> None:
             self._admit()
-            if options.get("detached") or live_scope() is None:
-                self._runner.state.refuse_if_draining()
+            self._runner.state.refuse_if_draining(bool(options.get("detached")))
 
         limit, run = checked_count(limit, "limit", ArgumentError), partial(self.run, **options)
         return Results(self.graph.name, source, admit, run, limit, return_exceptions)

@@ -73,10 +73,10 @@ class Runner:
             label = None if options.get("label") is None else str(options["label"])
         if members:
             parent = members[0]  # which outlasts it, and stops it when the session closes
-        elif parent is None or is_detached:
+        elif is_detached:
             parent = None
-            if state.is_draining and part == "main":
-                state.refuse_if_draining()
+        if state.is_draining and part == "main":
+            state.refuse_if_draining(is_detached)
         if priority is None:
             priority = 0 if parent is None or parent.run is None else parent.run.priority
         info = RunInfo(next(state.run_numbers), self.name, part, label)

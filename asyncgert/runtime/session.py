@@ -117,8 +117,7 @@ class Session:
     ) -> Executor:
         """Plan `graph` and run its Init. `max_concurrency` limits the kernels under way in one run."""
         self._state.admit()
-        if live_scope() is None:
-            self._state.refuse_if_draining()
+        self._state.refuse_if_draining()
         _check_graph(graph)
         if max_concurrency is not None:
             checked_count(max_concurrency, "max_concurrency", ArgumentError)

@@ -117,10 +117,12 @@ class SessionState:
             raise StateError("the session is closing; finish its runs before leaving `async with`")
         return resources
 
-    def refuse_if_draining(self) -> None:
-        """For a run that is nested in no other."""
+    def refuse_if_draining(self, is_detached: bool = False) -> None:
+        """Unless the run that the caller starts is nested in one of this session's."""
         if self.is_draining:
-            raise StateError("the session is draining, and takes no new runs; send this one elsewhere")
+            scope = None if is_detached else live_scope()
+            if scope is None or self not in [outer.state for outer in scope.lineage()]:
+                raise StateError("the session is draining, and takes no new runs; send this one elsewhere")
 
     def run_started(self, scope: Scope) -> None:
         self.scopes[scope] = None

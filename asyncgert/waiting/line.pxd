@@ -5,6 +5,7 @@ cdef class Line:
     cdef public object first
     cdef dict _entries
     cdef list _heap
+    cdef object _queue
 
     cpdef add(self, waiter)
     cpdef remove(self, waiter)

@@ -286,6 +286,9 @@ async def test_drain_lets_runs_finish_and_nest_but_takes_no_new_one():
         for refused in session.call(when), session.run(single(when)), session.load(single(when)):
             with pytest.raises(ag.StateError, match="draining"):
                 await refused
+        async with ag.Session() as other:
+            with pytest.raises(ag.StateError, match="draining"):
+                await other.call(session.call, when)
         await draining
         assert await run == now() == 1
 

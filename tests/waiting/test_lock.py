@@ -11,6 +11,8 @@ from asyncgert.scheduler.keys import KeyTable
 from asyncgert.scheduler.limits import Limits
 from asyncgert.scheduler.request import NamedRequest
 from asyncgert.waiting.holding import enter
+from asyncgert.waiting.key import Request
+from asyncgert.waiting.line import Line
 
 LIMITS = {"a": 1, "b": 1, "c": 2, "d": 3}
 
@@ -207,3 +209,19 @@ async def test_one_release_lets_a_thousand_holders_jump_a_reservation():
     assert all(jumper.waiting for jumper in jumpers)
     table.release(everything)
     assert all(jumper.active for jumper in jumpers)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_lines_first_is_the_least_of_those_in_it(seed):
+    rng, line, present = random.Random(seed), Line(), []
+    waiters = [Request(None) for _ in range(30)]
+    for arrival in range(600):
+        if (waiter := rng.choice(waiters)) in present:
+            present.remove(waiter)
+            line.remove(waiter)
+        else:
+            if not waiter.order[2] or rng.random() < 0.7:  # or else it comes back to its place
+                waiter.order = 1, rng.choice([0, 0, 0, -1]), arrival + 1
+            present.append(waiter)
+            line.add(waiter)
+        assert line.first is min(present, key=lambda each: each.order, default=None)
