@@ -48,7 +48,9 @@ class SharedBatch(Shared):
         super().__init__(name, first)
         assert first.node.batch is not None
         self._size, self._wait = first.node.batch.size, first.node.batch.wait
-        self._request = NamedRequest(first.keys, self.node, None, None, first.run.priority, self.loop)
+        # It has no run yet, so only the session's own subscribers hear of its wait for keys.
+        subscribers = self.resources.subscribers if self.resources.subscribers.members else None
+        self._request = NamedRequest(first.keys, self.node, None, subscribers, first.run.priority, self.loop)
         if first.costs:
             self._request.set_costs(zip(self.node.costs, first.costs, strict=True))
         self._has_asked = False

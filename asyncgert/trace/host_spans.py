@@ -109,7 +109,7 @@ class HostSpans:
 
     def _wait(self, wait: KeyWait) -> int:
         waiter = wait.waiter if isinstance(wait.waiter, Execution) else None
-        name = f"{waiter.node.name if waiter else 'a critical section'} waits for {', '.join(wait.keys)}"
+        name = f"{waiter.node.name if waiter else wait.waiter} waits for {', '.join(wait.keys)}"
         details: dict[str, Any] = {"keys": list(wait.keys), "holders": list(map(_name, wait.holders))}
         if wait.rates:
             details["rates"] = list(wait.rates)

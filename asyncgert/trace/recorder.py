@@ -68,7 +68,7 @@ class RunRecord:
 
 @dataclass(slots=True, eq=False)
 class KeyWait:
-    waiter: Execution | str  # a kernel, or a critical section outside any
+    waiter: Execution | str  # a kernel, or in words a batch or a critical section outside any kernel
     keys: tuple[str, ...]  # those that it lacked
     rates: tuple[str, ...]  # those of them that had a slot, but no units
     holders: tuple[Execution | str, ...]
@@ -186,7 +186,12 @@ class Recorder(Subscriber):
             taken = {name for other in ahead for name in other.names}.union(request.paced_by)
             keys = tuple([name for name in keys if name in taken])
         holders = tuple(map(_party, ahead[:_MOST_HOLDERS]))
-        self.open[request] = KeyWait(_party(request), keys, request.paced_by, holders, self._now())
+        unnamed = (
+            "a critical section" if isinstance(request.owner, str) else f"a batch of {request.owner.name}"
+        )
+        self.open[request] = KeyWait(
+            request.execution or unnamed, keys, request.paced_by, holders, self._now()
+        )
 
     def key_wait_end(self, request: KeyRequest, released_by: KeyRequest | None) -> None:
         wait = self.open[request]

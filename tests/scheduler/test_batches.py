@@ -312,6 +312,17 @@ async def test_each_members_trace_has_its_wait_and_the_shared_span():
     assert [span.name for span in whole.spans if span.kind == "kernel"].count("double") == 1
 
 
+async def test_the_sessions_trace_shows_whom_a_batch_waited_for():
+    model, trace = Model(is_open=False), ag.Trace()
+    graph = graph_of(model.double, batch=ag.Batch(2), keys=["model"])
+    async with ag.Session(trace=trace) as session:
+        tasks = await start_each(session, graph, range(3))
+        model.gate.open()
+        await asyncio.gather(*tasks)
+    [wait] = [span for span in trace.spans if span.kind == "key-wait"]
+    assert (wait.name, wait.blocked_by.details["batch"]) == ("a batch of double waits for model", 1)
+
+
 def test_what_cannot_be_batched():
     async def generator(items):
         yield items
