@@ -40,10 +40,10 @@ def test_the_architecture_page_names_code_that_exists():
     folders = "|".join(path.parent.name for path in ROOT.glob("asyncgert/*/__init__.py"))
     names = [name for name in re.findall(rf"`((?:{folders})(?:\.\w+)+)`", text) if not name.endswith(".py")]
     assert len(names) > 30
-    for name in (
-        names if importlib.util.find_spec("torch") else [each for each in names if "torch" not in each]
-    ):
-        pkgutil.resolve_name(f"asyncgert.{name}")
+    extras = {".torch.": "torch", ".ort.": "onnxruntime"}
+    for name in names:
+        if all(importlib.util.find_spec(extra) for folder, extra in extras.items() if folder in name):
+            pkgutil.resolve_name(f"asyncgert.{name}")
 
 
 def test_the_readmes_program(tmp_path, monkeypatch, capsys):
@@ -51,6 +51,12 @@ def test_the_readmes_program(tmp_path, monkeypatch, capsys):
     exec(samples("README.md")[0], {})
     assert "profile of 9, history of 9" in capsys.readouterr().out
     assert Path("run.html").exists()
+
+
+def test_the_readmes_story_is_the_guides():
+    readme, guide = ((ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/exploring.md"))
+    [story] = re.findall(r"(?s)```text\n(  story: .*?)```", readme)
+    assert story in guide  # whose own test runs the program
 
 
 def test_the_readmes_test_passes_and_fails_as_it_says(tmp_path):
