@@ -6,7 +6,8 @@ PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
 NEED_EXTRAS := field frontends ops lowering cli/test_bad_files.py cli/test_check.py cli/test_made_up.py \
 	cli/test_models.py examples/test_answer_service.py examples/test_ingest.py ordering/test_sanitizer.py \
 	runtime/test_clusters.py trace/test_browser.py trace/test_docs.py trace/test_page.py trace/test_otel.py
-CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/test_explore.py::test_a_cluster
+CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/test_explore.py::test_a_cluster \
+	--deselect tests/cli/test_explore.py::test_an_address_that_dask
 
 INTERPRETED := ASYNCGERT_INTERPRETED=1
 COMPILE := -m asyncgert.compiling.build
