@@ -1,13 +1,16 @@
-"""What `check_torch` adds to an operator, and whether a long run's memory stays flat."""
+"""What `check_torch` adds to a training step and to an operator, and whether a long run's memory stays flat."""
 
 import gc
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import asyncgert as ag
 from benchmarks.harness import Figure, interleave, ratio
@@ -15,6 +18,55 @@ from benchmarks.harness import Figure, interleave, ratio
 OPERATORS = 1000
 STEPS = 10_000
 WARM_STEPS = 2000  # by which the trace has reached its bound
+TRAINING_STEPS = 10
+
+
+class EmptyFunctionMode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+class EmptyOperatorMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # as in the check's own mode. Otherwise torch puts a slow wrapper around each operator
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {})
+
+
+def train(device: str) -> float:
+    """The CPU time of some steps after the first. The model is so small that its arithmetic hides nothing."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    batch, target = torch.randn(2, 4, 16, 32, device=device)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(batch), target)
+        loss.backward()
+        optimizer.step()
+
+    step()
+    start = time.thread_time()
+    for _ in range(TRAINING_STEPS):
+        step()
+    return time.thread_time() - start
+
+
+def train_in_empty_modes() -> float:
+    """The least that a check which sees each function and each operator could take."""
+    with EmptyFunctionMode(), EmptyOperatorMode():
+        return train("cpu")
+
+
+def checked(program: Callable[[str], float]) -> float:
+    seconds = []
+    report = ag.check_torch(lambda: seconds.append(program("cuda")))
+    assert not report.findings and not report.unchecked
+    return seconds[0]
 
 
 def add_many(device: str, sizes: int) -> float:
@@ -28,13 +80,6 @@ def add_many(device: str, sizes: int) -> float:
 
 def plain_adds(sizes: int) -> float:
     return statistics.mean(add_many("cpu", sizes) for _ in range(20))
-
-
-def checked_adds(sizes: int) -> float:
-    seconds = []
-    report = ag.check_torch(lambda: seconds.append(add_many("cuda", sizes)))
-    assert not report.findings and not report.unchecked
-    return seconds[0]
 
 
 def live_blocks_of_a_long_run() -> dict[int, int]:
@@ -64,10 +109,13 @@ def live_blocks_of_a_long_run() -> dict[int, int]:
 
 
 def figures() -> Iterator[Figure]:
+    torch.set_num_threads(1)
+    samples = interleave({"empty": train_in_empty_modes, "checked": partial(checked, train)}, 9)
+    what = "check_torch: a small transformer's training step, over two empty modes"
+    yield Figure(what, ratio(samples, "checked", "empty"), at_most=3)
     for what, sizes in ("one size", 1), ("20 sizes in turn", 20):
-        samples = interleave(
-            {"plain": partial(plain_adds, sizes), "checked": partial(checked_adds, sizes)}, 7
-        )
+        checked_adds = partial(checked, partial(add_many, sizes=sizes))
+        samples = interleave({"plain": partial(plain_adds, sizes), "checked": checked_adds}, 7)
         added = ratio(samples, "checked", "plain") - 1
         yield Figure(f"check_torch: time added to torch.add, in plain calls; {what}", added, at_most=100)
     live = live_blocks_of_a_long_run()
