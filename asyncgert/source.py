@@ -21,12 +21,13 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from asyncgert.places import Places
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The second is how a traceback names the file of a compiled function.
@@ -113,7 +114,7 @@ def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     """The innermost frame that `is_users`. If there is none, the boundary or the outermost frame."""
     frame = sys._getframe(1)
     while (outer := frame.f_back) is not None:
-        code = frame.f_code  # this is on the path of every torch operator, so `is_users` is written out
+        code = frame.f_code  # `is_users` is written out, for speed
         role = known[0] if (known := _roles.get(id(code))) else _role(code)
         if role != "passed over" and not (libraries and code.co_filename.startswith(libraries)):
             break
@@ -121,21 +122,45 @@ def users_frame(libraries: tuple[str, ...] = ()) -> FrameType:
     return frame
 
 
+def at_users_frame(ask: Callable[[FrameType], T], libraries: tuple[str, ...]) -> Callable[[], T]:
+    """A fast `lambda: ask(users_frame(libraries))`, which remembers the answer for each instruction.
+
+    The function that calls it must be one of ours, and have a caller.
+    """
+
+    def answer_at(frame: FrameType) -> T | None:
+        is_passed = _role(frame.f_code) == "passed over" or frame.f_code.co_filename.startswith(libraries)
+        return None if is_passed else ask(frame)
+
+    return Places(answer_at, lambda outermost: ask(outermost or sys._getframe())).nearest
+
+
 def is_installed(file: str) -> bool:
     """Whether it is a library's, in a folder such as `site-packages`."""
     return "-packages" + os.sep in file
 
 
-def own_frame(frame: FrameType) -> FrameType | None:
-    """The innermost caller of `frame` that `is_users` and is not installed, short of pytest or a boundary."""
-    while (outer := frame.f_back) is not None:
-        frame, code = outer, outer.f_code
-        role = known[0] if (known := _roles.get(id(code))) else _role(code)
-        if role == "a boundary" or _TEST_RUNNER in code.co_filename:
-            break
-        if role == "the user's" and not is_installed(code.co_filename):
-            return frame
-    return None
+class OwnLines:
+    """Finds the innermost line that `is_users` and is not installed, short of pytest or a boundary.
+
+    Where there is none, the answer is False.
+    """
+
+    def __init__(self, libraries: tuple[str, ...]) -> None:
+        self._libraries = libraries
+        self.nearest: Callable[[], Location | Literal[False]] = Places(self._at, lambda _: False).nearest
+
+    def beyond_boundary(self) -> Location | Literal[False]:
+        """The same, among the callers of the boundary that `users_frame` has stopped at."""
+        answers = (self._at(frame) for frame, _ in traceback.walk_stack(users_frame(self._libraries)))
+        return next((answer for answer in islice(answers, 1, None) if answer is not None), False)
+
+    def _at(self, frame: FrameType) -> Location | Literal[False] | None:
+        code = frame.f_code
+        if _role(code) == "a boundary" or _TEST_RUNNER in code.co_filename:
+            return False
+        is_own = is_users(code, self._libraries) and not is_installed(code.co_filename)
+        return line_of(frame) if is_own else None
 
 
 def line_of(frame: FrameType) -> Location:

@@ -1,4 +1,4 @@
-"""What `check_torch` adds to a training step and to an operator, and whether a long run's memory stays flat."""
+"""What `check_torch` adds to a training step and to an operator, and whether its memory stays flat."""
 
 import gc
 import statistics

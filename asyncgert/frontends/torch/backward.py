@@ -18,7 +18,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ from asyncgert.frontends.torch.private import (
     overrides_stale_streams,
     running_node,
 )
-from asyncgert.frontends.torch.shadows import Place, Shadow, Space, is_on_device
+from asyncgert.frontends.torch.shadows import DEVICE, Place, Shadow, is_on_device
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.threads import Streams
 from asyncgert.frontends.torch.waits import derivative_waits
@@ -48,19 +47,21 @@ def run_backward(
 ) -> Any:
     thread = simulation.thread
     outer = thread.backward
-    with ExitStack() as stack:
-        with no_function_mode():
-            backward = BackwardPass(simulation, roots, gradients, stack)
-        thread.backward = backward
-        try:
-            return engine(roots, gradients, *args, **kwargs)
-        finally:
-            thread.backward = outer
-            backward.finish()
+    with no_function_mode():
+        backward = BackwardPass(simulation, roots, gradients)
+    hooks = [node.register_hook(partial(backward.node_ended, node)) for node in backward.nodes]
+    thread.backward = backward
+    try:
+        return engine(roots, gradients, *args, **kwargs)
+    finally:
+        thread.backward = outer
+        for hook in hooks:
+            hook.remove()
+        backward.finish()
 
 
 class BackwardPass:
-    def __init__(self, simulation: Simulation, roots: Any, gradients: Any, hooks: ExitStack) -> None:
+    def __init__(self, simulation: Simulation, roots: Any, gradients: Any) -> None:
         self._simulation = simulation
         self.hook_name: str | None = None  # of DDP's hook, while it runs; it says more than the node's
         self._callers_device = simulation.current_device
@@ -75,8 +76,7 @@ class BackwardPass:
         self._leaves: dict[Stream, None] = {}
         edges = [(node_of(root), root.output_nr) for root in roots if _has_graph(root)]
         self._forward = self._forward_streams([node for node, _ in edges])
-        for node in self._forward:
-            hooks.callback(node.register_hook(partial(self._node_ended, node)).remove)
+        self.nodes = self._forward.keys()
         if len(edges) == len(gradients):  # or the engine is about to complain
             self._hand_over(None, gradients, edges)
 
@@ -119,7 +119,7 @@ class BackwardPass:
                 self._filled.add((node, slot))
                 return place
         stream = self._streams.get(node)
-        return None if stream is None else Place(Space.DEVICE, stream.device.index)
+        return None if stream is None else Place(DEVICE, stream.device.index)
 
     def describe(self, operator: str, shadows: Sequence[Shadow | None], device: int) -> tuple[str, Stream]:
         """The name and the stream of an operator of this pass."""
@@ -172,7 +172,7 @@ class BackwardPass:
             simulation.skip("the streams of a backward pass whose forward pass lies too far back")
         return streams
 
-    def _node_ended(self, node: Node, produced: Sequence[Tensor | None], received: object) -> None:
+    def node_ended(self, node: Node, produced: Sequence[Tensor | None], received: object) -> None:
         self.follow_engine()
         with no_function_mode():
             self._hand_over(self._streams.get(node), produced, node.next_functions)
@@ -189,7 +189,7 @@ class BackwardPass:
             if node is None or gradient is None:
                 continue
             self._filled.add((node, slot))
-            if not (shadows := [each for each in simulation.shadows.inside(gradient) if is_on_device(each)]):
+            if not (shadows := [*filter(is_on_device, simulation.shadows.inside(gradient))]):
                 continue
             device = shadows[0].place.device
             if node not in self._streams:

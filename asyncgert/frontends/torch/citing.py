@@ -15,14 +15,17 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from types import FrameType
+from typing import NamedTuple
 
+from asyncgert.frontends.torch.names import Assignment, assignment_in
 from asyncgert.frontends.torch.shadows import TORCH_FOLDER
 from asyncgert.ordering.edits import Site
 from asyncgert.ordering.findings import Finding, SiteInLibrary
-from asyncgert.source import is_installed, is_users, line_of, own_frame, users_frame
+from asyncgert.source import OwnLines, at_users_frame, is_installed, is_users, users_frame
 
 _STREAM_CALLS = tuple(os.path.join(TORCH_FOLDER[0], part, "") for part in ("cuda", "accelerator"))
 _CHOSEN, _CALLED = "on the stream chosen at", "called from"
+_OWN_LINES = OwnLines(TORCH_FOLDER)
 
 
 def stream_callers_frame() -> FrameType:
@@ -30,16 +33,33 @@ def stream_callers_frame() -> FrameType:
     return users_frame(_STREAM_CALLS)
 
 
-def site_of(frame: FrameType, origin: Site | None) -> Site:
-    """For the result of `users_frame`. `origin` is the site that gave the thread its work."""
-    site = frame.f_code.co_filename, frame.f_lineno
-    if origin is not None and not is_users(frame.f_code, TORCH_FOLDER):
-        return origin
-    if not is_installed(site[0]):
-        return site
-    own = own_frame(frame)
-    caller = line_of(own) if own is not None else origin and _lines(origin).get(_CALLED, origin)
-    return site if caller is None else SiteInLibrary.of(site, {"": site, _CALLED: caller})
+class UsersLine(NamedTuple):
+    """What is known of one instruction outside torch. It is worked out once, as each operator needs it."""
+
+    site: Site
+    assignment: Assignment | None  # that it is a part of
+    is_users: bool  # or else the walk has found no such line
+    is_installed: bool
+
+    @classmethod
+    def of(cls, frame: FrameType) -> UsersLine:
+        code = frame.f_code
+        site = code.co_filename, frame.f_lineno
+        return cls(site, assignment_in(frame), is_users(code, TORCH_FOLDER), is_installed(site[0]))
+
+    def cited(self, origin: Site | None) -> Site:
+        """Its site, with the further lines. `origin` is the site that gave the thread its work."""
+        if origin is not None and not self.is_users:
+            return origin
+        if not self.is_installed:
+            return self.site
+        own = _OWN_LINES.nearest() if self.is_users else _OWN_LINES.beyond_boundary()
+        caller = own or (origin and _lines(origin).get(_CALLED, origin))
+        site = self.site
+        return site if caller is None else SiteInLibrary.of(site, {"": site, _CALLED: caller})
+
+
+line_outside_torch = at_users_frame(UsersLine.of, TORCH_FOLDER)
 
 
 def with_choice(site: Site, chosen: Site) -> Site:

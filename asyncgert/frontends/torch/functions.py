@@ -29,6 +29,7 @@ from asyncgert.frontends.torch.early_arrays import EarlyArray
 from asyncgert.frontends.torch.kernels import launch_kernel
 from asyncgert.frontends.torch.private import next_node_number, no_operator_mode
 from asyncgert.frontends.torch.shadows import (
+    DEVICE,
     HOST,
     PINNED,
     TORCH_FOLDER,
@@ -92,7 +93,7 @@ class FunctionMode(TorchFunctionMode):
             return result
         except RuntimeError as error:
             place = thread.target or simulation.shadows.first_device(args)
-            if place is not None and place.space is Space.DEVICE:
+            if place is not None and place.space is DEVICE:
                 simulation.accounts[place.device].raise_if_too_large(error, simulation.device_type)
             raise
         finally:
@@ -120,9 +121,10 @@ class FunctionMode(TorchFunctionMode):
 
 
 def _overrides_functions(types: tuple[type[Tensor], ...]) -> bool:
-    return private.subclasses_have_a_say() and any(
-        kind is not Tensor and kind.__torch_function__ is not private.NO_TORCH_FUNCTION for kind in types
-    )
+    for kind in types:
+        if kind is not Tensor and kind.__torch_function__ is not private.NO_TORCH_FUNCTION:
+            return private.subclasses_have_a_say()
+    return False
 
 
 @lru_cache(maxsize=4096)
@@ -162,7 +164,7 @@ _ANSWERS: dict[Any, Callable[[Simulation, int], object]] = {
 @_handles(*_ANSWERS)
 def _where(simulation: Simulation, func: Any, tensor: Tensor) -> object:
     place = simulation.shadows.place(tensor)
-    return _ANSWERS[func](simulation, place.device) if place.space is Space.DEVICE else func(tensor)
+    return _ANSWERS[func](simulation, place.device) if place.space is DEVICE else func(tensor)
 
 
 @_handles(torch.device)
@@ -196,9 +198,7 @@ def _parse_to(simulation: Simulation, func: Any, *args: Any, **kwargs: Any) -> A
     rest = list(args)
     place = _take_destination(simulation, rest, kwargs)
     device, *options = func(*rest, **kwargs)
-    return accelerator(
-        simulation, place.device
-    ) if place and place.space is Space.DEVICE else device, *options
+    return accelerator(simulation, place.device) if place and place.space is DEVICE else device, *options
 
 
 @_handles(Tensor.to, Tensor.type_as)

@@ -21,7 +21,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from asyncgert.device import Buffer, Stream
@@ -33,14 +33,22 @@ from asyncgert.frontends.torch.functions import FunctionMode
 from asyncgert.frontends.torch.private import no_function_mode, storage_key, storage_of
 from asyncgert.frontends.torch.recording import Picked, Recording
 from asyncgert.frontends.torch.schemas import Operand, Schema, schema_of
-from asyncgert.frontends.torch.shadows import HOST, PINNED, Place, Shadow, Space, is_on_device, tensors_in
+from asyncgert.frontends.torch.shadows import (
+    DEVICE,
+    HOST,
+    PINNED,
+    Place,
+    Shadow,
+    Space,
+    is_on_device,
+    tensors_in,
+)
 from asyncgert.frontends.torch.simulation import Simulation
 from asyncgert.frontends.torch.transfers import is_there, move
 from asyncgert.frontends.torch.waits import Arguments, Wait
 from asyncgert.frontends.torch.wrappers import is_wrapper, plain_tensors
 
 Use = tuple[Operand, Tensor, Shadow | None]  # one tensor among an operator's arguments
-_DEVICE = Space.DEVICE  # looking a member up is slow enough to show in each operator
 # torch takes the first kind one tensor at a time, and the others fetch a value from wherever it is.
 _MAY_MIX_DEVICES = "_foreach", "fill_", "masked_fill", "index_fill", "index_put", "_index_put"
 # `thread.arguments` is one of these while an operator is on its way to a wrapper, and while the wrapper runs.
@@ -150,7 +158,7 @@ class OperatorMode(TorchDispatchMode):
         if (device := kwargs.get("device")) is not None and device.type == "cpu":
             with no_function_mode():
                 place = thread.target or simulation.shadows.first_device(args)
-            if place is not None and place.space is Space.DEVICE:
+            if place is not None and place.space is DEVICE:
                 with (
                     no_function_mode()
                 ):  # only CUDA's name gets through the dispatcher, and it serves for both
@@ -168,7 +176,7 @@ class OperatorMode(TorchDispatchMode):
 def _drawing_device(simulation: Simulation, args: Any) -> int | None:
     thread = simulation.thread
     place = thread.target or simulation.shadows.first_device(tensors_in(args) or thread.arguments)
-    return place.device if place is not None and place.space is _DEVICE else None
+    return place.device if place is not None and place.space is DEVICE else None
 
 
 def _list_unseen_work(simulation: Simulation, func: Any, args: Any, result: Any) -> None:
@@ -238,7 +246,10 @@ def _run_during_capture(simulation: Simulation, func: Any, schema: Schema, args:
 class _OperatorCall:
     """One operator that has run."""
 
-    __slots__ = ("args", "kwargs", "picked", "results", "schema", "simulation", "uses")
+    __slots__ = (
+        *("args", "devices", "is_shadowed", "kwargs", "nbytes"),
+        *("picked", "results", "schema", "simulation", "uses"),
+    )
 
     def __init__(
         self, simulation: Simulation, schema: Schema, args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -246,23 +257,28 @@ class _OperatorCall:
         self.simulation, self.schema, self.args, self.kwargs = simulation, schema, args, kwargs
         self.results = tensors_in(result)
         self.uses: list[Use] = []
+        self.devices: list[Place] = []  # of the uses that are on one
+        self.is_shadowed = False  # whether any use has a shadow
+        self.nbytes = 0  # of those that have
         self.picked: Picked | None = None
-        positional = len(args)
+        positional, live = len(args), simulation.shadows.live
         for operand in schema.operands:
             value = args[operand.position] if operand.position < positional else kwargs.get(operand.name)
             for tensor in (value,) if isinstance(value, Tensor) else tensors_in(value):
-                self.uses.append((operand, tensor, self._shadow(tensor)))
+                storage, shadow = storage_of(tensor), None
+                if storage is not None and (shadow := live.get(storage_key(storage))) is not None:
+                    if shadow.nbytes != storage.nbytes():
+                        shadow = self._resized(storage, shadow)
+                    if shadow.space is DEVICE:
+                        self.devices.append(shadow.place)
+                    self.is_shadowed = True
+                    self.nbytes += tensor.nbytes
+                self.uses.append((operand, tensor, shadow))
 
     def report(self) -> None:
-        simulation, name = self.simulation, self.schema.name
-        devices, is_shadowed = [], False
-        for _, _, shadow in self.uses:
-            if shadow is not None:
-                is_shadowed = True
-                if shadow.space is _DEVICE:
-                    devices.append(shadow.place)
+        simulation, name, devices = self.simulation, self.schema.name, self.devices
         place = simulation.thread.target or (devices[0] if devices else self._inherited_place())
-        if (not is_shadowed and place is HOST) or (self.results and self.results[0].is_meta):
+        if (place is HOST and not self.is_shadowed) or (self.results and self.results[0].is_meta):
             return
         with simulation:
             if name == "copy_" and devices and (len(devices) == 1 or devices[0] != devices[1]):
@@ -272,7 +288,7 @@ class _OperatorCall:
                     Copy(simulation, target, source, bool(non_blocking)).report()
                 else:
                     copy_between_devices(simulation, target, source)
-            elif (is_on_a_device := place.space is _DEVICE) or (devices and not self.schema.is_template):
+            elif (is_on_a_device := place.space is DEVICE) or (devices and not self.schema.is_template):
                 device = (place if is_on_a_device else devices[0]).device
                 if len(simulation.devices) > 1 and any(other.device != device for other in devices):
                     self._mixes_devices(device)
@@ -282,18 +298,13 @@ class _OperatorCall:
             if simulation.aliases:
                 simulation.aliases.accept(shadow for _, _, shadow in self.uses)
 
-    def _shadow(self, tensor: Tensor) -> Shadow | None:
-        """It is a new one if the operator has resized the storage, as `resize_` and `out=` do."""
-        simulation, storage = self.simulation, storage_of(tensor)
-        if storage is None:
-            return None
-        shadow = simulation.shadows.live.get(storage_key(storage))
-        if shadow is not None and shadow.nbytes != storage.nbytes():
-            with simulation:
-                shadow = simulation.resized(storage, shadow)
-                if self.schema.resizes and shadow.space is Space.DEVICE and simulation.fills_empty:
-                    stream = simulation.stream_on(shadow.place.device)
-                    simulation.launch(stream, self.schema.name, [], [shadow.buffer])
+    def _resized(self, storage: UntypedStorage, shadow: Shadow) -> Shadow:
+        """The new shadow of a storage whose size has changed, as by `resize_` or `out=`."""
+        with (simulation := self.simulation):
+            shadow = simulation.resized(storage, shadow)
+            if self.schema.resizes and shadow.space is DEVICE and simulation.fills_empty:
+                stream = simulation.stream_on(shadow.place.device)
+                simulation.launch(stream, self.schema.name, [], [shadow.buffer])
         return shadow
 
     def _inherited_place(self) -> Place:
@@ -360,7 +371,7 @@ class _OperatorCall:
         writes: list[Buffer] = []
         select = self.schema.select
         for operand, tensor, shadow in self.uses:
-            if shadow is not None and (shadow.space is _DEVICE) == on_device:
+            if shadow is not None and (shadow.space is DEVICE) == on_device:
                 is_written = operand.writes or (operand.writes_in_training and self._is_training())
                 if is_written or operand.reads:
                     if select and operand.position == 0 and (selection := select(*self.args)):
@@ -376,11 +387,12 @@ class _OperatorCall:
 
     def _launch(self, place: Place, device: int) -> None:
         simulation, schema = self.simulation, self.schema
-        name, stream, backward = schema.name, simulation.stream_on(device), simulation.thread.backward
-        if backward is not None:
-            name, stream = backward.describe(name, [shadow for _, _, shadow in self.uses], device)
+        if (backward := simulation.thread.backward) is None:
+            name, stream = schema.name, simulation.stream_on(device)
+        else:
+            name, stream = backward.describe(schema.name, [shadow for _, _, shadow in self.uses], device)
         reads, writes = self._regions(on_device=True)
-        if len(reads) + len(writes) < len(self.uses) or not schema.is_built_in:  # some may be on the host
+        if len(self.devices) < len(self.uses) or not schema.is_built_in:  # the others are on the host
             self._touch_host()
             if not simulation.thread.in_kernel:
                 self._list_doubts()
@@ -391,8 +403,7 @@ class _OperatorCall:
         if place != HOST:
             writes += self._new_results(place, stream)
         if reads or writes:
-            nbytes = sum([tensor.nbytes for _, tensor, shadow in self.uses if shadow is not None])
-            simulation.launch(stream, name, reads, writes, simulation.kernel_duration(nbytes))
+            simulation.launch(stream, name, reads, writes, simulation.kernel_duration(self.nbytes))
         if wait is not None and wait.is_last:
             simulation.synchronize(stream)
 

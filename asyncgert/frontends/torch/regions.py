@@ -16,16 +16,27 @@ from asyncgert.ranges import Ranges, merged, merged_runs
 # For some of a tensor's dimensions, the positions that are used. The arrays broadcast together.
 Selection = dict[int, NDArray[np.int64]]
 
+# By layout, since a model makes the same few views in each step.
+_known: dict[tuple[Any, ...], Ranges] = {}
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 64
 
-def view_ranges(tensor: Tensor, without: Selection | None = None) -> Ranges:
-    """The bytes of `tensor`, or of its first slice along the dimensions that are left out."""
-    axes = [
-        (length, stride)
-        for dim, (length, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True))
-        if (stride or not length) and dim not in (without or ())
-    ]
-    shape, strides = zip(*axes, strict=True) if axes else ((), ())
-    return Strided(int(tensor.storage_offset()), shape, strides).ranges(tensor.element_size())
+
+def view_ranges(tensor: Tensor) -> Ranges:
+    """The bytes of `tensor`. The list may be shared, so leave it as it is."""
+    layout = int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.element_size()
+    if (ranges := _known.get(layout)) is None:
+        ranges = _ranges(*layout)
+        if len(ranges) <= _LONGEST_REMEMBERED:
+            if len(_known) > _MOST_REMEMBERED:
+                _known.clear()
+            _known[layout] = ranges
+    return ranges
+
+
+def _ranges(offset: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Ranges:
+    axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if stride or not length]
+    lengths, steps = zip(*axes, strict=True) if axes else ((), ())
+    return Strided(offset, lengths, steps).ranges(itemsize)
 
 
 def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
@@ -35,7 +46,8 @@ def selected_ranges(tensor: Tensor, selection: Selection) -> Ranges:
         return view_ranges(tensor)
     offsets = sum(index % tensor.shape[dim] * tensor.stride(dim) for dim, index in selection.items())
     rows = np.unique(offsets) * tensor.element_size()
-    pieces = view_ranges(tensor, selection)
+    first_slice = [1 if dim in selection else length for dim, length in enumerate(tensor.shape)]
+    pieces = _ranges(int(tensor.storage_offset()), first_slice, tensor.stride(), tensor.element_size())
     if len({stop - start for start, stop in pieces}) > 1:  # only a view that overlaps itself
         return merged((row + start, row + stop) for row in rows.tolist() for start, stop in pieces)
     return merged_runs(rows[:, None] + [start for start, _ in pieces], pieces[0][1] - pieces[0][0])

@@ -19,7 +19,7 @@ import torch
 from asyncgert.errors import DeadlockError, DeviceArgumentError, DeviceError, StateError
 from asyncgert.frontends.torch import autocast, bypasses, sharing, subclasses
 from asyncgert.frontends.torch.backward import ENGINE_EVENT
-from asyncgert.frontends.torch.citing import site_of
+from asyncgert.frontends.torch.citing import line_outside_torch
 from asyncgert.frontends.torch.distributed.install import install as install_backends
 from asyncgert.frontends.torch.distributed.world import World
 from asyncgert.frontends.torch.functions import FunctionMode
@@ -38,7 +38,7 @@ from asyncgert.frontends.torch.triton.install import install as install_triton
 from asyncgert.frontends.torch.versions import explained, fitting_torch
 from asyncgert.frontends.torch.wording import reworded
 from asyncgert.ordering.findings import Finding, Report
-from asyncgert.source import boundary, calls, frames_of_threads, is_users, users_frame
+from asyncgert.source import boundary, calls, frames_of_threads, is_users
 from asyncgert.trace import Trace
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -242,7 +242,7 @@ def _follow_threads(patches: Patches, simulation: Simulation, in_modes: Callable
     """torch's modes hold for one thread, so each new thread enters them, and each job of a thread pool."""
 
     def as_worker(run: Any, target: object) -> Any:
-        origin = site_of(users_frame(TORCH_FOLDER), simulation.thread.origin)
+        origin = line_outside_torch().cited(simulation.thread.origin)
 
         def run_checked(*args: Any, **kwargs: Any) -> Any:
             simulation.thread.is_sole_user = getattr(target, "__module__", "") in _INDEPENDENT_WORKERS

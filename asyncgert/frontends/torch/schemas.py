@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -39,6 +38,7 @@ class Schema:
 
     def __init__(self, operator: Any) -> None:
         name, tags, arguments = operator.overloadpacket.__name__, operator.tags, arguments_of(operator)
+        self.operator = operator
         self.is_built_in: bool = operator.namespace in _BUILT_IN
         self.name: str = name if self.is_built_in else f"{operator.namespace}::{name}"
         name = self.name
@@ -66,4 +66,9 @@ class Schema:
                 self.operands.append(Operand(position, argument.name, reads, writes, in_training, on_host))
 
 
-schema_of = cache(Schema)
+# By the operator's id, since its hash is a call of Python. An entry keeps its operator, and so that id.
+_known: dict[int, Schema] = {}
+
+
+def schema_of(operator: Any) -> Schema:
+    return _known.get(id(operator)) or _known.setdefault(id(operator), Schema(operator))

@@ -26,7 +26,7 @@ from asyncgert.frontends.torch.regions import Selection, selected_ranges, view_r
 from asyncgert.frontends.torch.wrappers import has_own_dispatch, is_wrapper, plain_tensors
 from asyncgert.ordering.clocks import CheckedOp
 from asyncgert.ordering.edits import Site
-from asyncgert.source import users_frame
+from asyncgert.source import at_users_frame
 
 
 def folder_of(package: str) -> list[str]:
@@ -38,12 +38,16 @@ def folder_of(package: str) -> list[str]:
 TRITON_FOLDER = folder_of("triton")
 # Its lines are not the user's, and nor are Triton's, or those of the wrapper around its deprecated functions.
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep, typing_extensions.__file__, *TRITON_FOLDER
+_users_site = at_users_frame(lambda frame: (frame.f_code.co_filename, frame.f_lineno), TORCH_FOLDER)
 
 
 class Space(Enum):
     HOST = "pageable"
     PINNED = "pinned"
     DEVICE = "device"
+
+
+DEVICE = Space.DEVICE  # looking a member up is slow enough to show in each operator
 
 
 class Place(NamedTuple):
@@ -100,10 +104,8 @@ class Shadows:
 
     def add(self, storage: UntypedStorage, place: Place, buffer: Buffer) -> Shadow:
         key = storage_key(storage)
-        shadow = Shadow(
-            place, place.space, buffer, storage.nbytes(), weakref.ref(storage, lambda _: self._died(key))
-        )
-        self.live[key] = shadow
+        watch = weakref.ref(storage, lambda _: self._died(key))
+        shadow = self.live[key] = Shadow(place, place.space, buffer, buffer.allocation.nbytes, watch)
         return shadow
 
     def claim(self, tensor: Tensor, place: Place) -> None:
@@ -160,23 +162,22 @@ class Shadows:
     def first_device(self, values: Any) -> Place | None:
         """The place of the first tensor among `values` that is on a device."""
         for tensor in tensors_in(values):
-            if (place := self.place(tensor)).space is Space.DEVICE:
+            if (place := self.place(tensor)).space is DEVICE:
                 return place
         return None
 
     def _died(self, key: int) -> None:
         if shadow := self.live.pop(key, None):
-            frame = users_frame(TORCH_FOLDER)
-            self.dead.append((shadow, (frame.f_code.co_filename, frame.f_lineno)))
+            self.dead.append((shadow, _users_site()))
 
 
 def is_on_device(shadow: Shadow | None) -> TypeGuard[Shadow]:
-    return shadow is not None and shadow.space is Space.DEVICE
+    return shadow is not None and shadow.space is DEVICE
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []

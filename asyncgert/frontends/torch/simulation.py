@@ -31,16 +31,15 @@ from asyncgert.device.lowlevel import Blame, DeviceControls, Owner, device_of, o
 from asyncgert.errors import ExhaustedError, StateError, UnsupportedError
 from asyncgert.frontends.torch.accounts import DeviceAccount, PinnedAccount
 from asyncgert.frontends.torch.aliases import Aliases
-from asyncgert.frontends.torch.citing import site_of, with_choice
+from asyncgert.frontends.torch.citing import line_outside_torch, with_choice
 from asyncgert.frontends.torch.early_arrays import EarlyArrays
-from asyncgert.frontends.torch.names import assignment_in
 from asyncgert.frontends.torch.naming import Naming
 from asyncgert.frontends.torch.options import Options
 from asyncgert.frontends.torch.pools import PinnedPools, StreamPools
 from asyncgert.frontends.torch.private import fills_new_memory, no_function_mode
 from asyncgert.frontends.torch.randomness import RandomState
 from asyncgert.frontends.torch.recording import Recording
-from asyncgert.frontends.torch.shadows import TORCH_FOLDER, Address, Place, Shadow, Shadows, Space
+from asyncgert.frontends.torch.shadows import DEVICE, TORCH_FOLDER, Address, Place, Shadow, Shadows, Space
 from asyncgert.frontends.torch.shapes_only import ShapesOnly
 from asyncgert.frontends.torch.spares import Spares
 from asyncgert.frontends.torch.threads import HostThread
@@ -77,7 +76,8 @@ class Simulation:
         self.default_streams = tuple(device.default_stream for device in self.devices)
         self.controls = DeviceControls(self.device)
         self.controls.checker.on_finding(lambda finding: None)  # the trace gets each in torch's words, later
-        vendor = vendor_of(self.device.profile)
+        self._profile = self.device.profile
+        vendor = vendor_of(self._profile)
         self.vendor = vendor or CUDA
         self.offers_npu = vendor is not CUDA
         self.streams = StreamPools(lambda device: self.open_stream(device, self.naming.new_stream(device)))
@@ -122,9 +122,8 @@ class Simulation:
         self.controls.move_to_this_thread()  # the lock makes all threads one host
         if self.shadows.dead or self.dead_graphs:
             self._release_dead()
-        frame = users_frame(TORCH_FOLDER)
-        self._blame.site = site_of(frame, self.thread.origin)
-        self.naming.assignment = assignment_in(frame)
+        line = line_outside_torch()
+        self._blame.site, self.naming.assignment = line.cited(self.thread.origin), line.assignment
 
     def __exit__(self, *exception: object) -> None:
         owner_context.reset(self._entries.pop())
@@ -186,7 +185,7 @@ class Simulation:
     ) -> Shadow:
         """Give `storage` a buffer. `filled_on` is the stream that is about to write all of it, if any is."""
         name, nbytes = name or self.naming.new_tensor(), storage.nbytes()
-        if place.space is not Space.DEVICE:
+        if place.space is not DEVICE:
             buffer: Buffer = self.controls.declare_host_memory(nbytes, name)
             if place.space is Space.PINNED:
                 self.look_at_aliases()  # which lets go of the memory whose NumPy arrays have died
@@ -223,12 +222,12 @@ class Simulation:
     def temporary(self, nbytes: int, stream: Stream) -> Iterator[Buffer]:
         """Device memory that torch takes from the stream's pool for the length of one call."""
         storage = UntypedStorage(nbytes)  # type: ignore[no-untyped-call]
-        yield self.adopt(storage, Place(Space.DEVICE, stream.device.index), stream).buffer
+        yield self.adopt(storage, Place(DEVICE, stream.device.index), stream).buffer
 
     def resized(self, storage: UntypedStorage, shadow: Shadow) -> Shadow:
         """A storage that changes its size gets new memory, on the current stream, and frees the old."""
         new = self.adopt(storage, shadow.place, name=shadow.buffer.name)
-        if shadow.space is Space.DEVICE and shadow.nbytes and new.nbytes:
+        if shadow.space is DEVICE and shadow.nbytes and new.nbytes:
             self.launch(self.stream_on(shadow.place.device), "resize_", [shadow.buffer], [new.buffer])
             if recording := self.recording_on(shadow.place.device):
                 recording.add_resize(shadow, new)
@@ -259,8 +258,7 @@ class Simulation:
             self.enqueue_on(later).wait(self.record(earlier))
 
     def kernel_duration(self, nbytes: int) -> float:
-        profile = self.device.profile
-        return profile.launch_overhead + nbytes / profile.memory_bandwidth
+        return self._profile.launch_overhead + nbytes / self._profile.memory_bandwidth
 
     def in_flight(self, shadow: Shadow, stream: Stream) -> None:
         """The latest work of `stream` uses this host memory."""
@@ -362,7 +360,7 @@ class Simulation:
     def host_reads(self, name: str, shadow: Shadow, region: Buffer) -> None:
         """The host needs these values now. From the device that takes a blocking copy."""
         with self:
-            if shadow.space is not Space.DEVICE:
+            if shadow.space is not DEVICE:
                 self.host_touches(name, [region], writes=False)
             elif region.byte_ranges():
                 stream = self.stream_on(shadow.place.device)
@@ -395,7 +393,7 @@ class Simulation:
         self._blame.site = here
 
     def on_device(self, tensor: Tensor) -> bool:
-        return self.shadows.place(tensor).space is Space.DEVICE
+        return self.shadows.place(tensor).space is DEVICE
 
     def skip(self, what: str, with_line: bool = True) -> str:
         """List `what` as unchecked, and return that entry."""
@@ -435,7 +433,7 @@ class Simulation:
             self.dead_graphs.popleft().close()
 
     def _release(self, shadow: Shadow, site: Site) -> None:
-        if shadow.space is Space.DEVICE:
+        if shadow.space is DEVICE:
             self.accounts[shadow.place.device].blocks.append(-shadow.nbytes)
             self.spares.give(shadow, site)
             return
@@ -446,7 +444,7 @@ class Simulation:
             self._free(shadow.buffer, site)
 
     def _free(self, buffer: Buffer, site: Site) -> None:
-        here, self._blame.site = self.site, site
+        here, self._blame.site = self._blame.site, site
         device_of(buffer).free(buffer)
         self._blame.site = here
 

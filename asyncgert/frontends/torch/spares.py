@@ -49,7 +49,7 @@ class Spares:
         allocation = shadow.buffer.allocation
         memory = self._controls.checked_memory(shadow.buffer)
         uses = memory.last_uses
-        use = uses.get(self._controls.checked_stream(allocation.pool))
+        use = None if memory.pool is None else uses.get(memory.pool)
         if (
             use is None
             or len(uses) > 1
