@@ -2,6 +2,7 @@
 
 import linecache
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import asyncgert as ag
+from asyncgert import source
 from tests.frontends.torch.support import lines
 
 LIBRARY = """
@@ -163,3 +165,18 @@ def freed_out_of_a_tuple():
 def test_a_fix_leaves_a_blank_where_no_variable_has_the_method(program, call):
     [finding] = ag.check_torch(program).findings
     assert call in finding.fix
+
+
+def test_own_lines_stop_at_a_boundary_unless_asked_to_look_beyond() -> None:
+    lines = source.OwnLines(())
+
+    def ask() -> tuple[object, object]:
+        __tracebackhide__ = True
+        return lines.nearest(), lines.beyond_boundary()
+
+    @source.boundary
+    def worker() -> tuple[object, object]:
+        return ask()
+
+    assert worker() == (False, (__file__, sys._getframe().f_lineno))
+    assert ask()[0] == (__file__, sys._getframe().f_lineno)

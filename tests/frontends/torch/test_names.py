@@ -68,7 +68,8 @@ def changes(ask, *args):
 
 
 def counts(call):
-    before, kept = call(), torch.empty(call() + 64 * MB, dtype=torch.uint8, device=0)
+    before = call()  # all of which the cycle collector may free meanwhile
+    kept = torch.empty(before + 64 * MB, dtype=torch.uint8, device=0)
     return call() - before >= 64 * MB and kept is not None
 
 
