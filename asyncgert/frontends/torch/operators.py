@@ -357,6 +357,11 @@ class _OperatorCall:
                 written.append(simulation.adopt(storage, place, filled_on).buffer)
         return written if fills else []
 
+    def _is_in_place(self) -> bool:
+        """Whether its one result is its first argument, which has memory already."""
+        results, uses = self.results, self.uses
+        return len(results) == 1 and bool(uses) and results[0] is uses[0][1] and uses[0][2] is not None
+
     def _is_new(self, result: Tensor) -> bool:
         if self.schema.name == "lift_fresh":
             return True
@@ -400,7 +405,7 @@ class _OperatorCall:
         if wait is not None and not wait.is_last:  # one kernel finds what the host needs, and more follow
             simulation.launch(stream, name, reads, ())
             simulation.synchronize(stream)
-        if place != HOST:
+        if place != HOST and not self._is_in_place():
             writes += self._new_results(place, stream)
         if reads or writes:
             simulation.launch(stream, name, reads, writes, simulation.kernel_duration(self.nbytes))
