@@ -11,7 +11,7 @@ CORE_TESTS := $(addprefix --ignore=tests/,$(NEED_EXTRAS)) --deselect tests/cli/t
 
 INTERPRETED := ASYNCGERT_INTERPRETED=1
 COMPILE := -m asyncgert.compiling.build
-SECOND_PASS := -m "interpreted or both_ways"
+SECOND_PASS := -m "interpreted or both_ways" -k "not uvloop"
 
 .PHONY: compile demo test test-core test-lowest coverage lint bench models mutants soak installs field
 

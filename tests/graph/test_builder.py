@@ -345,8 +345,8 @@ async def serve(session: ag.Session) -> None:
         async for feeds, outputs in results:
             print(feeds["user"], outputs["out"], session.stats().keys["k"].waited + 1)
 """
-    (tmp_path / "program.py").write_text(program)
-    command = [sys.executable, "-m", "mypy", "--disable-error-code=empty-body", "--follow-imports=silent"]
+    (tmp_path / "program.py").write_text(f"# mypy: disable-error-code=empty-body\n{program}")
+    command = [sys.executable, "-m", "mypy"]  # with the options of `make lint`, so that its cache serves
     result = subprocess.run([*command, tmp_path / "program.py"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 

@@ -70,6 +70,7 @@ class _Rank:
     def __init__(self, ticket: Ticket) -> None:
         self._ticket, self._main_thread = ticket, threading.get_ident()
         self._answering = threading.RLock()
+        self._has_returned = False  # from the program
         _redirect_output(ticket)
         for pipe in ticket.link, ticket.control:  # the job learns of its death when they close
             os.set_inheritable(pipe.fileno(), False)
@@ -90,7 +91,7 @@ class _Rank:
     def run(self, run: Callable[[], object]) -> None:
         if self._ticket.environment:  # so that a loader's workers start as they would in a new process
             multiprocessing.set_start_method(None, force=True)
-        outcome = self._check.end_after(lambda: _run_to_exit(run))
+        outcome = self._check.end_after(partial(self._run_program, run))
         error = outcome.error
         is_own = not (is_finding(error) or _is_due_to_another(error))
         is_own &= bool(self._ticket.environment) or not isinstance(error, KeyboardInterrupt)
@@ -106,6 +107,14 @@ class _Rank:
                 self._ticket.link.recv()
         if error is not None and not self._ticket.environment:  # whoever started it expects to hear
             raise SystemExit(1) if _is_due_to_another(error) else error
+
+    def _run_program(self, run: Callable[[], object]) -> None:
+        try:
+            run()
+        except SystemExit as ending:
+            if ending.code not in (None, 0):
+                raise
+        self._has_returned = True
 
     def _act_as_under_torchrun(self) -> None:
         os.setsid()  # so that Ctrl-C reaches only the job, which first asks where each rank is
@@ -146,7 +155,8 @@ class _Rank:
         with self._answering:
             unchecked, trace = list(simulation.unchecked), rank_records(self._trace)
             stopped = Stopped(self._where(), unchecked, simulation.has_launched, trace)
-            has_ended = Simulation.current is None
+            # Once it has returned, its report is on the way. Whatever makes that is not the program's code.
+            has_ended = Simulation.current is None or (self._has_returned and not self._check.world.waiting)
             self._ticket.control.send(None if has_ended else stopped)
 
     def _where(self) -> str | None:
@@ -194,14 +204,6 @@ def _exit_as_python_would() -> None:
 
 def _raise(error: BaseException) -> None:
     raise error
-
-
-def _run_to_exit(run: Callable[[], object]) -> None:
-    try:
-        run()
-    except SystemExit as ending:
-        if ending.code not in (None, 0):
-            raise
 
 
 def _is_due_to_another(error: BaseException | None) -> bool:
