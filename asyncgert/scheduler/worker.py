@@ -136,8 +136,11 @@ class Worker(WorkerState):
                         values[step.slot], stepper.result = stepper.result, None
                         if subscribers is not None:
                             execution.end, execution.outcome = perf_counter(), "ok"
-                            if subscribers.ends:
-                                context.run(subscribers.tell, "execute_end", execution, None)
+                            for subscriber, method in subscribers.ends:  # `tell`, without its call
+                                try:
+                                    context.run(method, execution, None)
+                                except Exception:
+                                    subscribers.disable(subscriber, "execute_end")
                     else:
                         cause = stepper.result
 
