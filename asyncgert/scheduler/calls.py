@@ -6,10 +6,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import threading
 from collections.abc import Awaitable, Generator
 from functools import partial
-from time import perf_counter
+from threading import get_ident
 from typing import Any
 
 from numpy import ndarray
@@ -22,6 +21,7 @@ from asyncgert.scheduler.plan import Activation, Call, Step
 from asyncgert.scheduler.producer import Producer
 from asyncgert.scheduler.recovery import is_recoverable
 from asyncgert.scheduler.run import Run
+from asyncgert.scheduler.stepper import perf_counter
 from asyncgert.scheduler.threads import Job, without_stop_iteration
 from asyncgert.waiting.outlast import wait_out
 
@@ -30,7 +30,7 @@ _Returned = tuple[contextvars.Context, Awaitable[Any]]  # an awaitable, and the 
 
 def report_start(run: Run, attempt: Attempt) -> None:
     execution = attempt.execution
-    execution.start, execution.thread = perf_counter(), threading.get_ident()
+    execution.start, execution.thread = perf_counter(), get_ident()
     if run.subscribers is not None:
         run.subscribers.start(execution)
 
@@ -155,7 +155,7 @@ class Calls:
             threads.give_back(borrowed)
 
     def _call_in_thread(self, base: contextvars.Context) -> _Returned | None:
-        self.attempt.thread = threading.get_ident()
+        self.attempt.thread = get_ident()
         try:
             while not self.run.is_stopping or self.attempt.call.node.is_guarder:
                 call, context = self.attempt.call, base.copy()

@@ -10,6 +10,7 @@ cdef class KeyTable(Lock):
     cdef public object limits
     cdef object _on_wait
     cdef public dict keys
+    cdef dict _lasting
 
     cpdef ask(self, NamedRequest request, bint may_overload=*)
     @cython.locals(entry=Entry)

@@ -35,6 +35,10 @@ class KeyTable(Lock):
         self.limits = limits
         self._on_wait = on_wait  # called in the context of the request
         self.keys: dict[str, NamedKey] = {}  # only those in use, or whose buckets are not full
+        # Making a key costs more than taking it, so those that `limits` names are made once.
+        self._lasting = {
+            name: NamedKey(name, entry) for name, entry in limits.entries.items() if entry.limit.rate is None
+        }
 
     def ask(self, request: NamedRequest, may_overload: bool = True) -> None:
         """`Lock.request`, for the keys that it names.
@@ -65,8 +69,9 @@ class KeyTable(Lock):
                 del self.keys[key.name]
 
     def _add_key(self, name: str, loop: asyncio.AbstractEventLoop) -> NamedKey:
-        entry = self.limits.entry_for(name)
-        key = NamedKey(name, entry) if entry.limit.rate is None else RatedKey(name, entry, loop)
+        if (key := self._lasting.get(name)) is None:
+            entry = self.limits.entry_for(name)
+            key = NamedKey(name, entry) if entry.limit.rate is None else RatedKey(name, entry, loop)
         self.keys[name] = key
         return key
 

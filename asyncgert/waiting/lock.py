@@ -149,7 +149,8 @@ class Lock:
             request.active = False
             for key in request.keys:
                 del key.holders[request]
-        self._changed += request.keys
+        for key in request.keys:  # quicker than `+=`, for the usual one key
+            self._changed.append(key)
         request.keys = []
 
     def _settle(self, released_by: Request | None) -> None:
