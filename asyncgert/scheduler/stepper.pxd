@@ -1,6 +1,7 @@
 cimport cython
 
 cpdef double perf_counter() noexcept
+cpdef run_in(context, fn, argument)
 
 
 @cython.final

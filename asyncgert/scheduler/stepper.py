@@ -9,10 +9,13 @@ from __future__ import annotations
 import time
 import types
 from collections.abc import Callable, Generator
+from contextvars import Context
 from typing import Any
 
 DONE = object()
-perf_counter = time.perf_counter  # read after each step; compiled, it is a C call
+# A worker uses these at each step. Compiled, they are C calls.
+perf_counter = time.perf_counter
+run_in = Context.run
 
 
 class Stepper:

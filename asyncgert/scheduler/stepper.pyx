@@ -8,6 +8,8 @@ cdef extern from "Python.h":
         PYGEN_RETURN
         PYGEN_ERROR
     PySendResult PyIter_Send(object iterator, object value, PyObject** result) except PYGEN_ERROR
+    int PyContext_Enter(object context) except -1
+    int PyContext_Exit(object context) except -1
 
 DONE = object()
 cdef object done = DONE
@@ -15,6 +17,14 @@ cdef object done = DONE
 
 cpdef double perf_counter() noexcept:
     return c_perf_counter()
+
+
+cpdef run_in(context, fn, argument):
+    PyContext_Enter(context)
+    try:
+        return fn(argument)
+    finally:
+        PyContext_Exit(context)
 
 
 cdef class Stepper:

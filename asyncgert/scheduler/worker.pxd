@@ -3,7 +3,7 @@ cimport cython
 from asyncgert.scheduler.plan cimport Activation, Step
 from asyncgert.scheduler.ready cimport WorkerState
 from asyncgert.scheduler.run cimport Run
-from asyncgert.scheduler.stepper cimport Stepper, perf_counter
+from asyncgert.scheduler.stepper cimport Stepper, perf_counter, run_in
 
 
 @cython.final

@@ -22,7 +22,7 @@ import math
 from collections.abc import Generator
 from contextvars import Context
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncgert.graph import MISSING
 from asyncgert.hooks import Execution
@@ -30,9 +30,12 @@ from asyncgert.scheduler.dispatch import dispatch
 from asyncgert.scheduler.plan import Activation, Item, Step
 from asyncgert.scheduler.ready import TIME_SLICE, WorkerState
 from asyncgert.scheduler.run import Run
-from asyncgert.scheduler.stepper import DONE, Stepper, perf_counter
+from asyncgert.scheduler.stepper import DONE, Stepper, perf_counter, run_in
 from asyncgert.scheduler.subscribers import current_execution
 from asyncgert.scheduler.tasks import start_task
+
+if TYPE_CHECKING:
+    import cython  # a `.pxd` cannot type the locals of a generator, so annotations do
 
 _new = object.__new__
 
@@ -56,6 +59,8 @@ class Worker(WorkerState):
         activation: Activation
         values: list[Any]
         counts: list[int]
+        slot: cython.Py_ssize_t
+        left: cython.Py_ssize_t
         now: float
         try:
             self._begin_pause(is_idle := self._first is None)
@@ -86,24 +91,24 @@ class Worker(WorkerState):
                 may_be_spare = not is_plain  # a flow may have made too many workers
                 try:
                     if not is_plain:
-                        signal = context.run(send, dispatch(run, self, item))
+                        signal = run_in(context, send, dispatch(run, self, item))
                     else:
                         if subscribers is not None:
                             execution = context.run(self._announce, step, activation, cause)
                             cause = execution.number
                         fn = step.fn  # or the interpreter would look for a method, which is slower
                         if step.arity == 1:
-                            signal = context.run(send, fn(values[step.first]))
+                            signal = run_in(context, send, fn(values[step.first]))
                         elif step.arity == 2:
-                            signal = context.run(send, fn(values[step.first], values[step.second]))
+                            signal = run_in(context, send, fn(values[step.first], values[step.second]))
                         else:
-                            signal = context.run(send, fn(*step.gather(values)))
+                            signal = run_in(context, send, fn(*step.gather(values)))
                     while signal is not done:
                         if (
                             type(signal) is Context
                         ):  # a thread's kernel goes on in the context that it began in
                             context = signal
-                            signal = context.run(send, None)
+                            signal = run_in(context, send, None)
                             continue
                         if subscribers is not None:
                             self._report_blocking(context, perf_counter() - max(resumed, self.since))
@@ -120,7 +125,7 @@ class Worker(WorkerState):
                         self.is_suspended = False
                         resumed = perf_counter()
                         slice_end = 0 if run.is_yielding else resumed + time_slice
-                        signal = context.run(resume, thrown)
+                        signal = run_in(context, resume, thrown)
                         thrown = None
                 except BaseException as error:
                     thrown = None  # its traceback holds this frame
