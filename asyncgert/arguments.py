@@ -5,6 +5,8 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 _INTEGERS = int, Integral  # `int` first, since asking an abstract class is slow
 _REALS = int, float, Real
 
@@ -24,3 +26,8 @@ def checked_count(value: int, what: str, error: Callable[[str], Exception], leas
 def is_amount(value: Any) -> bool:
     """Whether it is a finite number, zero or more."""
     return isinstance(value, _REALS) and 0 <= float(value) < math.inf
+
+
+def plain(value: Any) -> Any:
+    """Python's number for NumPy's, whose type would spread to each sum, and then round or overflow."""
+    return value.item() if isinstance(value, np.number) else value

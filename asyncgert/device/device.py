@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self, get_args
 
 from numpy.typing import DTypeLike
 
+from asyncgert.arguments import plain
 from asyncgert.device.checking import Checking
 from asyncgert.device.core.driver import Driver, running_loop
 from asyncgert.device.core.operation import StreamState
@@ -83,7 +84,7 @@ class Device(DeviceHandle):
         if trace is not None and not hasattr(trace, "device_observer"):
             raise DeviceArgumentError(f"`trace` must be an ag.Trace() or None, not {trace!r}")
         seed = None if seed is None else index(seed)
-        driver = Driver(None if seed is None else SeededTiming(seed), wait_timeout)
+        driver = Driver(None if seed is None else SeededTiming(seed), plain(wait_timeout))
         state = DeviceState(self, profile, driver)
         self._set_up(state, Checking(state.host, state.engine.observers) if check else None, seed)
         if self.checking is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
-from asyncgert.arguments import is_count
+from asyncgert.arguments import is_count, plain
 from asyncgert.errors import DeviceArgumentError
 
 
@@ -66,6 +66,8 @@ class DeviceProfile:
                 raise self._refuse(field, "a positive number")
         if not (isinstance(self.launch_overhead, Real) and 0 <= self.launch_overhead < math.inf):
             raise self._refuse("launch_overhead", "a finite number of at least 0")
+        for field, value in vars(self).items():
+            object.__setattr__(self, field, plain(value))
 
     def _refuse(self, field: str, expected: str) -> DeviceArgumentError:
         return DeviceArgumentError(f"DeviceProfile.{field} must be {expected}, not {getattr(self, field)!r}")

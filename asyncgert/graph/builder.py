@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypeVar, Unpack, overload
 
-from asyncgert.arguments import is_count
+from asyncgert.arguments import is_count, plain
 from asyncgert.errors import GraphError
 from asyncgert.graph.call import CallOptions, configure
 from asyncgert.graph.draft import DraftFrame, DraftNode, ValueHolder, mistake
@@ -136,7 +136,7 @@ class GraphBuilder:
         The generator pauses while a reader is `buffer` items behind. A pause of over `max_pause` seconds
         fails the run.
         """
-        flow = FlowOptions(buffer, max_pause)
+        flow = FlowOptions(buffer, plain(max_pause))
         return self._add_kernel(self._frame, kernel, args, 1, options, flow=flow)  # type: ignore[no-any-return]
 
     def format(self, template: str | ValueHolder[str], /, *args: Any, **kwargs: Any) -> ValueHolder[str]:

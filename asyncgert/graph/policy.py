@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from asyncgert.arguments import plain
 from asyncgert.errors import GraphError
 from asyncgert.graph.kernel import Kernel, KernelOptions, as_kernel
 from asyncgert.graph.retry import Retry, check_retry
@@ -37,6 +38,6 @@ def policy_of(options: KernelOptions) -> Policy | None:
     if retry is not None:
         check_retry(retry)
     try:
-        return Policy(timeout, retry, None if fallback is None else as_kernel(fallback))
+        return Policy(plain(timeout), retry, None if fallback is None else as_kernel(fallback))
     except GraphError as error:
         raise GraphError(f"{_FALLBACK} {error}") from None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-from asyncgert.arguments import checked_count, is_amount
+from asyncgert.arguments import checked_count, is_amount, plain
 from asyncgert.errors import GraphError
 from asyncgert.graph.digest import digest
 
@@ -28,6 +28,7 @@ class Batch:
         checked_count(self.size, "a Batch's size", GraphError)
         if not is_amount(self.wait):
             raise GraphError(f"a Batch's wait must be zero or more seconds, not {self.wait!r}")
+        object.__setattr__(self, "wait", plain(self.wait))
 
 
 class Store(Protocol):

@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Real
 from typing import TypedDict
 
+from asyncgert.arguments import plain
 from asyncgert.errors import ArgumentError
 from asyncgert.hooks import Part, RunInfo
 from asyncgert.runtime.device_work import DeviceWork
@@ -66,7 +67,7 @@ class Runner:
         if options:
             check_options(options)
             priority, trace, is_detached = (
-                options.get("priority"),
+                plain(options.get("priority")),
                 options.get("trace"),
                 bool(options.get("detached")),
             )

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from asyncgert import source
-from asyncgert.arguments import checked_count, is_amount
+from asyncgert.arguments import checked_count, is_amount, plain
 from asyncgert.device import Device
 from asyncgert.errors import ArgumentError, DeadlockError, GraphError, StateError
 from asyncgert.graph import ExecuteGraph, checked_keys
@@ -167,7 +167,7 @@ class Session:
             raise ArgumentError(f"timeout must be zero or more seconds, or None, not {timeout!r}")
         if live_scope() in self._state.scopes:
             raise DeadlockError("draining the session would wait for this very run; drain it from outside")
-        await self._state.drain(None if timeout == math.inf else timeout)
+        await self._state.drain(None if timeout == math.inf else plain(timeout))
 
     def stats(self) -> Stats:
         """Running totals for each entry of `limits`. It is cheap under any load, from any thread."""
