@@ -7,7 +7,6 @@ from asyncgert.device.state cimport DeviceState
 
 
 cdef class Commands(StreamHandle):
-    cdef public object name
     cdef public DeviceState _device
 
     @cython.locals(marker=Marker)

@@ -27,7 +27,6 @@ _TOO_LONG = 2**53  # microseconds, or 285 years. A float clock would no longer c
 
 class Commands(StreamHandle):
     _device: DeviceState
-    name: str
 
     def launch(
         self,
@@ -82,8 +81,8 @@ class Commands(StreamHandle):
         marker = self._checked_marker(event, True)
         if marker.latest_record is None and marker.kind == "strict" and marker.captured is None:
             raise DeviceArgumentError(
-                f"stream {self.name!r} cannot wait for the strict event {event.name!r}, which was never "
-                "recorded; record it first"
+                f"stream {self.state.name!r} cannot wait for the strict event {event.name!r}, which was "
+                "never recorded; record it first"
             )
         self._device.submit(self.state, "wait", users_line(), event, prepare_wait)
 
@@ -121,7 +120,7 @@ class Commands(StreamHandle):
             if isinstance(duration, Real) and 0 <= float(duration) < _TOO_LONG:
                 return float(duration)
         raise DeviceArgumentError(
-            f"a launch on stream {self.name!r} has the duration {duration!r}; "
+            f"a launch on stream {self.state.name!r} has the duration {duration!r}; "
             "give a number of microseconds, from 0 to less than 2**53"
         )
 
@@ -136,7 +135,8 @@ class Commands(StreamHandle):
             raise DeviceArgumentError(f"expected an Event or a Notify, not {event!r}{hint}")
         if event.device_state not in (self._device.peers if or_peers else [self._device]):
             raise DeviceArgumentError(
-                f"{event!r} belongs to another device than stream {self.name!r}; make one on this device"
+                f"{event!r} belongs to another device than stream {self.state.name!r}; "
+                "make one on this device"
             )
         if event.resource.ended:
             raise StateError(f"{event!r} can no longer be used: {event.resource.ended}")

@@ -5,7 +5,7 @@ from asyncgert.device.state cimport DeviceState
 
 
 cdef class Marker(SignalHandle):
-    cdef public object name, kind, quota, resource, captured, unused_record
+    cdef public object quota, resource, captured, unused_record
     cdef public DeviceState device_state
     cdef public Operation latest_record
 

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -223,3 +224,12 @@ async def test_a_device_made_before_any_loop_belongs_to_the_one_that_enters_it()
     async with device:
         stream.launch(None, duration=2)
     assert device.now == 2
+
+
+def test_a_patched_attribute_comes_back():
+    device = ag.Device()
+    stream, event = device.stream("side"), device.event("done", kind="strict")
+    for handle, name, value in (stream, "name", "side"), (event, "name", "done"), (event, "kind", "strict"):
+        with mock.patch.object(handle, name, "patched"):
+            assert getattr(handle, name) == "patched"
+        assert getattr(handle, name) == value
