@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import threading
 from types import SimpleNamespace
 
@@ -122,3 +123,16 @@ async def test_a_failing_observer_is_logged_and_disabled(method, caplog):
     device.remove_observer(log)
     device.default_stream.launch(None)
     assert (len(caplog.records), len(log.calls), len(log.ends)) == (1, 3, 2)
+
+
+async def test_a_copy_of_an_operation_keeps_what_the_device_clears():
+    class Keeper(ag.Observer):
+        def finished(self, op):
+            kept.append(copy.copy(op))
+
+    device, kept = ag.Device(), []
+    device.add_observer(Keeper())
+    x = device.alloc(4)
+    device.default_stream.launch(None, writes=[x], duration=3, name="fill")
+    await device.synchronize()
+    assert [(op.name, op.end, op.writes) for op in kept] == [("fill", 3, (x,))]

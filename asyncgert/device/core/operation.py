@@ -111,6 +111,14 @@ class Operation:
         else:
             self.watchers[watcher] = None
 
+    def __copy__(self) -> Operation:
+        """For an observer that keeps one. `copy` cannot find the fields of a compiled class by itself."""
+        twin = Operation()
+        for field in Operation.__slots__:
+            if field != "__weakref__":
+                setattr(twin, field, getattr(self, field))
+        return twin
+
     def __str__(self) -> str:
         says_its_kind = self.name.startswith(self.kind) or self.kind == "collective"
         what = self.name if says_its_kind else f"{self.kind} {self.name!r}"
