@@ -128,3 +128,10 @@ except ZeroDivisionError as error:
     result = python(built, script, ASYNCGERT_INTERPRETED=interpreted)
     assert result.returncode == 0, result.stderr
     assert "line 12, in <lambda>" in result.stdout and "hot.py" not in result.stdout
+
+
+def test_a_library_that_cannot_be_loaded_is_reported_with_the_remedy(root):
+    next(root.rglob("asyncgert.places-*")).write_bytes(b"")
+    message = python(root, "-c", REPORT).stderr.splitlines()[-1]
+    assert message.startswith("ImportError: asyncgert's compiled build cannot be loaded")
+    assert f"ASYNCGERT_INTERPRETED=1, or delete {root}" in message

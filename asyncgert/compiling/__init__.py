@@ -101,6 +101,17 @@ class _Finder(machinery.FileFinder):
 
 
 class _Loader(machinery.ExtensionFileLoader):
+    def create_module(self, spec: machinery.ModuleSpec) -> ModuleType:
+        try:
+            return super().create_module(spec)
+        except ImportError as error:  # it is damaged, or from another system. Others may be in use already
+            raise ImportError(
+                f"asyncgert's compiled build cannot be loaded: {error}. Set ASYNCGERT_INTERPRETED=1, or "
+                f"delete {BUILT} and then run `make compile` in its checkout, or install it again.",
+                name=self.name,
+                path=self.path,
+            ) from None
+
     def exec_module(self, module: ModuleType) -> None:
         # So that `inspect` and editors still find the source.
         module.__file__ = os.path.join(PACKAGE, *self.name.split(".")[1:]) + ".py"
