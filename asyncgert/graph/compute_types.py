@@ -29,7 +29,7 @@ class SequenceType:
     element: ValueType
 
     def __str__(self) -> str:
-        return f"sequence of {self.element}"
+        return "sequence" if self.element is None else f"sequence of {self.element}"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class OptionalType:
     element: ValueType
 
     def __str__(self) -> str:
-        return f"optional {self.element}"
+        return "optional" if self.element is None else f"optional {self.element}"
 
 
 ValueType = TensorType | SequenceType | OptionalType | None  # None: undeclared, and so unchecked

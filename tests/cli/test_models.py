@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import asyncgert as ag
 from asyncgert.cli import app, demo
 from asyncgert.lowering import mutation
-from tests.models import oracle
+from tests.models import FOREST, oracle
 from tests.ops.support import parse
 
 MODEL = """
@@ -262,3 +262,9 @@ def test_graph_takes_a_backend():
     assert "1 kernels in the main graph" in invoke("graph m.onnx --backend onnxruntime").stdout
     wrong = invoke("graph m.onnx --backend tvm")
     assert wrong.exit_code == 2 and "'onnxruntime'" in wrong.stderr
+
+
+def test_a_sequence_of_maps_is_shown_without_its_undeclared_element():
+    Path("forest.onnx").write_bytes(FOREST.read_bytes())
+    rows = map(str.split, invoke("graph forest.onnx").stdout.splitlines())
+    assert ["output", "output_probability", "sequence"] in rows
