@@ -58,6 +58,7 @@ class Played:
     start: float
     helps: int | None
     end: float = 0.0
+    is_thread: bool = False
     task: str = ""  # its name for the user, once the run is over
     function: str | None = None  # the user's outermost
     stood_at: Line | None = None  # the user's innermost line, when it began
@@ -124,6 +125,7 @@ class StepRecorder:
             turn.task = f"stream {op.stream.name}"
             turn.first = turn.last = Line(Location(*op.site), turn.task)
         elif (call := self._loop.threads.calls.get(actor)) is not None:
+            turn.is_thread = True
             self._threads[actor] = getattr(call.pool, "name", "") if call.is_own_thread else ""
         self._trace_this_thread()  # a debugger that has been told to continue leaves no function
 

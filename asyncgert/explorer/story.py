@@ -62,6 +62,7 @@ class _Teller:
         self._users = {turn.actor for turn in steps.turns if turn.task}  # actors that the user knows
         self._scenario = next((turn.actor for turn in steps.turns if turn.actor > CLOCK), None)
         self._makers = {turn.actor: turn.helps for turn in steps.turns}
+        self._parents = {turn.actor: turn.helps for turn in steps.turns if not turn.is_thread}
         # A turn is a step if it runs a line of the user's, or if an exception passes through one.
         self._lines = {i: line for i, turn in enumerate(steps.turns) if (line := turn.first or turn.last)}
         self._steps = list(self._lines)
@@ -140,11 +141,31 @@ class _Teller:
         rows = [*map(self._row, after), *map(self._where_it_waits, before)]
         if not window:
             return f"`{name}` was held up", rows
-        # The last thing that was really done says most. The scenario itself mostly waits for the others.
-        window.sort(key=lambda i: (self._turns[i].actor != self._scenario, self._does_something(i), i))
-        chief, *others = reversed(window)
+        # The last thing that was really done says most.
+        idle = set(self._onlookers(window))
+        chief, *others = sorted(window, key=lambda i: (i not in idle, self._does_something(i), i))[::-1]
         sentence = f"`{self._turns[chief].task}` overtook `{name}`: {self._between(chief, before, after)}"
-        return sentence, [self._row(chief), *rows, *map(self._row, others)]
+        return sentence, [self._row(chief), *rows, *map(self._row, others), *self._sequel(chief, end)]
+
+    def _onlookers(self, window: list[int]) -> Iterator[int]:
+        """The scenario's steps, and those that pick up the result of a child task, as a middleware does."""
+        parents: set[int] = set()
+        for index in window:
+            turn = self._turns[index]
+            if turn.actor == self._scenario or turn.actor in parents:
+                parents.discard(turn.actor)
+                yield index
+            task = turn.helps if turn.is_thread else turn.actor  # a thread's work is a part of its caller's
+            while task is not None and (task := self._parents.get(task)) is not None:
+                parents.add(task)
+
+    def _sequel(self, chief: int, end: int) -> list[_Row]:
+        """If the overtaker is only halfway when its victim goes on, that overlap may be the real trouble."""
+        following = self._steps_of(self._turns[chief].actor, chief + 1)[:1]
+        if not following or following[0] < end:
+            return []
+        waiting = self._where_it_waits(chief)
+        return [*([] if waiting[1].site == self._lines[chief].site else [waiting]), self._row(*following)]
 
     def _does_something(self, index: int) -> bool:
         return not self._lines[index].source.startswith(("return ", "with ", "async with "))

@@ -5,6 +5,7 @@ import io
 import pdb
 import pickle
 import random
+import re
 import sys
 
 import pytest
@@ -70,6 +71,57 @@ def test_it_says_who_overtook_whom_between_which_lines(tmp_path):
         "is_departure": False,
     }
     assert str(pickle.loads(pickle.dumps(finding))) == str(finding)
+
+
+def test_a_middleware_is_not_blamed_for_its_route():
+    async def scenario(device):
+        async def get():
+            price = db["price"]
+            await asyncio.sleep(0.01)
+            cache["price"] = price
+
+        async def put():
+            await asyncio.sleep(1)
+            await asyncio.to_thread(authorize)
+            db["price"] = 2
+            cache.clear()
+
+        def authorize():
+            served.append("ada")
+
+        async def middleware(route):
+            await asyncio.create_task(route())
+            served.append(route)
+
+        db, cache, served = {"price": 1}, {}, []
+        await asyncio.gather(middleware(get), middleware(put))
+        assert cache.get("price", 2) == 2
+
+    [finding] = ag.explore(scenario, 30).findings
+    assert "`put` overtook `get`" in str(finding)
+
+
+def test_an_overtaker_that_is_only_halfway_is_followed_on():
+    async def scenario(device):
+        async def connect(delay):
+            await asyncio.sleep(delay)
+            if not connections:
+                await asyncio.sleep(0.01)
+                connections.append(delay)
+
+        connections = []
+        await asyncio.gather(connect(0), connect(1))
+        assert len(connections) == 1
+
+    [finding] = ag.explore(scenario, 30).findings
+    rows = [re.split(r"  +", line.strip(" >")) for line in finding.story.telling.splitlines()[1:]]
+    assert [(task, source) for task, _, source in rows] == [
+        ("connect", "await asyncio.sleep(delay)"),
+        ("connect #2", "if not connections:"),
+        ("connect #2", "await asyncio.sleep(0.01)"),
+        ("connect", "if not connections:"),
+        ("connect #2", "connections.append(delay)"),
+    ]
 
 
 def test_a_bug_that_needs_no_departure_is_told_too(tmp_path):
