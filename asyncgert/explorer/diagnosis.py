@@ -6,6 +6,7 @@ import asyncio
 import os
 import sysconfig
 import traceback
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -123,6 +124,13 @@ def waiters(loop: DeterministicLoop) -> _Waiting:
     return _in_words(tasks + _threads(loop))
 
 
+def waiting_sites(loop: DeterministicLoop) -> dict[int, Site]:
+    """The user's line at which each unfinished task and thread stands, by its actor."""
+    frames = {actor: _frames(loop, task) for task, actor in loop.tasks.items() if not task.done()}
+    frames |= {actor: iter(call.frames()) for actor, call in loop.threads.calls.items()}
+    return {actor: _sites(stack)[-1] for actor, own in frames.items() if (stack := users_stack(own))}
+
+
 def _frames(loop: DeterministicLoop, task: asyncio.Task[Any]) -> Iterator[FrameType]:
     return source.awaits(loop.stepped_by_hand.get(task, task))
 
@@ -132,8 +140,11 @@ def _threads(loop: DeterministicLoop) -> list[tuple[str, Stack]]:
 
 
 def _in_words(stacks: list[tuple[str, Stack]]) -> _Waiting:
-    places = dict.fromkeys((who, _sites(stack)[-1]) for who, stack in stacks if stack)
-    return {(who, site): f"a {who} waits at {quote(site)}" for who, site in list(places)[:_MOST_LISTED]}
+    places = Counter((who, _sites(stack)[-1]) for who, stack in stacks if stack)
+    return {
+        (who, site): (f"a {who} waits" if count == 1 else f"{count:,} {who}s wait") + f" at {quote(site)}"
+        for (who, site), count in list(places.items())[:_MOST_LISTED]
+    }
 
 
 def stuck_streams(controls: DeviceControls) -> list[str]:

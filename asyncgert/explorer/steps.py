@@ -25,6 +25,7 @@ from asyncgert.explorer import diagnosis, watchdog
 from asyncgert.explorer.choices import CALLBACKS, CLOCK, Choice, Choices, Kind
 from asyncgert.explorer.loop import DeterministicLoop
 from asyncgert.explorer.timeouts import PendingTimeout
+from asyncgert.ordering.edits import Site
 from asyncgert.source import Location, line_of
 
 _EXPLORER = os.path.dirname(__file__) + os.sep
@@ -79,6 +80,7 @@ class Steps(NamedTuple):
     turns: list[Played]
     departures: list[Departure]
     tracks: dict[int, str]  # a name for each task and thread, by its actor
+    waiting: dict[int, Site]  # the line of each that has not ended
 
 
 class StepRecorder:
@@ -209,7 +211,8 @@ class StepRecorder:
             if actor not in tracks:
                 taken[kind] += 1
             tracks[actor] = f"{kind} {tracks[actor]}" if actor in tracks else f"library {kind} {taken[kind]}"
-        return Steps(self._turns, self._departures, tracks | {CALLBACKS: "callbacks"})
+        tracks[CALLBACKS] = "callbacks"
+        return Steps(self._turns, self._departures, tracks, diagnosis.waiting_sites(self._loop))
 
 
 def _is_users(frame: FrameType) -> bool:

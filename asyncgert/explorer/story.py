@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from asyncgert.explorer.choices import CALLBACKS, CLOCK, Kind
 from asyncgert.explorer.steps import Departure, Line, Steps
@@ -39,10 +39,11 @@ def tell(steps: Steps, finding: Finding) -> Story:
     return _Teller(steps).story(finding)
 
 
-def records(steps: Steps, findings: Iterable[Finding]) -> Iterator[StepRecord]:
+def records(steps: Steps, findings: Sequence[Finding]) -> Iterator[StepRecord]:
     """The turns of tasks and threads, for a trace."""
     teller = _Teller(steps)
     failed = {index: finding for finding in findings if (index := teller.turn_that_raised(finding))}
+    stuck = {index: finding for finding in findings for index in teller.turns_that_hang(finding)}
     departures = {departure.turn for departure in steps.departures}
     for index, turn in enumerate(steps.turns):
         if turn.actor in steps.tracks and (turn.actor != CALLBACKS or turn.first):
@@ -52,13 +53,15 @@ def records(steps: Steps, findings: Iterable[Finding]) -> Iterator[StepRecord]:
                 details["departure"] = "it went out of the default order"
             if finding := failed.get(index):
                 details |= {"error": finding.ops[0], "raised_at": brief_location(finding.sites[-1])}
+            if hang := stuck.get(index):
+                details |= {"finding": str(hang), "waits_at": brief_location(steps.waiting[turn.actor])}
             name, outcome = line.function if line else "library code", "failed" if finding else "ok"
             yield StepRecord(name, steps.tracks[turn.actor], turn.start, turn.end, outcome, details)
 
 
 class _Teller:
     def __init__(self, steps: Steps) -> None:
-        self._turns, self._departures = steps.turns, steps.departures
+        self._turns, self._departures, self._waiting = steps.turns, steps.departures, steps.waiting
         self._users = {turn.actor for turn in steps.turns if turn.task}  # actors that the user knows
         self._scenario = next((turn.actor for turn in steps.turns if turn.actor > CLOCK), None)
         self._makers = {turn.actor: turn.helps for turn in steps.turns}
@@ -84,6 +87,13 @@ class _Teller:
         if finding.kind != "exception" or not finding.sites:
             return None
         return next((i for i in reversed(self._lines) if finding.sites[-1] in self._turns[i].raised), None)
+
+    def turns_that_hang(self, finding: Finding) -> list[int]:
+        """The last of each task and thread that waits for ever."""
+        if finding.kind != "deadlock" or finding.op_ids:
+            return []
+        last = {turn.actor: index for index, turn in enumerate(self._turns)}
+        return [index for actor, index in last.items() if self._waiting.get(actor) in finding.sites]
 
     def _step_from(self, index: int) -> int | None:
         """The first step from that turn on, or else the last."""

@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import sys
+import threading
 
 import pytest
 
@@ -187,6 +188,30 @@ def test_a_replays_trace_has_a_track_for_each_task_and_thread(tmp_path):
     [failed] = [span for span in spans if span.outcome == "failed"]
     assert (failed.track, failed.details["error"]) == ("task check", "AssertionError")
     assert [span.track for span in spans if "departure" in span.details] == ["thread save"]
+
+
+@pytest.mark.parametrize("kind", ["task", "thread"])
+def test_a_hang_counts_those_that_wait_and_its_trace_marks_them(kind, tmp_path):
+    async def scenario(device):
+        async def take(slots):
+            await slots.acquire()
+
+        def block(slots):
+            slots.acquire()
+
+        slots = asyncio.Semaphore() if kind == "task" else threading.Semaphore()
+        await asyncio.gather(
+            *(take(slots) if kind == "task" else asyncio.to_thread(block, slots) for _ in "abc")
+        )
+
+    [finding] = ag.explore(scenario, 1).findings
+    assert f"2 {kind}s wait at" in finding.message and "a task waits at" in finding.message
+    ag.replay(scenario, finding.schedule).trace.save(tmp_path / "trace.json")
+    marked = [span for span in ag.Trace.load(tmp_path / "trace.json").spans if "finding" in span.details]
+    name = "task take" if kind == "task" else "thread block"
+    assert [span.track for span in marked] == ["task scenario", f"{name} #2", f"{name} #3"]
+    assert {span.details["finding"] for span in marked} == {str(finding)}
+    assert marked[1].details["waits_at"] == marked[2].details["waits_at"] != marked[0].details["waits_at"]
 
 
 def test_a_breakpoint_works_in_a_replay_and_the_tracer_is_put_back():
