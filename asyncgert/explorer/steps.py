@@ -29,6 +29,7 @@ from asyncgert.ordering.edits import Site
 from asyncgert.source import Location, line_of
 
 _EXPLORER = os.path.dirname(__file__) + os.sep
+_MOST_ALIASES = 4  # in a track's name
 # The names that asyncio, threading, anyio and the scheduler make up.
 _MADE_UP = re.compile(r"Task-\d|Thread-\d|AnyIO |asyncgert |\w+\.[\w.<>]+$")
 
@@ -195,7 +196,7 @@ class StepRecorder:
         """Name the actors: as the user did, or after their function. Namesakes get numbers."""
         given = {actor: task.get_name() for task, actor in self._loop.tasks.items()} | self._threads
         names: dict[tuple[int, str], str] = {}
-        tracks: dict[int, str] = {}
+        aliases: dict[int, list[str]] = {}  # such as a request's dependency, and then its route
         taken: Counter[str] = Counter()
         for turn in self._turns:
             if turn.actor >= 0 and turn.function is not None:
@@ -204,8 +205,9 @@ class StepRecorder:
                 if (turn.actor, name) not in names:
                     taken[name] += 1
                     names[turn.actor, name] = name if taken[name] == 1 else f"{name} #{taken[name]}"
+                    aliases.setdefault(turn.actor, []).append(names[turn.actor, name])
                 turn.task = names[turn.actor, name]
-                tracks.setdefault(turn.actor, turn.task)
+        tracks = {actor: _listed(own) for actor, own in aliases.items()}
         for actor in sorted(given):
             kind = "thread" if actor in self._threads else "task"
             if actor not in tracks:
@@ -213,6 +215,10 @@ class StepRecorder:
             tracks[actor] = f"{kind} {tracks[actor]}" if actor in tracks else f"library {kind} {taken[kind]}"
         tracks[CALLBACKS] = "callbacks"
         return Steps(self._turns, self._departures, tracks, diagnosis.waiting_sites(self._loop))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= _MOST_ALIASES else [*names[:_MOST_ALIASES], "..."])
 
 
 def _is_users(frame: FrameType) -> bool:

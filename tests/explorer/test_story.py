@@ -1,6 +1,7 @@
 """What a finding tells of its schedule, and what a replay's trace shows of it."""
 
 import asyncio
+import contextlib
 import io
 import pdb
 import pickle
@@ -188,6 +189,26 @@ def test_a_replays_trace_has_a_track_for_each_task_and_thread(tmp_path):
     [failed] = [span for span in spans if span.outcome == "failed"]
     assert (failed.track, failed.details["error"]) == ("task check", "AssertionError")
     assert [span.track for span in spans if "departure" in span.details] == ["thread save"]
+
+
+def test_a_track_has_each_name_that_the_story_gives_its_task():
+    async def scenario(device):
+        async def dependency():
+            await asyncio.sleep(0)
+
+        async def route():
+            await asyncio.sleep(0)
+            raise KeyError
+
+        stack = contextlib.AsyncExitStack()  # a library's code, which calls one and then the other
+        stack.push_async_callback(route), stack.push_async_callback(dependency)
+        await asyncio.create_task(stack.aclose())
+
+    [finding] = ag.explore(scenario, 1).findings
+    assert {step.task for step in finding.story} == {"scenario", "dependency", "route"}
+    assert "task dependency, route" in {
+        span.track for span in ag.replay(scenario, finding.schedule).trace.spans
+    }
 
 
 @pytest.mark.parametrize("kind", ["task", "thread"])
