@@ -173,6 +173,14 @@ def _disguised(test: Callable[..., Any]) -> Callable[..., Any]:
     return plain
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """The disguise would make pytest-asyncio warn that a test with its mark is not async."""
+    if _is_explored(item):
+        item.add_marker(
+            pytest.mark.filterwarnings("ignore:The test .* is marked with '@pytest.mark.asyncio'")
+        )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if pyfuncitem.get_closest_marker("check_torch"):

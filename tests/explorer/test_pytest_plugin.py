@@ -36,6 +36,11 @@ async def test_passes_on_asyncio():
 async def test_passes_with_a_mark_on_one_case(explored):
     assert (asyncio.get_running_loop().time() == 0) == explored
 
+@pytest.mark.asyncio
+@pytest.mark.explore(schedules=2)
+async def test_passes_with_both_marks():
+    await asyncio.sleep(3600)
+
 @pytest.mark.explore(schedules=2)
 async def test_fails_on_a_warning_of_another_device():
     import asyncgert
@@ -253,7 +258,7 @@ def test_marked_tests_are_scenarios_beside_pytest_asyncio(tmp_path, mode):
     (tmp_path / "test_it.py").write_text(TESTS)
     output = run(tmp_path, f"--asyncio-mode={mode}")
     verdicts = re.findall(r"::test_(passes|fails|is|errs)\S* ([A-Z]+)", output)
-    assert len(verdicts) == 16, output
+    assert len(verdicts) == 17, output
     assert set(verdicts) == {("passes", "PASSED"), ("fails", "FAILED"), ("is", "SKIPPED"), ("errs", "ERROR")}
     for message in "nothing orders 'first' and 'second'", "of kind 'deadlock'", "takes only these", "'rice'":
         assert message in output
