@@ -308,8 +308,8 @@ def _confirm(harness: Harness, outcome: Outcome) -> Outcome:
 def _refuse_as_not_deterministic(harness: Harness) -> NoReturn:
     raise ScenarioError(
         f"the scenario {harness.name} is not deterministic: it did something else on the same schedule; "
-        "make its state inside it, and do not let `datetime.now()`, `uuid4()`, an `id` or the order of a set "
-        "decide anything"
+        "make its state inside it, and do not let `datetime.now()`, `uuid4()`, an unseeded `Random()`, "
+        "an `id` or the order of a set decide anything"
     )
 
 
