@@ -78,8 +78,9 @@ class _Teller:
         )
         scenes = [scene for departure in self._departures[:_MOST_TOLD] if (scene := self._scene(departure))]
         scenes = list({sentence: (sentence, rows) for sentence, rows in scenes}.values())
-        if not self._departures and not finding.op_ids:  # the checker's own findings need no order
-            scenes = self._last_overlap(self.turn_that_raised(finding) or len(self._turns))
+        # The checker's own findings need no order.
+        if not finding.op_ids and not any(map(self._has_a_victim, self._departures)):
+            scenes += self._last_overlap(self.turn_that_raised(finding) or len(self._turns))
         story.telling = "\n".join(self._layout(scenes))
         return story
 
@@ -123,6 +124,11 @@ class _Teller:
         if resumed and resumed.waited_at:
             return index, Line(resumed.waited_at, resumed.function)
         return index, (after and after.stood_at) or turn.last or self._lines[index]
+
+    def _has_a_victim(self, departure: Departure) -> bool:
+        """One that passes over a callback, or draws other numbers, only sets the stage for a later overlap."""
+        victim = self._known_as(departure.passed_over, departure.helps)
+        return bool(departure.timeouts) or (departure.kind is Kind.TURN and victim not in (None, CALLBACKS))
 
     def _scene(self, departure: Departure) -> _Scene | None:
         index = departure.turn
@@ -222,12 +228,17 @@ class _Teller:
         return f"{fired} while {where}", [(step, line), *later]
 
     def _last_overlap(self, end: int) -> list[_Scene]:
-        """With no departure to go by: the last time that one task ran between two steps of another."""
+        """With no victim to go by: the last time that one task ran between two steps of another."""
+        start, when = (
+            (self._departures[-1].turn, "then") if self._departures else (0, "in asyncio's own order,")
+        )
         steps = [i for i in self._lines if i <= end and self._scenario != self._turns[i].actor > CLOCK]
         for chief, following in zip(reversed(steps[:-1]), reversed(steps), strict=False):
+            if chief < start:
+                break
             victim = self._turns[following].actor
             if victim != self._turns[chief].actor and (before := self._steps_of(victim, 0, chief)[-1:]):
-                sentence = f"in asyncio's own order, {self._between(chief, before, [following])}"
+                sentence = f"{when} {self._between(chief, before, [following])}"
                 others = [self._row(i) for i in reversed(steps) if before[0] < i < chief]
                 return [
                     (

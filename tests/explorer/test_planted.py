@@ -1,5 +1,6 @@
 """Each planted bug is found, told briefly and replayed, and its twin is clean."""
 
+import re
 from functools import partial
 
 import pytest
@@ -21,5 +22,5 @@ def test_it_is_found_and_its_twin_is_clean(bug):
     if options:
         assert not ag.explore(partial(bug, False), 25).findings
     if bug is planted.stale_cache:
-        assert "`put` overtook `get`" in str(finding)
+        assert re.search(r"`put` ran at planted.py:\d+, (between|while) `get`", str(finding))
         assert "cache.pop(" in str(finding) and 'cache["price"] = row[0]' in str(finding)

@@ -14,7 +14,7 @@ import pytest
 
 import asyncgert as ag
 from asyncgert.explorer import story
-from asyncgert.explorer.choices import Strategy
+from asyncgert.explorer.choices import Follow, Strategy
 from asyncgert.explorer.harness import Harness
 from asyncgert.explorer.strategies import Priorities, Uniform
 from tests.explorer.scenarios import missing_wait, two_delays
@@ -130,6 +130,19 @@ def test_a_bug_that_needs_no_departure_is_told_too(tmp_path):
     [finding] = ag.explore(stale_cache(tmp_path, delay=0.001), 1).findings
     assert "in asyncio's own order, `put` ran at cache.py:11, between `get`'s lines 6 and 7" in str(finding)
     assert not any(step.is_departure for step in finding.story)
+
+
+def test_a_departure_that_overtakes_nobody_is_followed_by_the_overlap_that_it_led_to(tmp_path):
+    async def scenario(device):
+        await (early if random.random() < 0.5 else late)(device)
+
+    early, late = stale_cache(tmp_path, delay=0.001), stale_cache(tmp_path)
+    harness = Harness(scenario, "ascend", 1000)
+    outcomes = (harness.run(Follow({0: seed}), with_steps=True) for seed in range(1, 20))
+    outcome = next(outcome for outcome in outcomes if outcome.findings)
+    telling = story.tell(outcome.steps, *outcome.findings).telling
+    assert "drew other random numbers" in telling
+    assert "\nthen `put` ran at cache.py:11, between `get`'s lines 6 and 7\n" in telling
 
 
 def test_tasks_keep_the_names_that_they_were_given_and_those_stay_text(tmp_path):
