@@ -222,9 +222,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    """Not the methods that `dataclass` and `namedtuple` write, which have no file."""
+    """Not the code that `dataclass` and `namedtuple` write, which has no file."""
     code = frame.f_code
-    is_written = code.co_filename[:1] == "<" and code.co_name.startswith(("__", "<lambda>"))
+    is_written = code.co_filename[:1] == "<" and code.co_name.startswith(("__", "<lambda>", "<module>"))
     return not is_written and diagnosis.is_users(code)
 
 

@@ -1,6 +1,7 @@
 """What a finding tells of its schedule, and what a replay's trace shows of it."""
 
 import asyncio
+import collections
 import contextlib
 import io
 import pdb
@@ -154,6 +155,15 @@ def test_each_departure_is_told_and_namesakes_are_numbered():
     [finding] = ag.explore(two_delays, 30).findings
     assert str(finding).count(" overtook ") == sum(step.is_departure for step in finding.story) == 2
     assert {f"task #{number}" for number in range(2, 7)} < {step.task for step in finding.story}
+
+
+def test_code_that_a_library_writes_is_no_step():
+    async def scenario(device):
+        await asyncio.to_thread(collections.namedtuple, "Point", "x y")
+        raise KeyError
+
+    [finding] = ag.explore(scenario, 1).findings
+    assert {step.file for step in finding.story} == {__file__}
 
 
 def test_streams_have_steps_too():
