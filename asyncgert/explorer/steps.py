@@ -61,6 +61,7 @@ class Played:
     helps: int | None
     end: float = 0.0
     is_thread: bool = False
+    is_new_job: bool = False  # of a thread, which has nothing to do with its steps before
     task: str = ""  # its name for the user, once the run is over
     function: str | None = None  # the user's outermost
     stood_at: Line | None = None  # the user's innermost line, when it began
@@ -170,6 +171,8 @@ class StepRecorder:
         turn = self._turn
         if turn.actor < 0 or not self._is_recording or not _is_users(frame):
             return None
+        if turn.is_thread and turn.last is None and frame.f_lineno == frame.f_code.co_firstlineno:
+            turn.is_new_job = not _outermost(frame.f_back)
         if turn.first is None and frame.f_lineno != frame.f_code.co_firstlineno:
             self._waited_at[id(frame)] = line_of(frame)
             if turn.last is None:  # a result goes inwards through the frames, but an exception outwards

@@ -126,7 +126,7 @@ class _Teller:
         return index, (after and after.stood_at) or turn.last or self._lines[index]
 
     def _has_a_victim(self, departure: Departure) -> bool:
-        """One that passes over a callback, or draws other numbers, only sets the stage for a later overlap."""
+        """One that passes over a callback, or draws other numbers, only leads to a later overlap."""
         victim = self._known_as(departure.passed_over, departure.helps)
         return bool(departure.timeouts) or (departure.kind is Kind.TURN and victim not in (None, CALLBACKS))
 
@@ -149,6 +149,8 @@ class _Teller:
 
     def _overtaking(self, index: int, victim: int) -> _Scene | None:
         before, after = self._steps_of(victim, 0, index)[-1:], self._steps_of(victim, index)[:1]
+        if after and self._turns[after[0]].is_new_job:
+            before = []
         end = after[0] if after else len(self._turns)
         window = [i for i in self._lines if index <= i < end]
         if not (before or after):
@@ -236,6 +238,8 @@ class _Teller:
         for chief, following in zip(reversed(steps[:-1]), reversed(steps), strict=False):
             if chief < start:
                 break
+            if self._turns[following].is_new_job:
+                continue
             victim = self._turns[following].actor
             if victim != self._turns[chief].actor and (before := self._steps_of(victim, 0, chief)[-1:]):
                 sentence = f"{when} {self._between(chief, before, [following])}"

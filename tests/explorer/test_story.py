@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 
+import anyio
 import pytest
 
 import asyncgert as ag
@@ -144,6 +145,23 @@ def test_a_departure_that_overtakes_nobody_is_followed_by_the_overlap_that_it_le
     telling = story.tell(outcome.steps, *outcome.findings).telling
     assert "drew other random numbers" in telling
     assert "\nthen `put` ran at cache.py:11, between `get`'s lines 6 and 7\n" in telling
+
+
+def test_two_jobs_of_one_thread_are_no_overlap():
+    async def scenario(device):
+        def job():
+            pass
+
+        async def between():
+            pass
+
+        await anyio.to_thread.run_sync(job)
+        await asyncio.create_task(between())
+        await anyio.to_thread.run_sync(job)
+        raise KeyError
+
+    [finding] = ag.explore(scenario, 1).findings
+    assert [step.task for step in finding.story].count("job") == 2 and not finding.story.telling
 
 
 def test_tasks_keep_the_names_that_they_were_given_and_those_stay_text(tmp_path):

@@ -140,7 +140,7 @@ def test_threads_that_wait_for_each_other_for_ever_are_a_deadlock():
 
     before = threading.enumerate()
     [finding] = ag.explore(scenario, 5).findings
-    assert finding.kind == "deadlock" and "a thread waits at" in finding.message
+    assert finding.kind == "deadlock" and "2 threads wait at" in finding.message
     assert threading.enumerate() == before
 
 
