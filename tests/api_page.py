@@ -7,7 +7,6 @@ import ast
 import functools
 import inspect
 import itertools
-import textwrap
 from pathlib import Path
 
 import asyncgert as ag
@@ -132,8 +131,11 @@ def assigned(tree):
 
 
 def parsed(thing):
-    tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
-    return tree.body[0] if inspect.isclass(thing) else tree
+    """A class is looked for in its module, since from Python 3.13 `inspect` cannot find a compiled one."""
+    tree = ast.parse(inspect.getsource(inspect.getmodule(thing)))
+    if not inspect.isclass(thing):
+        return tree
+    return next(each for each in tree.body if isinstance(each, ast.ClassDef) and each.name == thing.__name__)
 
 
 def entry(name, fn):
