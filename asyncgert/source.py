@@ -32,6 +32,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The second is how a traceback names the file of a compiled function.
 _OURS = os.path.dirname(__file__) + os.sep, "asyncgert/"
+_DEMO = os.path.join(_OURS[0], "cli", "demo.py")  # it plays a user's program, so findings cite it
 _STANDARD = os.path.dirname(os.__file__) + os.sep, "<frozen "
 _TEST_RUNNER = f"{os.sep}pluggy{os.sep}"  # pytest calls each test and fixture through this
 _MOST_REMEMBERED = 20_000
@@ -100,9 +101,13 @@ def _find_role(code: CodeType) -> _Role:
     if any(code is each for each in _boundaries):
         return "a boundary"
     file = code.co_filename
-    is_library = file.startswith(_OURS) or (file.startswith(_STANDARD) and "-packages" not in file)
+    is_library = _is_our_file(file) or (file.startswith(_STANDARD) and "-packages" not in file)
     is_hidden = "__tracebackhide__" in code.co_varnames + code.co_cellvars
     return "passed over" if is_library or is_hidden else "the user's"
+
+
+def _is_our_file(file: str) -> bool:
+    return file.startswith(_OURS) and file != _DEMO
 
 
 def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
@@ -176,7 +181,7 @@ users_line: Callable[[], Location] = Places(
 
 def is_ours(site: tuple[str, int]) -> bool:
     """Whether the walk that gave `site` stopped at a boundary, and so found no line of the user's."""
-    return site[0].startswith(_OURS)
+    return _is_our_file(site[0])
 
 
 def warn(warning: Warning) -> None:

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -218,6 +219,12 @@ def test_the_demo_writes_a_trace_and_shows_the_race_with_its_fix(tmp_path):
     assert "relu3" in (tmp_path / "demo.html").read_text()
 
 
+def test_the_demo_cites_the_lines_that_built_its_operators():
+    cited = re.findall(r"(\w+\.py):\d+: (.*)", invoke("demo -n 1").stdout)
+    assert [file for file, _ in cited] == ["demo.py", "demo.py"]
+    assert '"MatMul"' in cited[0][1] and '"Concat"' in cited[1][1]
+
+
 def test_run_on_streams_checks_and_traces():
     result = invoke("run m.onnx -i all.npz -n 3 --streams 2 --check --trace run.json -o out.npz")
     assert result.exit_code == 0
@@ -237,6 +244,7 @@ def test_a_finding_gives_status_1(monkeypatch):
     monkeypatch.setattr(ag, "lower", lower_badly)
     result = invoke("run m.onnx --streams 2 --check")
     assert result.exit_code == 1 and "race:" in result.stdout
+    assert "m.onnx" in result.stdout and ".py" not in result.stdout
 
 
 @pytest.mark.parametrize("options", ["--threads 1", "--streams 2 --check"])
