@@ -13,7 +13,7 @@ INTERPRETED := ASYNCGERT_INTERPRETED=1
 COMPILE := -m asyncgert.compiling.build
 SECOND_PASS := -m "interpreted or both_ways" -k "not uvloop"
 
-.PHONY: compile demo test test-core test-lowest coverage lint bench models mutants soak installs field
+.PHONY: compile demo test test-long test-core test-lowest coverage lint bench models mutants soak installs field
 
 demo: $(VENV)/.has-core
 	$(BIN)/asyncgert demo --trace demo-trace.html
@@ -24,8 +24,11 @@ compile: $(if $(filter file,$(origin VENV)),$(VENV)/.has-compile)
 
 test: $(VENV)/.has-test
 	$(INTERPRETED) $(BIN)/python $(COMPILE)
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not long"
 	$(INTERPRETED) $(BIN)/$(PYTEST) $(SECOND_PASS)
+
+test-long: $(VENV)/.has-test compile
+	$(BIN)/$(PYTEST) -m long
 
 # The tests that need no extra, in an environment that has none.
 test-core:

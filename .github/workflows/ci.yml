@@ -20,7 +20,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", targets: lint test }
-          - { python: "3.11", targets: test-lowest installs }
+          - { python: "3.11", targets: test-long test-lowest installs }
           - { python: "3.x", targets: test-core }
     steps:
       - uses: actions/checkout@v4

@@ -323,6 +323,7 @@ NOT_COMPARABLE = [
 ]
 
 
+@pytest.mark.long
 def test_onnx_cases_at_each_older_version():
     """Run each of onnx's one-node cases under every older opset at which onnxruntime accepts it."""
     compared = []

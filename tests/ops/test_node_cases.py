@@ -36,7 +36,11 @@ OVERHANG_COUNTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_
 REFUSED = {"test_scan_sum"}
 
 
-@pytest.mark.parametrize("options", [{}, {"placement": "device", "streams": 3}], ids=["host", "device"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"placement": "device", "streams": 3}, marks=pytest.mark.long)],
+    ids=["host", "device"],
+)
 def test_exactly_the_documented_cases_fail(options):
     wrong, refused = set(), set()
     for case, feeds, expected in node_cases():

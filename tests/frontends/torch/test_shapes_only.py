@@ -248,6 +248,7 @@ open(sys.argv[1], "w").write(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/sta
 
 
 @linux_only
+@pytest.mark.long
 def test_a_7b_llama_generates_in_under_1_gb_and_its_race_is_found(tmp_path):
     pytest.importorskip("transformers", minversion="5")
     script, peak = tmp_path / "llama.py", tmp_path / "peak"
