@@ -101,13 +101,9 @@ def _find_role(code: CodeType) -> _Role:
     if any(code is each for each in _boundaries):
         return "a boundary"
     file = code.co_filename
-    is_library = _is_our_file(file) or (file.startswith(_STANDARD) and "-packages" not in file)
+    is_library = is_ours(file) or (file.startswith(_STANDARD) and "-packages" not in file)
     is_hidden = "__tracebackhide__" in code.co_varnames + code.co_cellvars
     return "passed over" if is_library or is_hidden else "the user's"
-
-
-def _is_our_file(file: str) -> bool:
-    return file.startswith(_OURS) and file != _DEMO
 
 
 def is_users(code: CodeType, libraries: tuple[str, ...] = ()) -> bool:
@@ -179,9 +175,9 @@ users_line: Callable[[], Location] = Places(
 ).nearest
 
 
-def is_ours(site: tuple[str, int]) -> bool:
-    """Whether the walk that gave `site` stopped at a boundary, and so found no line of the user's."""
-    return _is_our_file(site[0])
+def is_ours(file: str) -> bool:
+    """Whether it is this package's. A walk that ends in such a file found no line of the user's."""
+    return file.startswith(_OURS) and file != _DEMO
 
 
 def warn(warning: Warning) -> None:

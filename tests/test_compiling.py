@@ -114,9 +114,9 @@ import asyncio
 from asyncgert import hot, source
 assert hot.ask() == (__file__, 3)
 assert hot.call(lambda: hot.ask()) == (__file__, 4)
-assert source.is_ours(hot.call(hot.ask))
-assert source.is_ours(next(hot.generate(hot.ask)))
-assert source.is_ours(asyncio.run(hot.wait(hot.ask)))
+assert source.is_ours(hot.call(hot.ask).file)
+assert source.is_ours(next(hot.generate(hot.ask)).file)
+assert source.is_ours(asyncio.run(hot.wait(hot.ask)).file)
 for line in range(1, 30_000):  # more places than are remembered
     code = compile("hot.ask()", "made.py", "eval").replace(co_firstlineno=line)
     assert eval(code) == ("made.py", line)

@@ -50,7 +50,7 @@ def _is_in_debugger() -> bool:
 
 def innermost_lines(frames: list[FrameType]) -> str:
     """Where code is blocked, without our own stand-ins."""
-    lines = [(frame, frame.f_lineno) for frame in frames if not source.is_ours(source.line_of(frame))]
+    lines = [(frame, frame.f_lineno) for frame in frames if not source.is_ours(frame.f_code.co_filename)]
     return "".join(traceback.StackSummary.extract(iter(lines[-3:])).format())
 
 

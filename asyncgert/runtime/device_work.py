@@ -104,7 +104,7 @@ class DeviceWork(Owner):
             if not self._holds_clock:
                 self._holds_clock = True
                 self.worker_is_idle()
-            if source.is_ours(op.site):
+            if source.is_ours(op.site[0]):
                 self._blame_node(op, run)
         return self.nearest_live(host)
 

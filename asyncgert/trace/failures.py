@@ -56,7 +56,7 @@ def _lines(error: BaseException) -> list[Location]:
     for note in notes if isinstance(notes, list) else ():
         if isinstance(note, str) and note.startswith(_POOL_NOTE):
             found = re.findall(r'^  File "(.*)", line (\d+), in ', note, re.MULTILINE)
-            lines += [Location(file, int(line)) for file, line in found if not is_ours((file, 0))]
+            lines += [Location(file, int(line)) for file, line in found if not is_ours(file)]
     return lines
 
 
